@@ -1,0 +1,35 @@
+defaults:
+  - schema  # every key and its default, from schema.py
+  - model: tiny
+  - parallel: data_only
+  - data: stdlib
+  - optim: cosine
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - _self_
+
+# Hydra writes nothing for a run: the run folder is ours, and all ranks share it.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: runs
+    subdir: .
+  job:
+    chdir: false
+  help:
+    template: |
+      Train a language model. The same command resumes it, on any layout.
+
+        python train.py +exp=tiny                          (installed: shardwright train +exp=tiny)
+        python train.py +exp=tiny data.path=books.jsonl parallel.tensor=2 parallel.pipeline=2
+        python train.py --config-dir my_conf +exp=mine     (my_conf/exp/mine.yaml)
+
+      == Presets: +exp=NAME for an experiment, GROUP=NAME for the others ==
+
+      $APP_CONFIG_GROUPS
+      == Keys: set any with SECTION.KEY=VALUE; docs/configuration.md explains them ==
+
+      $CONFIG
+      Hydra's own flags: --hydra-help

@@ -1,0 +1,2 @@
+# Your own corpus: data.path must be given.
+path: ???

@@ -1,0 +1,17 @@
+# @package _global_
+# A Llama-style model of a million parameters: about three minutes on two CPU cores.
+defaults:
+  - override /model: tiny
+
+train:
+  steps: 1000
+  global_batch_size: 8
+  micro_batch_size: 4
+  seq_length: 128
+optim:
+  lr: 2e-3
+  warmup_steps: 50
+eval:
+  every: 250
+checkpoint:
+  every: 250

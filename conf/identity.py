@@ -1,0 +1,57 @@
+"""Which settings make a run the run it is: its default name, and what may not change on a resume."""
+
+import hashlib
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from pathlib import PurePath
+from typing import Any
+
+from shardwright.conf.checks import spell
+from shardwright.conf.parse import flatten
+from shardwright.conf.schema import Config, as_list
+
+_RESULT_SECTIONS = ("seed", "recipe", "init_from", "resume_from", "model", "data", "optim")
+_BATCHES = ("train.global_batch_size", "train.seq_length", "train.skip_steps")
+_WITHOUT_RESULT = ("model.make_vocab_size_divisible_by", "data.cache_dir", "data.workers")
+# These say where something lies. Files may move, so a resume compares their contents instead.
+_LOCATIONS = ("init_from", "resume_from", "data.path", "data.val_path", "data.tokenizer")
+_LONGEST_NAME = 120
+
+
+def _names_the_run(key: str) -> bool:
+    return (key.split(".")[0] in _RESULT_SECTIONS or key in _BATCHES) and key not in _WITHOUT_RESULT
+
+
+def run_name(config: Config, experiment: str, presets: Mapping[str, str], keys: Collection[str]) -> str:
+    """The experiment, followed by those `presets` and `keys` of the command line that change results.
+
+    The name has no character that a shell or Hydra would need quoted, so `resume_from=` takes it as is.
+    """
+    parts = [experiment]
+    parts += [f"{group}_{preset}" for group, preset in sorted(presets.items()) if _names_the_run(group)]
+    for key, value in flatten(asdict(config)).items():
+        if _names_the_run(key) and (key in keys or key.split(".")[0] in keys):
+            if key in _LOCATIONS and value:
+                value = [*(PurePath(path).name for path in as_list(value)), _digest(value)]
+            words = value if isinstance(value, list) else [value]
+            parts.append("_".join([key.rpartition(".")[2], *map(spell, words)]))
+    name = "-".join(parts)
+    safe = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:_LONGEST_NAME]
+    return name if safe == name else f"{safe}_{_digest(name)}"
+
+
+def changes(saved: Config, wanted: Config) -> dict[str, str]:
+    """The settings that differ and change results, each with a description of the difference."""
+    old, new = flatten(asdict(saved)), flatten(asdict(wanted))
+    return {
+        key: f"{key} was {spell(old[key])} and is now {spell(new[key])}"
+        for key in new
+        if old[key] != new[key]
+        and key not in _LOCATIONS
+        and (_names_the_run(key) or key in ("train.steps", "train.precision"))
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:6]

@@ -1,0 +1,9 @@
+num_layers: 12
+hidden_size: 768
+ffn_hidden_size: 3072
+num_attention_heads: 12
+openai_gelu: true
+max_position_embeddings: 1024
+vocab_size: 50257
+hidden_dropout: 0.0
+attention_dropout: 0.0

@@ -1,0 +1,169 @@
+"""Every config key with its type, range and default. docs/configuration.md says what each does."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from shardwright.conf.parse import Rule
+
+Count = Annotated[int, Rule(lambda n: n >= 1, "at least 1")]
+Natural = Annotated[int, Rule(lambda n: n >= 0, "at least 0")]
+Positive = Annotated[float, Rule(lambda x: x > 0, "above 0")]
+NonNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
+Probability = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
+Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "from 0 to 1")]
+StepRange = Annotated[str, Rule(lambda text: bool(step_range(text)), "a range of steps, such as 100-110")]
+
+
+def step_range(entry: int | str) -> range:
+    """The steps that `7` or `"7-9"` stands for; none if it is malformed."""
+    match = re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", str(entry))
+    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+
+
+def as_list(paths: str | list[str] | None) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths or []
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The options of `get_decoder_model` and of the embedding around it, under NeMo's names."""
+
+    arch: Literal["transformer", "retro"] = "transformer"
+    num_layers: Count
+    hidden_size: Count
+    ffn_hidden_size: Count
+    num_attention_heads: Count
+    num_query_groups: Count | None = None
+    kv_channels: Count | None = None
+    normalization: Literal["layernorm", "rmsnorm"] = "layernorm"
+    layernorm_epsilon: Positive = 1e-5
+    activation: Literal["gelu", "swiglu"] = "gelu"
+    openai_gelu: bool = False
+    bias: bool = True
+    position_embedding_type: Literal["learned_absolute", "rope"] = "learned_absolute"
+    max_position_embeddings: Count | None = None
+    rotary_base: Positive = 10000.0
+    hidden_dropout: Probability = 0.1
+    attention_dropout: Probability = 0.1
+    ffn_dropout: Probability = 0.0
+    init_method_std: Positive = 0.02
+    vocab_size: Count | None = None
+    make_vocab_size_divisible_by: Count = 128
+    share_embeddings_and_output_weights: bool = True
+
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def query_groups(self) -> int:
+        return self.num_query_groups or self.num_attention_heads
+
+
+# Model options that a run may choose afresh when it takes its weights from a checkpoint.
+WEIGHT_FREE_OPTIONS = (
+    "hidden_dropout",
+    "attention_dropout",
+    "ffn_dropout",
+    "init_method_std",
+    "make_vocab_size_divisible_by",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    tensor: Count = 1
+    pipeline: Count = 1
+    virtual_pipeline: Count = 1
+    context: Count = 1
+    expert: Count = 1
+    data: Count | None = None
+    sequence: bool = False
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks that hold one copy of the model."""
+        return self.tensor * self.pipeline * self.context
+
+    @property
+    def world_size(self) -> int:
+        return self.replica_size * (self.data or self.expert)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    path: str | list[str] | None = None
+    weights: list[Positive] | None = None
+    val_path: str | list[str] | None = None
+    tokenizer: str | None = None
+    text_field: str = "text"
+    val_fraction: Probability = 0.02
+    val_tokens: Count = 4_000_000
+    cache_dir: str | None = None
+    workers: Count = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    steps: Count = 1000
+    global_batch_size: Count = 8
+    micro_batch_size: Count = 1
+    seq_length: Count = 128
+    precision: Literal["fp32", "bf16"] | None = None
+    compile: bool | None = None
+    deterministic: bool = False
+    stop_at: Count | None = None
+    skip_steps: list[Count | StepRange] | None = None
+    max_nonfinite_steps: Count = 5
+
+    def skips(self, step: int) -> bool:
+        return any(step in step_range(entry) for entry in self.skip_steps or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig:
+    lr: NonNegative = 3e-4
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    warmup_steps: Natural = 0
+    min_lr_ratio: Share = 0.1
+    decay_fraction: Share = 0.2
+    weight_decay: NonNegative = 0.1
+    beta1: Probability = 0.9
+    beta2: Probability = 0.95
+    eps: Positive = 1e-8
+    clip_grad: NonNegative = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    every: Count = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: Count = 1000
+    keep: Count = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    name: str | None = None
+    dir: str | None = None
+    allow_changes: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    seed: Natural = 0
+    recipe: Literal["pretrain"] = "pretrain"
+    init_from: str | None = None
+    resume_from: str | None = None
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

@@ -1,0 +1,75 @@
+"""Raw text that a run names is prepared once, into a cache."""
+
+import hashlib
+import json
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich import filesize
+
+from shardwright.data import journal, shards
+from shardwright.data.encode import sample_texts
+from shardwright.data.inputs import InputFile, find_files
+from shardwright.data.prepare import Settings, fingerprint, prepare
+from shardwright.data.storage import is_url
+from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
+from shardwright.errors import UserError
+from shardwright.files import locked
+
+LARGEST_RAW_TEXT = 10**9
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwright"
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Entries are named by all that they depend on. The first process to ask makes one; others wait."""
+
+    folder: Path
+    text_field: str
+    say: Callable[[str], None]
+
+    def raw_files(self, location: str) -> list[InputFile]:
+        if (Path(location) / journal.FOLDER).exists():
+            raise UserError(
+                f"the preparation of {location} is not finished. Run its `prepare` command again."
+            )
+        files = find_files([location], outside=self.folder)
+        if (size := sum(file.size for file in files)) > LARGEST_RAW_TEXT:
+            field = "" if self.text_field == "text" else f" --text-field {shlex.quote(self.text_field)}"
+            raise UserError(
+                f"{location} is {filesize.decimal(size)} of raw text, and a run prepares at most "
+                f"{filesize.decimal(LARGEST_RAW_TEXT)} itself. Run this, and then train with data.path=DIR:\n"
+                f"  shardwright prepare {shlex.quote(location)}{field} --out DIR"
+            )
+        return files
+
+    def tokenizer(self, files: Sequence[InputFile], vocab_size: int) -> Tokenizer:
+        entry = self._entry("tokenizer", files, vocab_size)
+        if not has_tokenizer(str(entry)):
+            with locked(entry.with_suffix(".lock")):
+                if not has_tokenizer(str(entry)):
+                    self.say(f"Training a tokenizer of {vocab_size:,} tokens")
+                    tokenizer = train_tokenizer(sample_texts(files, self.text_field, False), vocab_size)
+                    entry.mkdir(exist_ok=True)
+                    tokenizer.save(entry)
+        return load_tokenizer(str(entry))
+
+    def corpus(self, files: Sequence[InputFile], tokenizer: Tokenizer) -> str:
+        entry = self._entry("corpus", files, tokenizer)
+        if not shards.is_prepared(str(entry)):
+            with locked(entry.with_suffix(".lock")):
+                if not shards.is_prepared(str(entry)):
+                    prepare(files, entry, tokenizer, Settings(self.text_field), say=self.say)
+        return str(entry)
+
+    def _entry(self, kind: str, files: Sequence[InputFile], tokenizer: Tokenizer | int) -> Path:
+        # `cp -p` can change a file and keep its size and modification time, but not this time.
+        changed = [Path(file.location).stat().st_ctime_ns for file in files if not is_url(file.location)]
+        facts = [shards.VERSION, files, changed, self.text_field, fingerprint(tokenizer)]
+        return self.folder / f"{kind}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"

@@ -1,0 +1,107 @@
+"""A run's data, as plain values that every rank can be given, and the samples that they stand for."""
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwright.data.corpus import Excerpt, Ranges, open_corpus
+from shardwright.data.order import permute, pick
+from shardwright.errors import UserError
+
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class Source:
+    """The tokens that a run takes from one corpus."""
+
+    name: str
+    location: str
+    identity: str
+    ranges: Ranges
+    weight: int
+
+    @property
+    def tokens(self) -> int:
+        return sum(stop - start for start, stop in self.ranges)
+
+    def open(self) -> Excerpt:
+        corpus = open_corpus(self.location)
+        if corpus is None or corpus.identity != self.identity:
+            raise UserError(
+                f"the corpus of {self.name} at {self.location} is gone or has changed. Put it back; if it was "
+                "raw text in the cache, the command that started the run prepares it again."
+            )
+        return Excerpt(corpus, self.ranges)
+
+
+def identity_of(sources: Sequence[Source]) -> str:
+    """Equal for sources that give the same samples, wherever their files lie."""
+    facts = [(source.identity, source.ranges, source.weight) for source in sources]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+class Place(NamedTuple):
+    source: int
+    epoch: int  # from 0
+    start: int  # in the source's stream
+
+
+class TrainingSamples:
+    """Sample i of a run: a pure function of the sources, the sequence length, the seed and i.
+
+    A source's stream is cut into windows of `seq_length` + 1 tokens that overlap by one, so each token is a
+    label once. Every epoch takes all windows, in an order of its own.
+    """
+
+    def __init__(self, sources: Sequence[Source], seq_length: int, seed: int) -> None:
+        self.seq_length, self._seed = seq_length, seed
+        self.excerpts = [source.open() for source in sources]
+        self._weights = [source.weight for source in sources]
+        self._sizes = [(source.tokens - 1) // seq_length for source in sources]
+
+    def place(self, index: int) -> Place:
+        source, count = pick(index, self._weights)
+        epoch, turn = divmod(count, self._sizes[source])
+        window = permute(turn, self._sizes[source], (self._seed, source, epoch))
+        return Place(source, epoch, window * self.seq_length)
+
+    def read(self, index: int, vocab_size: int) -> np.ndarray:
+        source, _, start = self.place(index)
+        return _read(self.excerpts[source], start, start + self.seq_length + 1, vocab_size)
+
+
+class ValidationSamples:
+    """A source's stream in order, with each token a label once. Samples past its end are padding."""
+
+    def __init__(self, source: Source, seq_length: int) -> None:
+        self.seq_length, self._excerpt = seq_length, source.open()
+        self.count = math.ceil(source.tokens / seq_length)
+
+    def read(self, index: int, vocab_size: int) -> np.ndarray:
+        excerpt, start = self._excerpt, index * self.seq_length
+        sample = np.full(self.seq_length + 1, PADDING, np.int64)
+        if index < self.count:
+            stop = min(start + self.seq_length, excerpt.tokens)
+            # The first token follows the stream's last, which is the end of a document.
+            before = (start or excerpt.tokens) - 1
+            sample[:1] = _read(excerpt, before, before + 1, vocab_size)
+            sample[1 : 1 + stop - start] = _read(excerpt, start, stop, vocab_size)
+        return sample
+
+
+def _read(excerpt: Excerpt, start: int, stop: int, vocab_size: int) -> np.ndarray:
+    tokens = excerpt.read(start, stop)
+    # Checked here, because a split embedding would turn a stray id into zeros without a word.
+    if tokens.max() >= vocab_size or (tokens.dtype.kind == "i" and tokens.min() < 0):
+        stray = tokens[(tokens < 0) | (tokens >= vocab_size)][0]
+        raise UserError(
+            f"{excerpt.corpus.location} holds token {stray}, outside the vocabulary of {vocab_size}. It is "
+            "damaged, or data.tokenizer is not the tokenizer that made it."
+        )
+    return tokens

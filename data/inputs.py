@@ -1,0 +1,86 @@
+"""From paths, folders, globs, brace ranges and URLs to a list of files, in one fixed order."""
+
+import glob
+import os
+import sysconfig
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from shardwright.data.storage import absolute, file_system, is_url, size_of
+from shardwright.errors import UserError
+
+_NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
+
+
+class InputFile(NamedTuple):
+    location: str
+    size: int
+    stamp: str  # changes when the file is written
+
+
+def find_files(inputs: Sequence[str], outside: Path | None = None) -> list[InputFile]:
+    """The inputs in the order given, each one's files sorted by path. Those under `outside` are left out."""
+    files = []
+    for text in inputs:
+        try:
+            patterns = [text] if Path(text).exists() else list(braceexpand(text))
+        except UnbalancedBracesError:
+            patterns = [text]
+        for pattern in patterns:
+            found = sorted(set((_remote if is_url(pattern) else _local)(absolute(pattern))))
+            if outside:
+                found = [file for file in found if not file.location.startswith(f"{absolute(str(outside))}/")]
+            if not found:
+                raise UserError(f"there is no file at {pattern}. Check the path.")
+            files += found
+    return files
+
+
+def standard_library() -> list[InputFile]:
+    """The default corpus: the source of the running interpreter's standard library, without its tests."""
+    paths = _walk(Path(sysconfig.get_path("stdlib")), _NOT_THE_LIBRARY)
+    return sorted(_describe(path) for path in paths if path.suffix == ".py" and "_sysconfig" not in path.name)
+
+
+def _local(pattern: str) -> Iterator[InputFile]:
+    matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    for match in map(Path, matches):
+        yield from map(_describe, _walk(match, set()) if match.is_dir() else [match])
+
+
+def _walk(folder: Path, skipped: set[str]) -> Iterator[Path]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.name.startswith(".") and entry.name not in skipped:
+                yield from _walk(Path(entry), skipped) if entry.is_dir() else [Path(entry)]
+
+
+def _describe(path: Path) -> InputFile:
+    status = path.stat()
+    if not path.is_file():
+        raise UserError(
+            f"{path} is not a regular file. Input is read more than once: save it to a file first."
+        )
+    return InputFile(str(path), status.st_size, str(status.st_mtime_ns))
+
+
+def _remote(pattern: str) -> Iterator[InputFile]:
+    system, path = file_system(pattern)
+    if pattern.startswith("http"):  # it has no listings, and "?" starts a query
+        if (size := size_of(pattern)) is not None:
+            yield InputFile(pattern, size, str(system.info(path).get("ETag", "")))
+        return
+    try:
+        found = {}
+        for match, info in system.glob(path, detail=True).items():
+            below = system.find(match, detail=True) if info["type"] == "directory" else {match: info}
+            found |= {name: info for name, info in below.items() if "/." not in name[len(match) :]}
+    except Exception as error:  # each file system has its own classes
+        raise UserError(f"cannot list {pattern}: {error}. Check the address and your credentials.") from None
+    for name, info in found.items():
+        if not name.endswith("/"):
+            stamp = info.get("ETag") or info.get("etag") or info.get("mtime", "")
+            yield InputFile(system.unstrip_protocol(name), info["size"], str(stamp))

@@ -1,0 +1,119 @@
+"""A tokenizer with its end-of-document token: loaded, trained, and stored beside what it produced."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from shardwright.data.storage import absolute, is_url, read_file, size_of
+from shardwright.errors import UserError
+from shardwright.files import write_json, write_whole
+
+END_OF_TEXT = "<|endoftext|>"
+SMALLEST_VOCABULARY = 257  # every byte, and the end of a document
+_USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+_DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    definition: str = field(repr=False)  # the text of tokenizer.json
+    end_token: str
+    end_id: int
+    vocab_size: int
+    digest: str  # of what each id means: weights and tokens fit together where this is equal
+
+    @classmethod
+    def parse(cls, definition: str, end_token: str | None, where: str) -> Self:
+        try:
+            vocabulary = tokenizers.Tokenizer.from_str(definition).get_vocab(with_added_tokens=True)
+        except Exception as error:  # the library has no narrower class
+            raise UserError(
+                f"{where} is not in the format of Hugging Face's {_DEFINITION}: {error}"
+            ) from None
+        candidates = [end_token] if end_token else _USUAL_END_TOKENS
+        found = next((token for token in candidates if token in vocabulary), None)
+        if found is None:
+            raise UserError(
+                f"the tokenizer {where} has no token {' or '.join(candidates)} to end documents with. Name one "
+                f"as eos_token in a {_SETTINGS} beside it, or with `prepare --eod-token`."
+            )
+        digest = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()
+        return cls(definition, found, vocabulary[found], max(vocabulary.values()) + 1, digest)
+
+    def backend(self) -> tokenizers.Tokenizer:
+        """The library's tokenizer, set to take any text whole and as text."""
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # so a document that mentions the end token does not end there
+        return backend
+
+    def save(self, folder: Path) -> None:
+        """Write the two files from which `load_tokenizer`, and transformers, read it."""
+        write_json(
+            folder / _SETTINGS, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
+        )
+        write_whole(folder / _DEFINITION, self.definition)
+
+
+def has_tokenizer(folder: str) -> bool:
+    return size_of(f"{folder}/{_DEFINITION}") is not None
+
+
+def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
+    """Load a tokenizer.json, a folder that holds one (a corpus, a checkpoint), or a Hugging Face name."""
+    location = absolute(name)
+    if is_url(location) or Path(location).exists() or name.startswith(("/", ".", "~")):
+        definition = location if size_of(location) is not None else f"{location}/{_DEFINITION}"
+    else:
+        definition = _download(name)
+    settings = f"{definition.rpartition('/')[0]}/{_SETTINGS}"
+    if end_token is None and size_of(settings) is not None:
+        try:
+            entry = json.loads(read_file(settings)).get("eos_token")
+        except ValueError as error:
+            raise UserError(f"{settings} is not valid JSON: {error}") from None
+        end_token = entry["content"] if isinstance(entry, dict) else entry
+    return Tokenizer.parse(read_file(definition).decode("utf-8-sig", "replace"), end_token, name)
+
+
+def _download(name: str) -> str:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        definition = hf_hub_download(name, _DEFINITION)
+    except Exception as error:  # its errors share no base class
+        raise UserError(
+            f"the tokenizer {name} is no file or folder here, and Hugging Face gave no {_DEFINITION} for it "
+            f"({str(error).splitlines()[0]}). Check the name, or give the path of a {_DEFINITION}."
+        ) from None
+    with suppress(EntryNotFoundError):
+        hf_hub_download(name, _SETTINGS)  # into the same folder
+    return definition
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A byte-level BPE that splits text as GPT-2's does, which every runtime knows."""
+    if vocab_size < SMALLEST_VOCABULARY:
+        raise UserError(
+            f"a byte-level vocabulary needs at least {SMALLEST_VOCABULARY} tokens, not {vocab_size}."
+        )
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    return Tokenizer.parse(backend.to_str(), END_OF_TEXT, "that was trained")

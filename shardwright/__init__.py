@@ -1,0 +1,1 @@
+"""Pretrain language models on megatron-core: one run, on any layout."""

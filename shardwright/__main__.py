@@ -1,0 +1,28 @@
+"""The `shardwright` command: `shardwright NAME` is `python tools/NAME.py`, and `train` is `train.py`."""
+
+import importlib
+import sys
+
+COMMANDS = {
+    "train": ("shardwright.launch.command", "train a model, for example: shardwright train +exp=tiny"),
+    "prepare": ("shardwright.tools.prepare", "tokenize text into a corpus"),
+    "batch": ("shardwright.tools.batch", "print the text that a step of a run trained on"),
+}
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    if name not in COMMANDS:
+        usage = "usage: shardwright COMMAND [--help] ...\n\n" + "\n".join(
+            f"  {command:9}{purpose}" for command, (_, purpose) in COMMANDS.items()
+        )
+        if name not in ("-h", "--help"):
+            sys.exit(f"error: there is no command {name!r}\n{usage}" if name else usage)
+        print(usage)
+        return
+    sys.argv[:2] = [f"shardwright {name}"]
+    importlib.import_module(COMMANDS[name][0]).main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Failures that the user can mend, and how commands report them."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+class UserError(ValueError):
+    """A failure whose message names the cause and the fix. Commands print it without a traceback."""
+
+
+def refuse(heading: str, problems: Sequence[str]) -> None:
+    """Raise one error that lists all `problems`, if there are any."""
+    if problems:
+        raise UserError("\n  - ".join([f"{heading}:", *problems]))
+
+
+def missing_extra(purpose: str, extra: str, package: str) -> UserError:
+    return UserError(f"{purpose} needs the `{extra}` extra. Install it with: pip install {package}")
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Turn a user's mistake, or a refusal by the file system, into one message and an exit status."""
+    try:
+        yield
+    except UserError as error:
+        # Every rank under torchrun meets the same mistake, and one on each host says so.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except OSError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from what was last saved.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,60 @@
+"""Writing files so that a crash leaves the old version or the new one, and locking them."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shardwright.errors import UserError
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Replace `path` by one rename. The caller is its only writer."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    sync(partial)
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=1) + "\n")
+
+
+def parse_versioned(content: bytes, where: object, kind: str, version: int) -> dict[str, Any]:
+    """Parse the JSON file that heads one of our formats, and check its kind and version."""
+    try:
+        value = json.loads(content)
+    except ValueError as error:
+        raise UserError(f"{where} is damaged ({error}). Restore it from a copy.") from None
+    if not isinstance(value, dict) or value.get("format") != kind:
+        raise UserError(f"{where} does not describe a {kind}.")
+    if value.get("version") != version:
+        raise UserError(
+            f"{where} has format version {value.get('version')}, and this release reads version {version}. "
+            "Upgrade shardwright."
+        )
+    return value
+
+
+@contextmanager
+def locked(path: Path, busy: str | None = None) -> Iterator[None]:
+    """Hold a lock that ends with this process. Wait for it, or fail with the message `busy` if given."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+        except BlockingIOError:
+            raise UserError(busy) from None
+        yield

@@ -1,0 +1,100 @@
+"""From a config to a finished run: as the parent of local ranks, or as one rank under torchrun."""
+
+import os
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from shardwright.conf.checks import check
+from shardwright.conf.schema import Config
+from shardwright.errors import UserError
+from shardwright.launch.local import run_ranks, warm_up
+from shardwright.training.run_folder import CONFIG, RunFolder
+from shardwright.training.start import Start, data_identity, inherit_model, plan_start
+
+if TYPE_CHECKING:
+    from shardwright.parallel.world import World
+
+_RECIPE = "shardwright.recipes.pretrain"
+_say = partial(print, flush=True)
+
+
+def launch(config: Config, given: Collection[str] = ()) -> None:
+    """Run what is left of the run that `config` describes. `given` are the keys that the user set."""
+    config = inherit_model(config, given)
+    check(config)
+
+    import torch  # takes seconds, so not before the checks
+
+    gpus = torch.cuda.device_count()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        _run_as_rank(fit_to_machine(config, gpus, int(os.environ["WORLD_SIZE"])))
+        return
+    config = fit_to_machine(config, gpus, None)
+    if not gpus:
+        warm_up([_RECIPE])  # while the data is prepared
+    start = plan_start(config, _say)
+    if _has_work(start, is_leader=True):
+        with RunFolder(start.folder).claimed(start):
+            run_ranks(config.parallel, _pretrain, start, on_gpus=gpus > 0)
+
+
+def fit_to_machine(config: Config, gpus: int, ranks: int | None) -> Config:
+    """Fill in what depends on the hardware. `ranks` is the world's size, where a launcher has fixed it."""
+    layout, train = config.parallel, config.train
+    available, replica = ranks or gpus, layout.replica_size
+    unit = f"torchrun started {ranks} ranks" if ranks else f"this machine has {gpus} GPU(s)"
+    sizes = f"parallel.tensor={layout.tensor} × parallel.pipeline={layout.pipeline}"
+    if layout.data is None:
+        if available % replica:
+            raise UserError(
+                f"{unit}, which is not a multiple of {sizes}. Change either"
+                + ("." if ranks else ", set parallel.data, or train on the CPU with CUDA_VISIBLE_DEVICES=''.")
+            )
+        layout = replace(layout, data=available // replica or layout.expert)
+    elif (ranks and layout.world_size != ranks) or (available and layout.world_size > available):
+        raise UserError(f"{unit}, and {sizes} × parallel.data={layout.data} needs {layout.world_size}.")
+    precision = train.precision or ("bf16" if gpus else "fp32")
+    train = replace(train, precision=precision, compile=gpus > 0 if train.compile is None else train.compile)
+    config = replace(config, parallel=layout, train=train)
+    check(config)
+    return config
+
+
+def _has_work(start: Start, is_leader: bool) -> bool:
+    step = start.counters.step
+    if step >= start.last_step and is_leader:
+        folder = RunFolder(start.folder)
+        folder.settle(start)
+        losses = [row["val_loss"] for row in folder.metrics() if row["step"] == step and row.get("val_loss")]
+        state = "is finished" if step >= start.config.train.steps else "has reached train.stop_at"
+        validation = f", with validation loss {losses[0]:.4f}" if losses else ""
+        _say(f"{start.folder} {state} at step {step:,}{validation}. There is nothing to do.")
+    return step < start.last_step
+
+
+def _pretrain(world: "World", start: Start) -> None:
+    from shardwright.recipes.pretrain import pretrain  # in the ranks; their parent needs no megatron-core
+
+    pretrain(world, start)
+
+
+def _run_as_rank(config: Config) -> None:
+    from shardwright.parallel.world import gather, join, together
+
+    with join(config.parallel) as world, ExitStack() as stack:
+        # Every rank plans, so that hosts with caches of their own each prepare raw text.
+        start = together(lambda: plan_start(config, _say))
+        folder, shared = start.folder, "Put it on a file system that all hosts share."
+        if len(set(gather(start.counters.step))) > 1:
+            raise UserError(f"the ranks see different checkpoints in {folder}. {shared}")
+        if len(set(gather(str(data_identity(start.dataset))))) > 1:
+            raise UserError("the ranks see different data. Give every host the same files as data.path.")
+        if not together(lambda: _has_work(start, world.is_leader)):
+            return
+        together(lambda: stack.enter_context(RunFolder(folder).claimed(start)) if world.is_leader else None)
+        if not all(gather((folder / CONFIG).exists())):
+            raise UserError(f"not every rank can see {folder}. {shared}")
+        _pretrain(world, start)

@@ -1,0 +1,1 @@
+"""Process groups, CPU support, and everything that reaches into megatron-core."""

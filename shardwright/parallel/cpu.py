@@ -1,0 +1,59 @@
+"""What megatron-core needs to train without CUDA.
+
+Its modules get a stand-in for the name `torch`, in which "cuda" means the CPU. PyTorch itself is never
+patched, so other code in the process, and the compiler, see it as it is.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+
+_FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange")
+
+
+class _StandIn(ModuleType):
+    def __init__(self, real: ModuleType, **replacements: Any) -> None:
+        super().__init__(real.__name__)
+        vars(self).update(replacements, __getattr__=lambda name: getattr(real, name))
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def run_megatron_on_cpu() -> None:
+    """Give the stand-in to every megatron-core module that has been imported."""
+    cuda = _StandIn(
+        torch.cuda,
+        current_device=lambda: "cpu",
+        current_stream=torch.cpu.current_stream,
+        is_current_stream_capturing=lambda: False,
+        synchronize=torch.cpu.synchronize,
+    )
+    stand_in = _StandIn(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES})
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+
+
+@contextmanager
+def cuda_type_names(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Have `.type()` say "torch.cuda.FloatTensor": the distributed optimizer sorts parameters by it."""
+    on_cpu = [parameter for parameter in parameters if parameter.is_cpu]
+    for parameter in on_cpu:
+        name = parameter.type().replace("torch.", "torch.cuda.")
+        vars(parameter)["type"] = lambda name=name: name
+    try:
+        yield
+    finally:
+        for parameter in on_cpu:
+            del vars(parameter)["type"]

@@ -1,0 +1,40 @@
+"""The one import of megatron-core: all that we use of it, without its warnings."""
+
+import logging
+import warnings
+
+# It reports on every rank that Apex and Transformer Engine are missing. We need neither.
+logging.getLogger("megatron").setLevel(logging.ERROR)
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from megatron.core import ModelParallelConfig, parallel_state, tensor_parallel
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+    )
+    from megatron.core.enums import ModelType
+    from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    # The schedules import this on their first step, too late for `cpu.py` to see it.
+    from megatron.core.transformer import TransformerConfig, multi_token_prediction  # noqa: F401
+
+warnings.filterwarnings("ignore", message="full scope is deprecated")  # of its own default, in 0.16.1
+# It calls collectives by names that recent PyTorch releases deprecate.
+warnings.filterwarnings("ignore", category=FutureWarning, message=r"`torch\.distributed\.\w+` is deprecated")
+
+__all__ = [
+    "DistributedDataParallel",
+    "DistributedDataParallelConfig",
+    "DistributedOptimizer",
+    "ModelParallelConfig",
+    "ModelType",
+    "OptimizerConfig",
+    "TransformerConfig",
+    "finalize_model_grads",
+    "get_forward_backward_func",
+    "parallel_state",
+    "tensor_parallel",
+]

@@ -1,0 +1,94 @@
+"""This process as one rank among others: its device, its place in the layout, and agreeing with the rest."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwright.conf.schema import ParallelConfig
+from shardwright.errors import UserError
+from shardwright.parallel.cpu import run_megatron_on_cpu
+from shardwright.parallel.mcore import parallel_state
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    layout: ParallelConfig
+    device: torch.device
+    rank: int
+    tensor_rank: int
+    pipeline_rank: int
+    data_rank: int
+    data_size: int
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this rank prints and keeps the run folder."""
+        return self.rank == 0
+
+
+@contextmanager
+def join(layout: ParallelConfig, rendezvous: str = "env://") -> Iterator[World]:
+    """Join the other ranks as torchrun's variables say, on a GPU over NCCL or on the CPU over gloo."""
+    if layout.tensor > 1:
+        # Keeps kernels in launch order, which the tensor-parallel layers need to overlap communication.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+        run_megatron_on_cpu()
+    rank = int(os.environ["RANK"])
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=layout.world_size)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=virtual_size(layout),
+        create_gloo_process_groups=False,
+    )
+    yield World(
+        layout,
+        device,
+        rank,
+        tensor_rank=parallel_state.get_tensor_model_parallel_rank(),
+        pipeline_rank=parallel_state.get_pipeline_model_parallel_rank(),
+        data_rank=parallel_state.get_data_parallel_rank(),
+        data_size=parallel_state.get_data_parallel_world_size(),
+    )
+    # Not after a failure: the other ranks may be inside a collective, and this would wait for them.
+    dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+def virtual_size(layout: ParallelConfig) -> int | None:
+    """megatron-core spells "not interleaved" as None."""
+    return layout.virtual_pipeline if layout.virtual_pipeline > 1 else None
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, on every rank."""
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def together(action: Callable[[], T]) -> T:
+    """Run `action` on every rank. If a mistake or the file system stops it on one, it fails on all."""
+    failure = None
+    try:
+        result = action()
+    except (UserError, OSError) as error:
+        failure = str(error)
+    for message in gather(failure):
+        if message is not None:
+            raise UserError(message)
+    return result

@@ -1,0 +1,65 @@
+"""Progress of long work: a live bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+def quantity(value: float) -> str:
+    """Three figures and a suffix, as in 1.23M."""
+    for suffix in ("", "k", "M", "B"):
+        if value < 999.5:
+            return f"{value:.3g}{suffix}"
+        value /= 1000
+    return f"{value:.3g}T"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Progress:
+    """Work that goes from `done` to `total`. `log` gets the plain lines, on a terminal too."""
+
+    def __init__(self, total: int, done: int = 0, log: Callable[[str], None] | None = None) -> None:
+        self._total, self._first, self._log = total, done, log
+        self._started = self._last_line = time.monotonic()
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=20),
+            progress.TextColumn("{task.description}", markup=False),
+            console=Console(soft_wrap=True),
+            transient=True,
+            refresh_per_second=2,
+            disable=not sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def update(self, done: int, text: str, now: bool = False) -> bool:
+        """Show `text` and the time left. Returns whether a line was due, which `now` forces."""
+        elapsed = time.monotonic() - self._started
+        if done > self._first:
+            text += f"  {duration(elapsed * max(self._total - done, 0) / (done - self._first))} left"
+        self._bar.update(self._task, completed=done, description=text)
+        self._bar.start()  # only now, so that a rank which never updates draws nothing
+        if not now and time.monotonic() - self._last_line < SECONDS_BETWEEN_LINES:
+            return False
+        self._last_line = time.monotonic()
+        if self._log:
+            self._log(text)
+        if self._bar.disable:
+            print(text, flush=True)
+        return True

@@ -1,0 +1,93 @@
+"""A checkpoint's folder and description. Nothing here imports torch."""
+
+import re
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from shardwright.conf.parse import parse
+from shardwright.conf.schema import Config
+from shardwright.data.tokenizer import Tokenizer
+from shardwright.errors import UserError
+from shardwright.files import parse_versioned, sync, write_json
+
+FORMAT, VERSION, DESCRIPTION = "shardwright checkpoint", 1, "checkpoint.json"
+FOLDER = "checkpoints"  # of a run
+
+
+@dataclass
+class Counters:
+    """All of a run's state that is not a tensor."""
+
+    step: int = 0
+    samples: int = 0  # the loader's whole state
+    tokens: int = 0  # trained on
+    updates: int = 0  # Adam's own count, which a skipped step does not advance
+    nonfinite: int = 0
+    nonfinite_in_a_row: int = 0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    config: Config
+    counters: Counters
+    data: dict[str, str]  # the identities of the training and the validation data
+
+
+def step_path(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step_{step:08}"
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """The whole checkpoints of a run, oldest first."""
+    paths = [path for path in (run / FOLDER).glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """The checkpoint at `path`. A run folder means its newest one."""
+    path = (list_checkpoints(path) or [path])[-1]
+    file = path / DESCRIPTION
+    if not file.is_file():
+        raise UserError(
+            f"there is no checkpoint at {path}. Give a run folder, or one of its {FOLDER}/step_*."
+        )
+    stored = parse_versioned(file.read_bytes(), file, FORMAT, VERSION)
+    try:
+        return Checkpoint(
+            path, parse(Config, stored["config"]), Counters(**stored["counters"]), stored["data"]
+        )
+    except (KeyError, TypeError, UserError) as error:
+        raise UserError(f"{file} is damaged, or from a later release: {error}") from None
+
+
+def unpublished(path: Path) -> Path:
+    """Where a checkpoint lies while it is being written or removed."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def clear_unpublished(run: Path) -> None:
+    for path in (run / FOLDER).glob(".step_*.partial"):
+        shutil.rmtree(path)
+
+
+def publish(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    """Complete the unpublished folder, whose tensors are durable, and make it appear by one rename."""
+    partial = unpublished(checkpoint.path)
+    tokenizer.save(partial)
+    description = {
+        "counters": asdict(checkpoint.counters),
+        "data": checkpoint.data,
+        "config": asdict(checkpoint.config),
+    }
+    write_json(partial / DESCRIPTION, {"format": FORMAT, "version": VERSION, **description})
+    sync(partial)
+    partial.rename(checkpoint.path)
+    sync(checkpoint.path.parent)
+
+
+def prune(run: Path, keep: int) -> None:
+    for path in list_checkpoints(run)[:-keep]:
+        path.rename(unpublished(path))  # so that a kill leaves no half of it under a checkpoint's name
+    clear_unpublished(run)

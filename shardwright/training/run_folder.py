@@ -1,0 +1,126 @@
+"""The files that record a run. One process writes them. Nothing here imports torch."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwright.errors import UserError
+from shardwright.files import locked, parse_versioned, sync, write_json, write_whole
+from shardwright.training.checkpoint import clear_unpublished, list_checkpoints, prune
+from shardwright.training.start import Start
+
+FORMAT, VERSION = "shardwright run", 1
+STATUS, CONFIG, METRICS, LOG, DATA = "status.json", "config.yaml", "metrics.jsonl", "train.log", "data.json"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def claimed(self, start: Start) -> Iterator[None]:
+        """Be the folder's only writer, set it back to the step of `start`, and record a bad end."""
+        path = self.path
+        if (path / STATUS).exists():
+            self.status()
+        elif foreign := [
+            name for name in (CONFIG, METRICS, DATA, "tokenizer.json") if (path / name).exists()
+        ]:
+            raise UserError(
+                f"{path} is not a run folder, and has a {foreign[0]} of its own. Choose another run.dir."
+            )
+        busy = f"another process is training in {path}. Wait for it, or start another run with run.name=NAME."
+        with locked(path / ".lock", busy):
+            own = [start.checkpoint.path] if start.checkpoint and start.is_resumed else []
+            if list_checkpoints(path)[-1:] != own:  # it has saved, and ended, since `start` was planned
+                raise UserError(busy)
+            self._begin(start)
+            try:
+                yield
+            except BaseException as error:
+                state = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+                with suppress(OSError):  # the disk may be full
+                    self.set_status(state, self.status()["step"], str(error))
+                    self.log(f"The run {state}. {error}")
+                raise
+
+    def _begin(self, start: Start) -> None:
+        clear_unpublished(self.path)  # first, since it may be what fills the disk
+        step = start.counters.step
+        self.set_status("running", step)
+        write_whole(
+            self.path / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True)
+        )
+        start.dataset.tokenizer.save(self.path)
+        self._record_data(start)
+        # Steps after the checkpoint will be done again, and the record keeps one row for each.
+        rows = self.metrics()
+        write_whole(
+            self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step)
+        )
+
+    def _record_data(self, start: Start) -> None:
+        """Note what the steps from here on will read. Earlier steps may have had other settings."""
+        config, counters = start.config, start.counters
+        stretch = {
+            "first_step": counters.step + 1,
+            "first_sample": counters.samples,
+            "seed": config.seed,
+            "train": asdict(config.train),
+            "sources": [asdict(source) for source in start.dataset.training],
+        }
+        earlier = [each for each in self.stretches() if each["first_step"] <= counters.step]
+        write_whole(self.path / DATA, json.dumps([*earlier, stretch]) + "\n")
+
+    def settle(self, start: Start) -> None:
+        """Finish the bookkeeping of a run with no step left, which a kill after its last save cuts short."""
+        step, steps = start.counters.step, start.config.train.steps
+        if step == steps and (self.path / STATUS).exists() and self.status()["state"] != "finished":
+            with self.claimed(start):
+                prune(self.path, start.config.checkpoint.keep)
+                self.set_status("finished", step)
+
+    def status(self) -> dict[str, Any]:
+        return parse_versioned((self.path / STATUS).read_bytes(), self.path / STATUS, FORMAT, VERSION)
+
+    def set_status(self, state: str, step: int, reason: str = "") -> None:
+        status = {"format": FORMAT, "version": VERSION, "state": state, "step": step}
+        write_json(self.path / STATUS, status | ({"reason": reason} if reason else {}))
+
+    def stretches(self) -> list[dict[str, Any]]:
+        """An entry for each start of the run, with all that decides the batches of its steps."""
+        return json.loads((self.path / DATA).read_bytes()) if (self.path / DATA).exists() else []
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """All rows, but for what a crash left half written."""
+        rows = []
+        with suppress(FileNotFoundError):
+            for line in (self.path / METRICS).read_bytes().splitlines():
+                with suppress(ValueError):
+                    rows.append(json.loads(line))
+        return rows
+
+    def add_metrics(self, row: dict[str, Any]) -> None:
+        # JSON has no NaN, and strict readers refuse a file with one.
+        row = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
+        self._append(METRICS, json.dumps(row))
+
+    def sync_metrics(self) -> None:
+        sync(self.path / METRICS)
+
+    def log(self, line: str) -> None:
+        self._append(LOG, f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}")
+
+    def _append(self, name: str, line: str) -> None:
+        try:
+            with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(line + "\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path / name)) from None

@@ -1,0 +1,133 @@
+"""Where a run starts: all that is settled before a model is built. Nothing here imports torch."""
+
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from shardwright.conf.checks import check, spell
+from shardwright.conf.identity import changes
+from shardwright.conf.schema import WEIGHT_FREE_OPTIONS, Config
+from shardwright.data.dataset import identity_of
+from shardwright.data.resolve import Dataset, resolve
+from shardwright.data.tokenizer import load_tokenizer
+from shardwright.errors import UserError, refuse
+from shardwright.training.checkpoint import Checkpoint, Counters, list_checkpoints, open_checkpoint
+
+
+@dataclass(frozen=True)
+class Start:
+    config: Config  # with nothing left to derive
+    dataset: Dataset
+    checkpoint: Checkpoint | None  # where the weights come from
+    is_resumed: bool  # whether that is the run's own checkpoint
+    changes: list[str]  # of results, against the checkpoint
+
+    @property
+    def folder(self) -> Path:
+        return run_folder(self.config)
+
+    @property
+    def takes_weights_only(self) -> bool:
+        return self.config.init_from is not None and not self.is_resumed
+
+    @property
+    def counters(self) -> Counters:
+        return (
+            Counters()
+            if not self.checkpoint or self.takes_weights_only
+            else replace(self.checkpoint.counters)
+        )
+
+    @property
+    def last_step(self) -> int:
+        return self.config.train.stop_at or self.config.train.steps
+
+
+def run_folder(config: Config) -> Path:
+    return Path(config.run.dir or f"runs/{config.run.name or 'default'}")
+
+
+def data_identity(dataset: Dataset) -> dict[str, str]:
+    return {"training": identity_of(dataset.training), "validation": identity_of(dataset.validation)}
+
+
+def starting_checkpoint(config: Config) -> Checkpoint | None:
+    """The run's own newest checkpoint, else the one that it forks or takes its weights from."""
+    if list_checkpoints(run_folder(config)):
+        return open_checkpoint(run_folder(config))
+    origin = config.resume_from or config.init_from
+    return open_checkpoint(Path(origin)) if origin else None
+
+
+def inherit_model(config: Config, given: Collection[str]) -> Config:
+    """With `init_from`, take the model's shape from there. The keys `given` by the user must agree with it."""
+    checkpoint = starting_checkpoint(config) if config.init_from else None
+    if checkpoint is None:
+        return config
+    model = replace(
+        checkpoint.config.model, **{name: getattr(config.model, name) for name in WEIGHT_FREE_OPTIONS}
+    )
+    conflicts = [
+        f"model.{name} is {spell(value)} there"
+        for name, value in asdict(model).items()
+        if (f"model.{name}" in given or "model" in given) and getattr(config.model, name) not in (value, None)
+    ]
+    refuse(f"init_from takes the model's shape from {checkpoint.path}, so leave these out", conflicts)
+    return replace(config, model=model)
+
+
+def plan_start(config: Config, say: Callable[[str], None]) -> Start:
+    """Find the checkpoint and the data, and refuse what does not fit together. The run folder is only read."""
+    checkpoint = starting_checkpoint(config)
+    is_resumed = bool(list_checkpoints(run_folder(config)))
+    inherited = load_tokenizer(str(checkpoint.path)) if checkpoint else None
+    dataset = resolve(config.data, config.model.vocab_size, inherited, say)
+    if checkpoint and inherited and inherited.digest != dataset.tokenizer.digest:
+        raise UserError(f"data.tokenizer is not the tokenizer of {checkpoint.path}. Set data.tokenizer=null.")
+    config = _fit_model(config, dataset, checkpoint)
+    start = Start(config, dataset, checkpoint, is_resumed, [])
+    if checkpoint is None or start.takes_weights_only:
+        return start
+
+    different = changes(checkpoint.config, config)
+    shape = [key for key in different if key.startswith("model.") and key[6:] not in WEIGHT_FREE_OPTIONS]
+    refuse(f"the weights of {checkpoint.path} do not fit this model", [different[key] for key in shape])
+    listed = [*different.values()]
+    if not any(key.startswith("data.") for key in different):
+        now = data_identity(dataset)
+        listed += [
+            f"the {side} data has other contents" for side in now if now[side] != checkpoint.data[side]
+        ]
+    if is_resumed and not config.run.allow_changes:
+        refuse(
+            f"{start.folder} was trained with other settings. Start another run with run.name=NAME, or go on "
+            "with these with run.allow_changes=true",
+            listed,
+        )
+    if not is_resumed and checkpoint.counters.step >= start.last_step:
+        raise UserError(
+            f"{checkpoint.path} is at step {checkpoint.counters.step}, so a fork that ends at step "
+            f"{start.last_step} has nothing to do. Raise train.steps or train.stop_at."
+        )
+    return replace(start, changes=listed)
+
+
+def _fit_model(config: Config, dataset: Dataset, checkpoint: Checkpoint | None) -> Config:
+    """Fill in the sizes that follow from the data, or that the weights already have."""
+    model, needed, seq_length = config.model, dataset.tokenizer.vocab_size, config.train.seq_length
+    saved = checkpoint.config.model if checkpoint else model
+    vocab_size = model.vocab_size or saved.vocab_size or needed
+    if vocab_size < needed:
+        raise UserError(f"model.vocab_size={vocab_size} is below the tokenizer's {needed}. Set it to null.")
+    model = replace(model, vocab_size=vocab_size)
+    if model.position_embedding_type == "learned_absolute" and model.max_position_embeddings is None:
+        model = replace(model, max_position_embeddings=saved.max_position_embeddings or seq_length)
+    for source in dataset.training:
+        if source.tokens <= seq_length:
+            raise UserError(
+                f"{source.name} has {source.tokens} tokens to train on, and one sample needs {seq_length + 1}. "
+                "Give more text, or lower train.seq_length."
+            )
+    config = replace(config, model=model)
+    check(config)
+    return config

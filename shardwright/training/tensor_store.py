@@ -1,0 +1,144 @@
+"""Pieces of tensors in PyTorch's distributed checkpoint format. Each rank writes and reads only its own."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from shardwright.errors import UserError
+from shardwright.parallel.placement import Piece
+from shardwright.parallel.world import together
+
+State = Mapping[str, Sequence[Piece]]  # by kind; a tensor is stored as "KIND/NAME"
+_INDEX = ".metadata"
+_ADMITTED = {
+    "torch": {"Size", "float32"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+def save(folder: Path, state: State) -> None:
+    """Called by all ranks. A failure on one is a `UserError` on all."""
+    _collectively(lambda: dcp.save({}, storage_writer=_Writer(folder), planner=_SavePlanner(state)))
+
+
+def load(folder: Path, state: State) -> None:
+    """Fill the pieces in place, whatever pieces they were saved as. Called by all ranks."""
+    reader = together(lambda: _Reader(folder))
+    _collectively(lambda: dcp.load({}, storage_reader=reader, planner=_LoadPlanner(state)))
+
+
+def _collectively(action: Callable[[], object]) -> None:
+    try:
+        action()
+    except dcp.CheckpointException as failure:
+        rank, (error, _) = min(failure.failures.items())
+        raise UserError(f"{error} (on rank {rank})") from None
+
+
+def _chunk(piece: Piece) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(piece.offsets), piece.values.shape)
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, state: State) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._pieces = {
+            MetadataIndex(f"{kind}/{piece.name}", piece.offsets): piece
+            for kind, pieces in state.items()
+            for piece in pieces
+            if not piece.is_copy
+        }
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        def describe(piece: Piece) -> TensorWriteData:
+            return TensorWriteData(
+                _chunk(piece), TensorProperties(piece.values.dtype), torch.Size(piece.shape)
+            )
+
+        items = self._pieces.items()
+        return dcp.SavePlan(
+            [dcp.WriteItem(i, WriteItemType.SHARD, tensor_data=describe(p)) for i, p in items]
+        )
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        values = self._pieces[write_item.index].values
+        # The writer clones, and keeps, any view of a larger buffer. This is the same memory without one.
+        return torch.from_numpy(values.numpy()) if values.is_cpu else values
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, state: State) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        for kind, pieces in state.items():
+            for piece in pieces:
+                self._pieces[f"{kind}/{piece.name}"].append(piece)
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        items = []
+        for name, pieces in self._pieces.items():
+            stored = self.metadata.state_dict_metadata.get(name)
+            if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != pieces[0].shape:
+                raise UserError(f"it has no tensor {name} of shape {pieces[0].shape}")
+            found = create_read_items_for_chunk_list(name, stored, [_chunk(piece) for piece in pieces])
+            if sum(item.lengths.numel() for item in found) != sum(piece.values.numel() for piece in pieces):
+                raise UserError(f"it holds only a part of {name}")
+            items += found
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        assert index.index is not None
+        return self._pieces[index.fqn][index.index].values
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """The default is a pickled path, whose class depends on the Python version."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # `torch.save` hides a full disk behind a failure of its own clean-up.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """The index is a pickle. Admitting only its own classes keeps a downloaded one from running code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ADMITTED.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which is not part of a checkpoint")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        try:
+            with (folder / _INDEX).open("rb") as file:
+                self._index = _IndexUnpickler(file).load()
+        except (EOFError, pickle.UnpicklingError) as error:
+            raise UserError(f"{_INDEX} is refused: {error}") from None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._index

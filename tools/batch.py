@@ -1,0 +1,37 @@
+"""Print the text that a step of a run trains on, with its sources. No model is loaded."""
+
+import argparse
+import json
+import signal
+from dataclasses import asdict
+from pathlib import Path
+
+from shardwright.errors import reported
+from shardwright.training.replay import replay
+
+
+def printable(text: str) -> str:
+    """A corpus may hold escape sequences, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("--step", type=int, required=True, metavar="N", help="from 1; it may be yet to come")
+    parser.add_argument("--json", action="store_true", help="print one object per sample, with its token ids")
+    args = parser.parse_args()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    with reported():
+        for sample in replay(args.run, args.step):
+            if args.json:
+                print(json.dumps(asdict(sample)))
+                continue
+            documents = ", ".join(map(str, sample.documents))
+            note = ", passed over by train.skip_steps" if sample.skipped else ""
+            print(printable(f"=== sample {sample.number}: {sample.source}, epoch {sample.epoch}"), end="")
+            print(f", document {documents}{note}\n{printable(sample.text)}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Tokenize text into a corpus for `data.path`. Run it again after a kill, and it goes on where it stopped."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from shardwright.data.inputs import find_files
+from shardwright.data.prepare import SHARD_TOKENS, Settings, prepare
+from shardwright.data.storage import is_url
+from shardwright.data.tokenizer import load_tokenizer
+from shardwright.errors import reported
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def part(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1, such as 0/8")
+    return int(match[1]), int(match[2])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="text files, JSON Lines, Parquet or WebDataset shards, also .gz or .zst: "
+        "a file, folder, glob, brace range or URL",
+    )
+    add("--out", required=True, metavar="DIR", help="a new folder on disk")
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--tokenizer", metavar="NAME_OR_PATH", help="a Hugging Face name, a tokenizer.json or its folder")
+    choice("--vocab-size", type=positive, default=32768, metavar="N", help="or train a BPE (default: 32768)")
+    add("--eod-token", metavar="TOKEN", help="what ends a document (default: the tokenizer's eos_token)")
+    add(
+        "--text-field",
+        default="text",
+        metavar="NAME",
+        help="the JSON field or Parquet column (default: text)",
+    )
+    add("--skip-bad", action="store_true", help="drop and count documents that cannot be read")
+    add(
+        "--part",
+        type=part,
+        default=(0, 1),
+        metavar="I/N",
+        help="do only part I, from 0, of N independent ones",
+    )
+    add("--workers", type=positive, metavar="N", help="tokenizer threads (default: all cores)")
+    add("--shard-tokens", type=positive, default=SHARD_TOKENS, metavar="N", help="(default: %(default)s)")
+    args = parser.parse_args()
+    if args.eod_token and not args.tokenizer:
+        parser.error("--eod-token needs --tokenizer")
+    if is_url(args.out):
+        parser.error("--out must be a folder on disk; upload it afterwards")
+    if args.workers:
+        os.environ["RAYON_NUM_THREADS"] = str(args.workers)
+
+    with reported():
+        out, (number, parts) = Path(args.out).expanduser(), args.part
+        prepare(
+            find_files(args.inputs, outside=out),
+            out,
+            load_tokenizer(args.tokenizer, args.eod_token) if args.tokenizer else args.vocab_size,
+            Settings(args.text_field, parts, args.shard_tokens),
+            number,
+            args.skip_bad,
+            say=lambda line: print(line, flush=True),
+        )
+
+
+if __name__ == "__main__":
+    main()
