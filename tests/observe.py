@@ -1,0 +1,112 @@
+"""Three training steps on fixed batches, with all that parity compares put together from the ranks."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from shardwright.data.loader import Loader
+from shardwright.launch.local import run_ranks
+from shardwright.models.init import Initializer
+from shardwright.parallel.pipeline import IGNORED
+from shardwright.parallel.placement import pieces_of
+from shardwright.seeds import derive_seed
+from shardwright.training.trainer import Trainer
+from tests.support import assert_tensors_agree
+
+STEPS = 3
+COUNTED = [0, 0, 1, 7, 15, 16, 16, 3]  # in each sample; a mean of means would weigh them wrongly
+
+
+class Observation(NamedTuple):
+    losses: list
+    norms: list
+    gradients: list  # of each step, before clipping
+    before: dict
+    after: dict
+
+    @property
+    def change(self):
+        return {name: self.after[name] - self.before[name] for name in self.before}
+
+
+def global_batch(step):
+    """Tokens and labels, each `[batch, seq]`."""
+    windows = torch.randint(37, (8, 17), generator=torch.Generator().manual_seed(step))
+    return windows[:, :-1], windows[:, 1:].masked_fill(
+        torch.arange(16) >= torch.tensor(COUNTED)[:, None], IGNORED
+    )
+
+
+def share_of_batch(world, config, step):
+    numbers = Loader(8, config.train.micro_batch_size, 37, world.data_rank, world.data_size).numbers(0)
+    return [part[torch.from_numpy(numbers)].transpose(1, 2) for part in global_batch(step)]
+
+
+def randomised_trainer(world, config):
+    """Norm gains of 1 and biases of 0 would hide mistakes, so those are drawn too."""
+    trainer = Trainer(world, config)
+    pieces = trainer.optimizer.pieces("weight")
+    Initializer(config.model, config.seed).fill(pieces)
+    for piece in pieces:
+        if len(piece.shape) == 1:
+            noise = torch.randn(piece.shape, generator=torch.Generator().manual_seed(derive_seed(piece.name)))
+            piece.values.add_(0.3 * noise[piece.slices])
+    trainer.optimizer.start(0)
+    return trainer
+
+
+def snapshot(pieces):
+    return [replace(piece, values=piece.values.float().clone()) for piece in pieces]
+
+
+def model_pieces(trainer):
+    return snapshot(piece for stage in trainer.pipeline.stages for piece in pieces_of(stage))
+
+
+def assemble(ranks):
+    """Whole tensors from every rank's pieces. All elements must be there, and replicas must be equal."""
+    whole = {}
+    for piece in (piece for pieces in ranks for piece in pieces):
+        region = whole.setdefault(piece.name, torch.full(piece.shape, torch.nan))[piece.slices]
+        assert (region.isnan() | (region == piece.values)).all(), f"replicas of {piece.name} differ"
+        region.copy_(piece.values)
+    assert not any(tensor.isnan().any() for tensor in whole.values())
+    return whole
+
+
+def _observe(world, config, tamper):
+    if tamper:
+        tamper()
+    trainer = randomised_trainer(world, config)
+    before, results, gradients = model_pieces(trainer), [], []
+    for step in range(1, STEPS + 1):
+        results.append(trainer.compute_gradients(step, *share_of_batch(world, config, step)))
+        gradients.append(snapshot(trainer.optimizer.pieces("grad")))
+        trainer.update(results[-1], config.optim.lr)
+    return results, gradients, before, model_pieces(trainer)
+
+
+def observe(config, tamper=None):
+    """`tamper` is called first in every rank."""
+    results, gradients, before, after = zip(
+        *run_ranks(config.parallel, _observe, config, tamper), strict=True
+    )
+    assert all(result == results[0] for result in results), "ranks differ in their results"
+    assert [result.tokens for result in results[0]] == [sum(COUNTED)] * STEPS
+    return Observation(
+        [result.loss for result in results[0]],
+        [result.grad_norm for result in results[0]],
+        [assemble(step) for step in zip(*gradients, strict=True)],
+        assemble(before),
+        assemble(after),
+    )
+
+
+def assert_parity(ours, reference):
+    for step, gradients in enumerate(reference.gradients):
+        assert_tensors_agree(ours.gradients[step], gradients, "gradients")
+    assert ours.losses == pytest.approx(reference.losses, rel=1e-5), "losses differ"
+    assert ours.norms == pytest.approx(reference.norms, rel=1e-5), "norms differ"
+    assert_tensors_agree(ours.change, reference.change, "changes")
