@@ -1,13 +1,14 @@
 import json
 import os
 import sys
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from shardwright.launch import command
+from shardwright.launch import command, run
 from shardwright.launch.local import warm_up
-from tests.support import SMALL_RUN, Result, make_documents
+from tests.support import SMALL_RUN, Result, make_documents, pretrain_after
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 settings.register_profile(
@@ -55,13 +56,27 @@ def call(monkeypatch, capsys, tmp_path):
 
 
 @pytest.fixture
-def train(call, text):
+def train(call, text, tmp_path):
     """`train.py` on a very small model. Later overrides win. The run's folder is `tmp_path / name`."""
 
     def train(name, *overrides, ok=True):
+        log = tmp_path / name / "train.log"
+        before = len(log.read_text()) if log.exists() else 0
         result = call(command.main, *SMALL_RUN, f"data.path={text}", f"run.dir={name}", *overrides)
-        assert (result.code == 0) == ok, result.err
-        assert ok or "Traceback" not in result.err
-        return result
+        if ok is not None:
+            assert (result.code == 0) == ok, result.err
+            assert "Traceback" not in result.err
+        # The ranks' output goes past `capsys`, but they also log it.
+        return result._replace(out=result.out + (log.read_text()[before:] if log.exists() else ""))
 
     return train
+
+
+@pytest.fixture
+def tamper(monkeypatch):
+    """Have `function(world)` called first in each rank of the following runs. None ends that."""
+
+    def tamper(function):
+        monkeypatch.setattr(run, "_pretrain", partial(pretrain_after, function))
+
+    return tamper

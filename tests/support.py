@@ -99,6 +99,14 @@ def python(*arguments, executable=sys.executable, **options):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
+def pretrain_after(function, world, start):
+    from shardwright.recipes.pretrain import pretrain
+
+    if function:
+        function(world)
+    pretrain(world, start)
+
+
 def rows(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 

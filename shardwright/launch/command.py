@@ -16,13 +16,15 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from shardwright.conf.identity import run_name
-from shardwright.conf.parse import defaults, flatten, parse, unknown_key
+from shardwright.conf.parse import REQUIRED, defaults, flatten, parse, unknown_key
 from shardwright.conf.schema import Config
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError, refuse, reported
 
 # Untyped, so that Hydra accepts anything and `parse` can report all mistakes at once.
-ConfigStore.instance().store(name="schema", node=defaults(Config))
+_SCHEMA = defaults(Config)
+_SCHEMA["data"]["path"] = REQUIRED  # left to the `data` presets: merged over a value, ??? would be lost
+ConfigStore.instance().store(name="schema", node=_SCHEMA)
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ def compiled_graphs(world, config):
         graphs.append(graph)
         return graph.forward
 
-    torch.compile = lambda *args, **options: compile(*args, **options, backend=count, fullgraph=True)
+    torch.compile = lambda *args, **options: compile(*args, **options | {"backend": count, "fullgraph": True})
     trainer = randomised_trainer(world, config)
     for step in (1, 2):
         trainer.compute_gradients(step, *share_of_batch(world, config, step))

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+# megatron-core's release follows Python's, so `test-versions` needs an environment for each of two.
+OTHER_PYTHON ?= python3.12
+OTHER_VENV ?= .venv-other
+
+.PHONY: install train test test-slow test-s3 test-versions lint format bench bench-data
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[parquet,s3,transformers,dev]"
+	touch $@
+
+train: $(INSTALLED)
+	$(BIN)/python train.py +exp=tiny
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -q -m "not (slow or s3 or versions)"
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -q -m slow
+
+# Needs SeaweedFS's `weed` on the PATH.
+test-s3: $(INSTALLED)
+	$(BIN)/python -m pytest -q -m s3
+
+test-versions: $(INSTALLED)
+	$(MAKE) test PYTHON=$(OTHER_PYTHON) VENV=$(OTHER_VENV)
+	OTHER_PYTHON=$(abspath $(OTHER_VENV))/bin/python $(BIN)/python -m pytest -q -m versions
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.step
+
+bench-data: $(INSTALLED)
+	$(BIN)/python -m benchmarks.data

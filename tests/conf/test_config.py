@@ -1,0 +1,185 @@
+from pathlib import Path
+
+import pytest
+
+from shardwright.conf.checks import check
+from shardwright.errors import UserError
+from shardwright.launch import command, run
+from tests.support import ROOT, python, small_config
+
+
+@pytest.fixture
+def compose(call, monkeypatch):
+    """The checked config of a command line, or else its error message."""
+
+    def compose(*arguments):
+        found = []
+        monkeypatch.setattr(run, "launch", lambda config, given: (check(config), found.append(config)))
+        result = call(command.main, *arguments)
+        assert bool(found) == (result.code == 0)
+        assert "Traceback" not in result.err
+        return found[0] if found else result.err
+
+    return compose
+
+
+@pytest.mark.parametrize(
+    ("experiment", "layers", "normalization"),
+    [
+        ("tiny", 4, "rmsnorm"),
+        ("gpt2_124m", 12, "layernorm"),
+        ("llama_1b", 16, "rmsnorm"),
+        ("llama_8b", 32, "rmsnorm"),
+    ],
+)
+def test_an_experiment_composes_and_fits_eight_gpus(compose, experiment, layers, normalization):
+    config = compose(f"+exp={experiment}", "data.path=web")
+    assert (config.model.num_layers, config.model.normalization) == (layers, normalization)
+    gpus = 2 if experiment == "tiny" else 8
+    config = run.fit_to_machine(config, gpus, None)
+    assert (config.parallel.world_size, config.train.precision, config.train.compile) == (gpus, "bf16", True)
+
+
+def test_a_preset_on_the_command_line_beats_the_experiments(compose):
+    config = compose("+exp=tiny", "model=gpt2_124m", "optim=wsd")
+    assert (config.model.num_layers, config.model.activation, config.optim.schedule) == (12, "gelu", "wsd")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "messages"),
+    [
+        (["optim.lrr=1", "train.step=3"], ["the nearest is optim.lr", "the nearest is train.steps"]),
+        (["+lr=1"], ["no key lr; the nearest is optim.lr"]),
+        (
+            ["train.steps=many", "optim.beta1=1", "train.compile=1"],
+            ["whole number", "below 1", "true or false"],
+        ),
+        (["train.steps=2.5"], ["whole number"]),
+        (["optim.lr=nan"], ["optim.lr must be a number"]),
+        (["model.activation=relu"], ["gelu or swiglu"]),
+        (["model=lama"], ["llama_1b"]),
+        (["+exp=llama_1b"], ["data.path has no value"]),
+        (["+exp=tinny"], ["Could not find 'exp/tinny'", "tiny"]),
+        (["exp=tiny"], ["+exp=NAME"]),
+        (["data.path=s-{0..3}.tar"], ["quote a value with braces"]),
+        (["seed=${nowhere}"], ["nowhere"]),
+        (["run.name=../x"], ["plain name"]),
+        (
+            [
+                "parallel.tensor=3",
+                "parallel.pipeline=5",
+                "parallel.sequence=true",
+                "train.micro_batch_size=3",
+            ],
+            [
+                "parallel.tensor=3 must divide model.num_attention_heads=4 and model.num_query_groups=2; 2 would",
+                "use at most 4",
+                "126 or 129 would work",
+                "for micro_batch_size, 2 or 4 would work; for global_batch_size, 6 or 9 would work",
+            ],
+        ),
+        (["parallel.pipeline=2", "parallel.virtual_pipeline=3"], ["for virtual_pipeline, 2 would work"]),
+        (["parallel.pipeline=2", "parallel.virtual_pipeline=2", "train.micro_batch_size=8"], ["interleaved"]),
+        (["parallel.context=2", "parallel.expert=2", "model.arch=retro"], ["context", "expert", "retro"]),
+        (["init_from=a", "resume_from=b"], ["not both"]),
+        (["train.stop_at=2000", "train.skip_steps=[990-1010]"], ["stop_at=2000", "lies past"]),
+        (["train.skip_steps=[9-3]"], ["such as 100-110"]),
+        (["data.path=[a,b]", "data.weights=[1]"], ["give one for each"]),
+    ],
+    ids=" ".join,
+)
+def test_all_mistakes_are_reported_with_their_fixes(compose, arguments, messages):
+    error = compose(*arguments)
+    assert [message for message in messages if message not in error] == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["parallel.sequence=true"],
+        ["parallel.virtual_pipeline=2"],
+        ["model.openai_gelu=true"],
+        ["model.max_position_embeddings=512"],
+        ["model=gpt2_124m", "model.rotary_base=5"],
+        ["optim.decay_fraction=0.5"],
+        ["optim=constant", "optim.min_lr_ratio=0"],
+        ["data.val_path=x", "data.val_fraction=0.5"],
+        ["data.weights=[1]"],
+    ],
+    ids=" ".join,
+)
+def test_an_option_that_would_not_act_is_refused(compose, arguments):
+    assert f"{arguments[-1].partition('=')[0]} has no effect" in compose(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("content", "outcome"),
+    [
+        ("# @package _global_\r\n\r\noptim:\r\n  lr: 5e-1\r\n", 0.5),
+        ("optim:\n  lr: 0.5\n", "# @package _global_"),
+        ("---\n# @package _global_\noptim:\n  lr: 0.5\n", "# @package _global_"),
+        ("\ufeff# @package _global_\noptim:\n  lr: 0.5\n", "byte order mark"),
+        ("# @package _global_\noptim:\n  lrr: 0.5\n", "the nearest is optim.lr"),
+        ("# @package _global_\nmodel: gpt2_124m\n", "override /model"),
+        ("# @package _global_\noptim: [\n", "mine.yaml"),
+    ],
+)
+def test_a_users_own_experiment_acts_or_is_refused(compose, content, outcome):
+    Path("own/exp").mkdir(parents=True)
+    Path("own/exp/mine.yaml").write_bytes(content.encode())
+    result = compose("--config-dir", "own", "+exp=mine")
+    assert outcome in result if isinstance(outcome, str) else result.optim.lr == outcome
+
+
+def test_a_run_is_named_by_what_changes_its_results(compose):
+    def folder(*arguments):
+        return compose("+exp=tiny", *arguments).run.dir
+
+    same = [
+        "parallel.tensor=2",
+        "train.stop_at=3",
+        "train.micro_batch_size=2",
+        "eval.every=7",
+        "data.workers=2",
+    ]
+    assert folder(*same) == "runs/tiny"
+    assert (
+        folder("optim.lr=1e-3", "seed=3") == folder("seed=3", "optim.lr=0.001") == "runs/tiny-seed_3-lr_0.001"
+    )
+    assert folder("optim=wsd", "train.seq_length=64") == "runs/tiny-optim_wsd-seq_length_64"
+    assert folder("data.path=a/x.jsonl") == folder("data.path=./a/x.jsonl") != folder("data.path=b/x.jsonl")
+    assert folder("resume_from=runs/tiny").startswith("runs/tiny-resume_from_tiny_")
+    assert folder("data.path='my $(books); é.txt'").startswith("runs/tiny-path_my___books____.txt_")
+    assert folder("run.name=2026", "seed=3") == "runs/2026"
+
+
+@pytest.mark.parametrize(
+    ("layout", "gpus", "ranks", "outcome"),
+    [
+        ({"tensor": 2}, 0, None, 1),
+        ({"tensor": 2}, 8, None, 4),
+        ({"tensor": 2}, 2, 8, 4),
+        ({"data": 2}, 8, None, 2),
+        ({"tensor": 2}, 1, None, "has 1 GPU"),
+        ({"data": 4}, 2, None, "needs 4"),
+        ({"data": 2}, 0, 4, "started 4 ranks"),
+        ({}, 3, None, "global_batch_size=8 must be a multiple"),
+    ],
+)
+def test_the_data_size_fills_the_machine(layout, gpus, ranks, outcome):
+    config = small_config(parallel={"data": None} | layout)
+    if isinstance(outcome, int):
+        assert run.fit_to_machine(config, gpus, ranks).parallel.data == outcome
+    else:
+        with pytest.raises(UserError, match=outcome):
+            run.fit_to_machine(config, gpus, ranks)
+
+
+@pytest.mark.parametrize(("argument", "code"), [("--help", 0), ("parallel.tensor=3", 1), ("optim.lrr=1", 1)])
+def test_help_and_mistakes_import_no_torch_and_write_nothing(tmp_path, argument, code):
+    result = python("-X", "importtime", ROOT / "train.py", "+exp=tiny", argument, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
+    assert result.code == code
+    assert "hydra" in imported
+    assert "torch" not in imported
+    assert list(tmp_path.iterdir()) == []
