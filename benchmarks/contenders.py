@@ -92,9 +92,7 @@ def transformers(start: Start, compiled: bool) -> Iterator[Step]:
     model = LlamaForCausalLM(config)
     if compiled:
         model.compile()
-    yield _bare_loop(
-        model, lambda tokens, labels: model(tokens, labels=labels, shift_labels=labels).loss, start
-    )
+    yield _bare_loop(model, lambda tokens, labels: model(tokens, labels=labels, shift_labels=labels).loss, start)
 
 
 @contextmanager
@@ -106,9 +104,7 @@ def stock_megatron(start: Start) -> Iterator[Step]:
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer import TransformerConfig
 
-    CudaRNGStatesTracker.fork = lambda *_: (
-        nullcontext()
-    )  # it switches CUDA generators, and there is no dropout
+    CudaRNGStatesTracker.fork = lambda *_: nullcontext()  # it switches CUDA generators, and there is no dropout
     torch.cuda.current_device = lambda: "cpu"
     with _one_rank():
         config = TransformerConfig(
@@ -125,14 +121,10 @@ def stock_megatron(start: Start) -> Iterator[Step]:
             use_cpu_initialization=True,
         )
         spec = get_gpt_layer_local_spec(normalization="RMSNorm")
-        model = GPTModel(
-            config, spec, start.config.model.vocab_size, SEQUENCE, position_embedding_type="rope"
-        )
+        model = GPTModel(config, spec, start.config.model.vocab_size, SEQUENCE, position_embedding_type="rope")
         positions = torch.arange(SEQUENCE).expand(BATCH, -1)
         future = torch.ones(1, 1, SEQUENCE, SEQUENCE, dtype=torch.bool).triu(1)
-        yield _bare_loop(
-            model, lambda tokens, labels: model(tokens, positions, future, labels=labels).mean(), start
-        )
+        yield _bare_loop(model, lambda tokens, labels: model(tokens, positions, future, labels=labels).mean(), start)
 
 
 CONTENDERS = {

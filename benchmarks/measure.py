@@ -13,10 +13,6 @@ def peak_megabytes() -> float:
 
 
 def machine(*packages: str) -> str:
-    processor = [*re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()), platform.machine()][
-        0
-    ]
+    processor = [*re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()), platform.machine()][0]
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    return (
-        f"{len(os.sched_getaffinity(0))} cores of {processor}; Python {platform.python_version()}, {versions}"
-    )
+    return f"{len(os.sched_getaffinity(0))} cores of {processor}; Python {platform.python_version()}, {versions}"

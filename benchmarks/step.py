@@ -1,6 +1,7 @@
 """Tokens per second and peak memory of a training step on the CPU, beside the peers.
 
-Each trainer has a process of its own. They take turns, so that a slow spell of the machine hits all.
+Each trainer has a process of its own. They take turns, so that a slow spell of the machine hits all, and the
+ratio is the median of the ratios within a turn.
 """
 
 import argparse
@@ -36,13 +37,11 @@ def turn(pipe: Connection, steps: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vocab-size", type=int, default=32000)
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=21)
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     print(machine("torch", "megatron-core", "transformers"))
-    print(
-        f"Llama, {LAYERS} layers × {HIDDEN}, MLP {MLP}, vocabulary {args.vocab_size}, {BATCH} × {SEQUENCE}, fp32"
-    )
+    print(f"Llama, {LAYERS} layers × {HIDDEN}, MLP {MLP}, vocabulary {args.vocab_size}, {BATCH} × {SEQUENCE}, fp32")
 
     context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
     with tempfile.TemporaryDirectory() as folder:
@@ -54,19 +53,17 @@ def main() -> None:
             processes[-1].start()
             theirs.close()
             turn(pipes[name], WARM_UP_STEPS)
-        turns = [
-            {name: turn(pipe, STEPS_PER_TURN) for name, pipe in pipes.items()} for _ in range(args.turns)
-        ]
+        turns = [{name: turn(pipe, STEPS_PER_TURN) for name, pipe in pipes.items()} for _ in range(args.turns)]
         for pipe, process in zip(pipes.values(), processes, strict=True):
             pipe.send(0)
             process.join()
 
     speeds = {name: [each[name][0] for each in turns] for name in pipes}
-    ours = statistics.median(speeds["shardwright"])
     print(f"\n{'':24}{'tokens/s':>9}{'range':>16}{'ours is':>9}{'peak MB':>9}")
     for name, values in speeds.items():
         median, spread = statistics.median(values), f"{min(values):,.0f} to {max(values):,.0f}"
-        print(f"{name:24}{median:9,.0f}{spread:>16}{ours / median:7.2f} ×{turns[-1][name][1]:9,.0f}")
+        ratio = statistics.median(ours / theirs for ours, theirs in zip(speeds["shardwright"], values, strict=True))
+        print(f"{name:24}{median:9,.0f}{spread:>16}{ratio:7.2f} ×{turns[-1][name][1]:9,.0f}")
 
 
 if __name__ == "__main__":

@@ -36,9 +36,7 @@ class Cache:
 
     def raw_files(self, location: str) -> list[InputFile]:
         if (Path(location) / journal.FOLDER).exists():
-            raise UserError(
-                f"the preparation of {location} is not finished. Run its `prepare` command again."
-            )
+            raise UserError(f"the preparation of {location} is not finished. Run its `prepare` command again.")
         files = find_files([location], outside=self.folder)
         if (size := sum(file.size for file in files)) > LARGEST_RAW_TEXT:
             field = "" if self.text_field == "text" else f" --text-field {shlex.quote(self.text_field)}"

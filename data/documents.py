@@ -94,11 +94,7 @@ def _parquet(stream: IO[bytes], field: str) -> Iterator[Record]:
             return
         batches = table.iter_batches(batch_size=64, columns=[field], use_threads=False)
         for row, text in enumerate((text for batch in batches for text in batch[0].to_pylist()), 1):
-            yield (
-                _checked(text, f"row {row}")
-                if isinstance(text, str)
-                else _no_text(field, columns, f"row {row}")
-            )
+            yield (_checked(text, f"row {row}") if isinstance(text, str) else _no_text(field, columns, f"row {row}"))
     except (ArrowException, UnicodeDecodeError) as error:
         raise OSError(error) from None
 
@@ -125,11 +121,7 @@ def _webdataset(stream: IO[bytes], field: str) -> Iterator[Record]:
     fallback: list[Record] = []
 
     def close_sample() -> list[Record]:
-        return (
-            []
-            if has_text
-            else fallback or [Unusable(NO_TEXT, f"sample {sample}", "It has no .txt or .json.")]
-        )
+        return [] if has_text else fallback or [Unusable(NO_TEXT, f"sample {sample}", "It has no .txt or .json.")]
 
     archive: Any
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as archive:
@@ -180,9 +172,7 @@ def _suffixes(file: InputFile) -> tuple[str, str]:
     path = PurePosixPath(location.lower())
     if path.suffix == ".tgz":
         return ".tar", ".gz"
-    return (
-        (PurePosixPath(path.stem).suffix, path.suffix) if path.suffix in _COMPRESSIONS else (path.suffix, "")
-    )
+    return (PurePosixPath(path.stem).suffix, path.suffix) if path.suffix in _COMPRESSIONS else (path.suffix, "")
 
 
 def format_of(file: InputFile) -> Format:

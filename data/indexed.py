@@ -27,9 +27,7 @@ class IndexedCorpus:
         self.location, self._bin, self._idx = location, f"{location}.bin", f"{location}.idx"
         idx_size, bin_size = size_of(self._idx), size_of(self._bin)
         if idx_size is None or bin_size is None:
-            raise UserError(
-                f"{self._idx if idx_size is None else self._bin} is missing; the pair needs both."
-            )
+            raise UserError(f"{self._idx if idx_size is None else self._bin} is missing; the pair needs both.")
         header = read_range(self._idx, 0, _HEADER.size)
         magic, version, code, self._sequences, entries = _HEADER.unpack(header)
         if (magic, version) != (_MAGIC, 1) or code not in _TOKEN_TYPES:

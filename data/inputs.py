@@ -5,9 +5,9 @@ import os
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from shardwright.data.storage import absolute, file_system, is_url, size_of
 from shardwright.errors import UserError
@@ -21,20 +21,21 @@ class InputFile(NamedTuple):
     stamp: str  # changes when the file is written
 
 
-def find_files(inputs: Sequence[str], outside: Path | None = None) -> list[InputFile]:
+def find_files(inputs: Sequence[str], outside: Path) -> list[InputFile]:
     """The inputs in the order given, each one's files sorted by path. Those under `outside` are left out."""
-    files = []
+    files, output = [], f"{absolute(str(outside))}/"
     for text in inputs:
         try:
             patterns = [text] if Path(text).exists() else list(braceexpand(text))
-        except UnbalancedBracesError:
+        except ValueError:  # the braces do not pair up
             patterns = [text]
         for pattern in patterns:
             found = sorted(set((_remote if is_url(pattern) else _local)(absolute(pattern))))
-            if outside:
-                found = [file for file in found if not file.location.startswith(f"{absolute(str(outside))}/")]
             if not found:
                 raise UserError(f"there is no file at {pattern}. Check the path.")
+            found = [file for file in found if not file.location.startswith(output)]
+            if not found:
+                raise UserError(f"{pattern} lies within {output}, where the output goes. Choose another folder for it.")
             files += found
     return files
 
@@ -61,9 +62,7 @@ def _walk(folder: Path, skipped: set[str]) -> Iterator[Path]:
 def _describe(path: Path) -> InputFile:
     status = path.stat()
     if not path.is_file():
-        raise UserError(
-            f"{path} is not a regular file. Input is read more than once: save it to a file first."
-        )
+        raise UserError(f"{path} is not a regular file. Input is read more than once: save it to a file first.")
     return InputFile(str(path), status.st_size, str(status.st_mtime_ns))
 
 
@@ -74,7 +73,7 @@ def _remote(pattern: str) -> Iterator[InputFile]:
             yield InputFile(pattern, size, str(system.info(path).get("ETag", "")))
         return
     try:
-        found = {}
+        found: dict[str, Any] = {}
         for match, info in system.glob(path, detail=True).items():
             below = system.find(match, detail=True) if info["type"] == "directory" else {match: info}
             found |= {name: info for name, info in below.items() if "/." not in name[len(match) :]}

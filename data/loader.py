@@ -50,9 +50,7 @@ class Loader:
                 numbers = self.numbers(first)
                 batch = np.empty((*numbers.shape, samples.seq_length + 1), np.int64)
                 rows, stride = batch.reshape(numbers.size, -1), min(self.workers, numbers.size)
-                tasks = [
-                    pool.submit(fill, rows[i::stride], numbers.ravel()[i::stride]) for i in range(stride)
-                ]
+                tasks = [pool.submit(fill, rows[i::stride], numbers.ravel()[i::stride]) for i in range(stride)]
                 ahead.append((batch, tasks))
                 if len(ahead) > _BATCHES_AHEAD:
                     yield finished(*ahead.popleft())

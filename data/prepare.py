@@ -39,7 +39,7 @@ def prepare(
     files: Sequence[InputFile],
     out: Path,
     tokenizer: Tokenizer | int,
-    settings: Settings = Settings(),  # noqa: B008 (it is frozen)
+    settings: Settings = Settings(),
     part: int = 0,
     skip_bad: bool = False,
     say: Callable[[str], None] = print,
@@ -64,9 +64,7 @@ def prepare(
             say(f"Tokenizing {size} (files: {listed or 'none'}){resumed}")
             _write_part(shares[part], out, part, mine, tokenizer, settings, skip_bad)
         with locked(progress / "lock"):
-            _conclude(
-                [Journal(out, number, share) for number, share in enumerate(shares)], out, tokenizer, say
-            )
+            _conclude([Journal(out, number, share) for number, share in enumerate(shares)], out, tokenizer, say)
 
 
 def _split(files: Sequence[InputFile], parts: int) -> list[list[InputFile]]:
@@ -96,9 +94,7 @@ def _agree(
             return load_tokenizer(str(out))
         if any(_SHARD_FILE.fullmatch(file.name) for file in out.iterdir()):
             listed = "; ".join(f"{key} was {fixed.get(key)} and is now {wanted[key]}" for key in different)
-            raise UserError(
-                f"{out} was begun with other settings ({listed}). Repeat them, or choose a new folder."
-            )
+            raise UserError(f"{out} was begun with other settings ({listed}). Repeat them, or choose a new folder.")
         for stale in [path, *path.parent.glob("part-*.json")]:
             stale.unlink()
     if isinstance(tokenizer, int):

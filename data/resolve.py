@@ -36,9 +36,7 @@ def resolve(
     cache = Cache(Path(data.cache_dir) if data.cache_dir else default_cache(), data.text_field, say)
     paths, val_paths = as_list(data.path), as_list(data.val_path)
     if both := set(paths) & set(val_paths):
-        raise UserError(
-            f"{both.pop()} is in data.path and in data.val_path. Leave val_path out to hold some out."
-        )
+        raise UserError(f"{both.pop()} is in data.path and in data.val_path. Leave val_path out to hold some out.")
     inputs = [open_corpus(path) or cache.raw_files(path) for path in paths] or [standard_library()]
     val_inputs = [open_corpus(path) or cache.raw_files(path) for path in val_paths]
     if data.text_field != "text" and not any(isinstance(found, list) for found in inputs + val_inputs):
@@ -49,9 +47,7 @@ def resolve(
     origin = "data.tokenizer" if data.tokenizer else "the checkpoint's" if inherited else "the first source's"
 
     def sources(found: Sequence[Corpus | list[InputFile]], names: list[str]) -> list[tuple[str, Corpus]]:
-        corpora = [
-            ShardedCorpus(cache.corpus(one, tokenizer)) if isinstance(one, list) else one for one in found
-        ]
+        corpora = [ShardedCorpus(cache.corpus(one, tokenizer)) if isinstance(one, list) else one for one in found]
         for corpus in corpora:
             if isinstance(corpus, ShardedCorpus) and corpus.tokenizer_digest != tokenizer.digest:
                 raise UserError(
@@ -91,9 +87,7 @@ def _own_tokenizer(
             f"{tokenized[0].location}.idx does not say which tokenizer made it. Set data.tokenizer to its "
             "Hugging Face name or its tokenizer.json."
         )
-    return cache.tokenizer(
-        [file for found in inputs if isinstance(found, list) for file in found], vocab_size
-    )
+    return cache.tokenizer([file for found in inputs if isinstance(found, list) for file in found], vocab_size)
 
 
 def _held_out(name: str, corpus: Corpus, data: DataConfig) -> Ranges:

@@ -147,9 +147,7 @@ class ShardedCorpus:
             raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
         *self._first_tokens, self.tokens = accumulate((s.tokens for s in self._shards), initial=0)
         *self._first_documents, self.documents = accumulate((s.documents for s in self._shards), initial=0)
-        self.identity = hashlib.sha256(
-            json.dumps([shard.sha256 for shard in self._shards]).encode()
-        ).hexdigest()
+        self.identity = hashlib.sha256(json.dumps([shard.sha256 for shard in self._shards]).encode()).hexdigest()
         self._indexes: dict[int, _Index] = {}
 
     def read(self, start: int, stop: int) -> np.ndarray:

@@ -46,9 +46,7 @@ def size_of(location: str) -> int | None:
         cause = error.__cause__ if location.startswith("http") and error.__cause__ else error
         if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
             return None
-        raise UserError(
-            f"cannot reach {location}: {cause}. Check the address and your credentials."
-        ) from None
+        raise UserError(f"cannot reach {location}: {cause}. Check the address and your credentials.") from None
     if info["size"] is None:
         raise UserError(f"{location} has no Content-Length. Serve it uncompressed, with range requests.")
     return info["size"] if info["type"] == "file" else None

@@ -34,9 +34,7 @@ class Tokenizer:
         try:
             vocabulary = tokenizers.Tokenizer.from_str(definition).get_vocab(with_added_tokens=True)
         except Exception as error:  # the library has no narrower class
-            raise UserError(
-                f"{where} is not in the format of Hugging Face's {_DEFINITION}: {error}"
-            ) from None
+            raise UserError(f"{where} is not in the format of Hugging Face's {_DEFINITION}: {error}") from None
         candidates = [end_token] if end_token else _USUAL_END_TOKENS
         found = next((token for token in candidates if token in vocabulary), None)
         if found is None:
@@ -57,9 +55,7 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write the two files from which `load_tokenizer`, and transformers, read it."""
-        write_json(
-            folder / _SETTINGS, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
-        )
+        write_json(folder / _SETTINGS, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token})
         write_whole(folder / _DEFINITION, self.definition)
 
 
@@ -103,9 +99,7 @@ def _download(name: str) -> str:
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """A byte-level BPE that splits text as GPT-2's does, which every runtime knows."""
     if vocab_size < SMALLEST_VOCABULARY:
-        raise UserError(
-            f"a byte-level vocabulary needs at least {SMALLEST_VOCABULARY} tokens, not {vocab_size}."
-        )
+        raise UserError(f"a byte-level vocabulary needs at least {SMALLEST_VOCABULARY} tokens, not {vocab_size}.")
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

@@ -36,9 +36,5 @@ class SelfAttention(nn.Module):
                 query, key, value, dropout_p=dropout, is_causal=True, enable_gqa=self.queries_per_group > 1
             )
 
-        mixed = (
-            with_own_masks(self.config, x.device, attend)
-            if dropout and shares_masks(self.config)
-            else attend()
-        )
+        mixed = with_own_masks(self.config, x.device, attend) if dropout and shares_masks(self.config) else attend()
         return self.proj(mixed.permute(2, 0, 1, 3).flatten(2))

@@ -24,9 +24,7 @@ class LanguageModel(Stage):
         )
         if last:
             self.output = None if tied and first else build_vocab_table(config, model)
-            self.entropy = ChunkCrossEntropy(
-                self.table.first_token, self.table.real_rows, tensor_group(config)
-            )
+            self.entropy = ChunkCrossEntropy(self.table.first_token, self.table.real_rows, tensor_group(config))
         if tied and first != last:
             self.tie_across_stages(self.table.weight, "embedding.words.weight")
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shardwright.parallel.pipeline import IGNORED
 
-CHUNK_TOKENS = {"cpu": 256, "cuda": 4096}
+CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 class ChunkCrossEntropy(nn.Module):
@@ -21,33 +21,39 @@ class ChunkCrossEntropy(nn.Module):
     def __init__(self, first_token: int, real_rows: int, group: dist.ProcessGroup | None) -> None:
         super().__init__()
         self.first_token, self.real_rows, self.group = first_token, real_rows, group
+        self._workspace = torch.empty(0)
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x @ weight.T`, in memory that is kept between calls: mapping it afresh is slow on a CPU."""
+        if len(self._workspace) < len(x):
+            self._workspace = x.new_empty(len(x), len(weight))
+        return torch.mm(x, weight.T, out=self._workspace[: len(x)])
 
     def forward(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss of `[tokens, rows]` logits, and its gradient. Overwrites `logits`."""
+        """Each token's loss, and its gradient by the `[tokens, rows]` logits, which are overwritten."""
         scores = logits.float()
         # Not -inf: a rank may hold nothing but padding, and its maximum is subtracted.
         scores[:, self.real_rows :] = torch.finfo(scores.dtype).min
         rows = labels[:, None] - self.first_token
         is_here = (rows >= 0) & (rows < self.real_rows)
         rows = rows * is_here
-        target = scores.gather(1, rows).where(is_here, 0)
-        top = scores.amax(1, keepdim=True)
-        total = scores.sub_(top).exp_().sum(1, keepdim=True)
-        log_total = top + total.log()
-        if self.group is not None:
-            log_total, target = _over_ranks(log_total, target, self.group)
-        is_counted = labels[:, None] != IGNORED
-        gradient = scores.mul_((top - log_total).exp() * is_counted).scatter_add_(1, rows, -is_here.float())
-        return ((log_total - target) * is_counted).sum(), gradient.to(logits.dtype)
+        first_logit = scores[:, :1].clone()
+        torch.log_softmax(scores, 1, out=scores)
+        if self.group is None:
+            losses = -scores.gather(1, rows)
+        else:
+            # From probabilities among this rank's rows to probabilities among all.
+            scores += _log_share(first_logit - scores[:, :1], self.group)
+            losses = -scores.gather(1, rows).where(is_here, 0)
+        return losses[:, 0], scores.exp_().scatter_add_(1, rows, -is_here.float()).to(logits.dtype)
 
 
 @torch.compiler.disable
-def _over_ranks(log_total: Tensor, target: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
-    mine = torch.stack([log_total, target])
-    everyone = [torch.empty_like(mine) for _ in range(group.size())]
-    dist.all_gather(everyone, mine, group=group)
-    log_totals, targets = torch.stack(everyone, 1)
-    return log_totals.logsumexp(0), targets.sum(0)
+def _log_share(log_total: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """The log of this rank's share of the probability, from the log of its sum of exponentials."""
+    everyone = [torch.empty_like(log_total) for _ in range(group.size())]
+    dist.all_gather(everyone, log_total, group=group)
+    return torch.stack(everyone).log_softmax(0)[group.rank()]
 
 
 class _OutputLoss(torch.autograd.Function):
@@ -55,25 +61,28 @@ class _OutputLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, entropy: ChunkCrossEntropy, learning: bool
     ) -> Tensor:
-        size = min(CHUNK_TOKENS[hidden.device.type], len(hidden))
-        buffer = hidden.new_empty(size, len(weight))
-        loss = hidden.new_zeros((), dtype=torch.float32)
+        size, is_counted = CHUNK_TOKENS[hidden.device.type], labels != IGNORED
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         if learning:
             hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
             x = hidden[chunk]
-            part, gradient = entropy(torch.mm(x, weight.T, out=buffer[: len(x)]), labels[chunk])
-            loss += part
+            losses[chunk], gradient = entropy(entropy.logits(x, weight), labels[chunk])
             if not learning:
                 continue
-            torch.mm(gradient, weight, out=hidden_grad[chunk])
+            # Tokens that do not count are masked here, in matrices far smaller than the logits.
+            torch.mm(gradient, weight, out=hidden_grad[chunk]).mul_(is_counted[chunk, None])
+            x = x * is_counted[chunk, None]
             if gradient.dtype == weight_grad.dtype:
                 weight_grad.addmm_(gradient.T, x)
             else:
                 weight_grad += gradient.T @ x
         if learning:
             ctx.save_for_backward(hidden_grad, weight_grad.to(weight.dtype))
+        loss = (losses * is_counted).sum()
+        if entropy.group is not None:
+            dist.all_reduce(loss, group=entropy.group)  # each rank has the losses of the labels in its rows
         return loss
 
     @staticmethod

@@ -39,12 +39,11 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """`[seq, batch, hidden]` to the same."""
-        wide = self.fc1(x)
         if self.gated:
-            value, gate = wide.chunk(2, dim=-1)
+            value, gate = self.fc1.each_part(x)
             wide = value * self.activation(gate)
         else:
-            wide = self.activation(wide)
+            wide = self.activation(self.fc1(x))
         if self.training and self.dropout:
             drop = partial(F.dropout, wide, self.dropout)
             wide = with_own_masks(self.config, x.device, drop) if shares_masks(self.config) else drop()

@@ -34,9 +34,7 @@ class Observation(NamedTuple):
 def global_batch(step):
     """Tokens and labels, each `[batch, seq]`."""
     windows = torch.randint(37, (8, 17), generator=torch.Generator().manual_seed(step))
-    return windows[:, :-1], windows[:, 1:].masked_fill(
-        torch.arange(16) >= torch.tensor(COUNTED)[:, None], IGNORED
-    )
+    return windows[:, :-1], windows[:, 1:].masked_fill(torch.arange(16) >= torch.tensor(COUNTED)[:, None], IGNORED)
 
 
 def share_of_batch(world, config, step):
@@ -90,9 +88,7 @@ def _observe(world, config, tamper):
 
 def observe(config, tamper=None):
     """`tamper` is called first in every rank."""
-    results, gradients, before, after = zip(
-        *run_ranks(config.parallel, _observe, config, tamper), strict=True
-    )
+    results, gradients, before, after = zip(*run_ranks(config.parallel, _observe, config, tamper), strict=True)
     assert all(result == results[0] for result in results), "ranks differ in their results"
     assert [result.tokens for result in results[0]] == [sum(COUNTED)] * STEPS
     return Observation(

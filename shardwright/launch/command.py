@@ -62,12 +62,8 @@ def read_config(composed: DictConfig, details: Any) -> tuple[Config, set[str]]:
     run = config.run
     if run.name and ("/" in run.name or run.name in (".", "..")):
         raise UserError(f"run.name={run.name} must be a plain name. Give a path as run.dir.")
-    name = run.name or (
-        Path(run.dir).name if run.dir else run_name(config, experiment, presets, given - set(presets))
-    )
-    return replace(
-        config, run=replace(run, name=name, dir=str(Path(run.dir or f"runs/{name}").expanduser()))
-    ), given
+    name = run.name or (Path(run.dir).name if run.dir else run_name(config, experiment, presets, given - set(presets)))
+    return replace(config, run=replace(run, name=name, dir=str(Path(run.dir or f"runs/{name}").expanduser()))), given
 
 
 def _with_absolute_paths(config: Config) -> Config:

@@ -40,9 +40,7 @@ def warm_up(modules: list[str]) -> None:
         signal.signal(signal.SIGINT, handler)
 
 
-def run_ranks(
-    layout: ParallelConfig, work: Callable[..., Any], *args: Any, on_gpus: bool = False
-) -> list[Any]:
+def run_ranks(layout: ParallelConfig, work: Callable[..., Any], *args: Any, on_gpus: bool = False) -> list[Any]:
     """Call `work(world, *args)` in a new process for each rank, and return the results by rank."""
     # An import may initialise CUDA, which does not survive a fork.
     context: Any = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
@@ -51,9 +49,7 @@ def run_ranks(
         try:
             for rank in range(layout.world_size):
                 ours, theirs = context.Pipe()
-                processes.append(
-                    context.Process(target=_rank, args=(rank, layout, meeting, theirs, work, args))
-                )
+                processes.append(context.Process(target=_rank, args=(rank, layout, meeting, theirs, work, args)))
                 processes[-1].start()
                 theirs.close()
                 pipes.append(ours)
@@ -75,9 +71,7 @@ def _collect(processes: list[Any], pipes: list[Connection]) -> list[Any]:
     failures: list[_Failure] = []
     while len(results) < len(pipes):
         # One failure makes its peers fail. Hear them out for a moment, and report the first.
-        ready = wait(
-            [pipe for rank, pipe in enumerate(pipes) if rank not in results], 0.5 if failures else None
-        )
+        ready = wait([pipe for rank, pipe in enumerate(pipes) if rank not in results], 0.5 if failures else None)
         if not ready:
             break
         for rank in (rank for rank, pipe in enumerate(pipes) if pipe in ready):

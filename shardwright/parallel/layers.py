@@ -6,6 +6,7 @@ calls, which need no process group and compile into one graph.
 
 import copy
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -74,7 +75,7 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear):
         )
         _zero(self)
         self.is_split = config.tensor_model_parallel_size > 1
-        length = len(self.weight) // parts
+        self.parts, length = parts, len(self.weight) // parts
         first = tensor_rank(config) * length
         rows = tuple(Span(part * length, part * outputs // parts + first, length) for part in range(parts))
         place(self.weight, Placement((outputs, inputs), rows, inputs))
@@ -83,6 +84,14 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._communicating(x) if self.is_split else F.linear(x, self.weight, self.bias)
+
+    def each_part(self, x: Tensor) -> Sequence[Tensor]:
+        """The output, cut into its parts."""
+        if self.is_split:
+            return self._communicating(x).chunk(self.parts, dim=-1)
+        # A product for each spares the backward pass a copy that joins their gradients.
+        biases = [None] * self.parts if self.bias is None else self.bias.chunk(self.parts)
+        return [F.linear(x, *part) for part in zip(self.weight.chunk(self.parts), biases, strict=True)]
 
     @torch.compiler.disable
     def _communicating(self, x: Tensor) -> Tensor:

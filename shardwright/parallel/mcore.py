@@ -8,6 +8,7 @@ logging.getLogger("megatron").setLevel(logging.ERROR)
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
+    # It would import the two unused ones on first use: in every rank, and too late for `cpu.py` to see.
     from megatron.core import ModelParallelConfig, parallel_state, tensor_parallel
     from megatron.core.distributed import (
         DistributedDataParallel,
@@ -15,10 +16,9 @@ with warnings.catch_warnings():
         finalize_model_grads,
     )
     from megatron.core.enums import ModelType
+    from megatron.core.models import gpt  # noqa: F401
     from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
     from megatron.core.pipeline_parallel import get_forward_backward_func
-
-    # The schedules import this on their first step, too late for `cpu.py` to see it.
     from megatron.core.transformer import TransformerConfig, multi_token_prediction  # noqa: F401
 
 warnings.filterwarnings("ignore", message="full scope is deprecated")  # of its own default, in 0.16.1

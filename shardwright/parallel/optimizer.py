@@ -19,7 +19,7 @@ class ShardedAdamW:
 
     def __init__(self, pipeline: Pipeline, optim: OptimConfig) -> None:
         self._pipeline = pipeline
-        names = {p: name for stage in pipeline.stages for name, p in stage.named_parameters()}
+        names: dict[Tensor, str] = {p: name for stage in pipeline.stages for name, p in stage.named_parameters()}
         # Built here, since megatron-core would pick Apex's or Transformer Engine's wherever one is installed.
         self._adam = torch.optim.AdamW(
             [
@@ -84,19 +84,15 @@ class ShardedAdamW:
 
     def squared_norm(self) -> Tensor:
         """This rank's share of the squared gradient norm: the sum over ranks counts each element once."""
-        device = self._pipeline.world.device
-        gradients = [piece.values for piece in self._pieces["grad"] if not piece.is_copy]
-        if not gradients:
-            return torch.zeros((), dtype=torch.float64, device=device)
-        # The CPU kernel adds in sequence, and in fp32 its error would grow with the size of a piece.
-        norms = torch._foreach_norm(gradients, 2, torch.float64 if device.type == "cpu" else None)
-        return torch.stack(norms).double().square().sum()
+        # Row by row, since the rounding error of one long fp32 sum would depend on the layout.
+        rows = [piece.values.norm(dim=-1).view(-1) for piece in self._pieces["grad"] if not piece.is_copy]
+        return torch.cat([torch.zeros(1, device=self._pipeline.world.device), *rows]).double().square().sum()
 
     @torch.no_grad()
-    def step(self, lr: float, gradient_scale: float) -> None:
-        """Update the master weights with the scaled gradients, and gather them into the model."""
-        if gradient_scale != 1 and self._pieces["grad"]:
-            torch._foreach_mul_([piece.values for piece in self._pieces["grad"]], gradient_scale)
+    def step(self, lr: float, gradient_divisor: float) -> None:
+        """Update the master weights with the divided gradients, and gather them into the model."""
+        # The fused kernel divides as it reads, by the attribute that `torch.amp.GradScaler` would set.
+        vars(self._adam)["grad_scale"] = torch.tensor(gradient_divisor, device=self._pipeline.world.device)
         for group in self._adam.param_groups:
             group["lr"] = lr
         self._sharded.prepare_grads()

@@ -85,11 +85,13 @@ class Pipeline:
         )
         self.wrapped = [
             # Only the first stage's reduction is on the critical path, so only it is cut into buckets.
-            mcore.DistributedDataParallel(
-                self.config, buffers, stage, disable_bucketing=not stage.pre_process
-            )
+            mcore.DistributedDataParallel(self.config, buffers, stage, disable_bucketing=not stage.pre_process)
             for stage in stages
         ]
+        if world.data_size == 1:
+            # With nobody to exchange with, the collectives would still copy all gradients and weights.
+            for buckets in (buckets for stage in self.wrapped for buckets in stage.bucket_groups):
+                buckets.start_grad_sync = buckets.start_param_sync = lambda *_, **__: None
         pauses = [stage.no_sync for stage in self.wrapped]
         self.config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
         self.config.finalize_model_grads_func = mcore.finalize_model_grads

@@ -83,9 +83,7 @@ def cut(name: str, placement: Placement, flat: torch.Tensor, start: int = 0) -> 
                 size = (min((end - at) // width, max(PIECE_ELEMENTS // width, 1)), width)
             offsets = (span.whole + row - span.local, placement.first_column + column)
             values = flat[at - start : at - start + size[0] * size[1]].view(size[:dimensions])
-            yield Piece(
-                placement.name or name, placement.shape, offsets[:dimensions], values, placement.is_copy
-            )
+            yield Piece(placement.name or name, placement.shape, offsets[:dimensions], values, placement.is_copy)
             at += values.numel()
 
 

@@ -50,14 +50,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
     path = (list_checkpoints(path) or [path])[-1]
     file = path / DESCRIPTION
     if not file.is_file():
-        raise UserError(
-            f"there is no checkpoint at {path}. Give a run folder, or one of its {FOLDER}/step_*."
-        )
+        raise UserError(f"there is no checkpoint at {path}. Give a run folder, or one of its {FOLDER}/step_*.")
     stored = parse_versioned(file.read_bytes(), file, FORMAT, VERSION)
     try:
-        return Checkpoint(
-            path, parse(Config, stored["config"]), Counters(**stored["counters"]), stored["data"]
-        )
+        return Checkpoint(path, parse(Config, stored["config"]), Counters(**stored["counters"]), stored["data"])
     except (KeyError, TypeError, UserError) as error:
         raise UserError(f"{file} is damaged, or from a later release: {error}") from None
 

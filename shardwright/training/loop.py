@@ -105,9 +105,7 @@ class Loop:
                 counters.nonfinite += 1
                 counters.nonfinite_in_a_row += 1
                 row["skipped"] = "nonfinite"
-                self.say(
-                    f"step {step}: skipped, with loss {result.loss:.4g} and gradient norm {result.grad_norm:.4g}"
-                )
+                self.say(f"step {step}: skipped, with loss {result.loss:.4g} and gradient norm {result.grad_norm:.4g}")
         counters.step, counters.samples = step, counters.samples + train.global_batch_size
         return row | {"tokens": counters.tokens}
 
@@ -127,9 +125,7 @@ class Loop:
 
     def save(self) -> None:
         start = self.start
-        together(
-            lambda: self.folder.sync_metrics() if self.folder else None
-        )  # no checkpoint without its rows
+        together(lambda: self.folder.sync_metrics() if self.folder else None)  # no checkpoint without its rows
         path = step_path(start.folder, self.counters.step)
         checkpoint = Checkpoint(path, self.config, replace(self.counters), data_identity(start.dataset))
         state.save(self.trainer, checkpoint, start.dataset.tokenizer)
@@ -140,9 +136,7 @@ class Loop:
     def conclude(self, row: dict[str, Any], seconds: float) -> None:
         counters, steps = self.counters, self.config.train.steps
         self.set_status("finished" if counters.step == steps else "stopped")
-        outcome = (
-            f"Finished {steps:,} steps" if counters.step == steps else f"Stopped at step {counters.step:,}"
-        )
+        outcome = f"Finished {steps:,} steps" if counters.step == steps else f"Stopped at step {counters.step:,}"
         validation = f"; validation loss {row['val_loss']:.4f}" if "val_loss" in row else ""
         skipped = f"; {counters.nonfinite} non-finite step(s) skipped" if counters.nonfinite else ""
         self.say(f"{outcome} after {duration(seconds)}{validation}{skipped}")

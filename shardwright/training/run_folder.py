@@ -30,12 +30,8 @@ class RunFolder:
         path = self.path
         if (path / STATUS).exists():
             self.status()
-        elif foreign := [
-            name for name in (CONFIG, METRICS, DATA, "tokenizer.json") if (path / name).exists()
-        ]:
-            raise UserError(
-                f"{path} is not a run folder, and has a {foreign[0]} of its own. Choose another run.dir."
-            )
+        elif foreign := [name for name in (CONFIG, METRICS, DATA, "tokenizer.json") if (path / name).exists()]:
+            raise UserError(f"{path} is not a run folder, and has a {foreign[0]} of its own. Choose another run.dir.")
         busy = f"another process is training in {path}. Wait for it, or start another run with run.name=NAME."
         with locked(path / ".lock", busy):
             own = [start.checkpoint.path] if start.checkpoint and start.is_resumed else []
@@ -55,16 +51,12 @@ class RunFolder:
         clear_unpublished(self.path)  # first, since it may be what fills the disk
         step = start.counters.step
         self.set_status("running", step)
-        write_whole(
-            self.path / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True)
-        )
+        write_whole(self.path / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True))
         start.dataset.tokenizer.save(self.path)
         self._record_data(start)
         # Steps after the checkpoint will be done again, and the record keeps one row for each.
         rows = self.metrics()
-        write_whole(
-            self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step)
-        )
+        write_whole(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
 
     def _record_data(self, start: Start) -> None:
         """Note what the steps from here on will read. Earlier steps may have had other settings."""

@@ -32,11 +32,7 @@ class Start:
 
     @property
     def counters(self) -> Counters:
-        return (
-            Counters()
-            if not self.checkpoint or self.takes_weights_only
-            else replace(self.checkpoint.counters)
-        )
+        return Counters() if not self.checkpoint or self.takes_weights_only else replace(self.checkpoint.counters)
 
     @property
     def last_step(self) -> int:
@@ -64,9 +60,7 @@ def inherit_model(config: Config, given: Collection[str]) -> Config:
     checkpoint = starting_checkpoint(config) if config.init_from else None
     if checkpoint is None:
         return config
-    model = replace(
-        checkpoint.config.model, **{name: getattr(config.model, name) for name in WEIGHT_FREE_OPTIONS}
-    )
+    model = replace(checkpoint.config.model, **{name: getattr(config.model, name) for name in WEIGHT_FREE_OPTIONS})
     conflicts = [
         f"model.{name} is {spell(value)} there"
         for name, value in asdict(model).items()
@@ -95,9 +89,7 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
     listed = [*different.values()]
     if not any(key.startswith("data.") for key in different):
         now = data_identity(dataset)
-        listed += [
-            f"the {side} data has other contents" for side in now if now[side] != checkpoint.data[side]
-        ]
+        listed += [f"the {side} data has other contents" for side in now if now[side] != checkpoint.data[side]]
     if is_resumed and not config.run.allow_changes:
         refuse(
             f"{start.folder} was trained with other settings. Start another run with run.name=NAME, or go on "

@@ -42,19 +42,11 @@ def summary(start: Start, parameters: int, device: str) -> Iterator[str]:
             f"{'' if number else 'Data':8}{source.name}: {quantity(source.tokens)} tokens, {epochs:,.2f} epochs"
             + (f", {share:.1%} of samples" if share < 1 else "")
         )
-    validation = ", ".join(
-        f"{quantity(source.tokens)} tokens of {source.name}" for source in dataset.validation
-    )
+    validation = ", ".join(f"{quantity(source.tokens)} tokens of {source.name}" for source in dataset.validation)
     yield f"Eval    {validation or 'none'}"
 
     if start.checkpoint:
-        what = (
-            "Weights from"
-            if start.takes_weights_only
-            else "Resuming from"
-            if start.is_resumed
-            else "Forking from"
-        )
+        what = "Weights from" if start.takes_weights_only else "Resuming from" if start.is_resumed else "Forking from"
         yield f"{what} {start.checkpoint.path}"
     for change in start.changes:
         yield f"Changed: {change}"

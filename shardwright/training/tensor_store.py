@@ -69,14 +69,10 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
     def create_local_plan(self) -> dcp.SavePlan:
         def describe(piece: Piece) -> TensorWriteData:
-            return TensorWriteData(
-                _chunk(piece), TensorProperties(piece.values.dtype), torch.Size(piece.shape)
-            )
+            return TensorWriteData(_chunk(piece), TensorProperties(piece.values.dtype), torch.Size(piece.shape))
 
         items = self._pieces.items()
-        return dcp.SavePlan(
-            [dcp.WriteItem(i, WriteItemType.SHARD, tensor_data=describe(p)) for i, p in items]
-        )
+        return dcp.SavePlan([dcp.WriteItem(i, WriteItemType.SHARD, tensor_data=describe(p)) for i, p in items])
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
         values = self._pieces[write_item.index].values

@@ -57,16 +57,13 @@ class Trainer:
 
     def compute_gradients(self, step: int, tokens: Tensor, labels: Tensor) -> StepResult:
         totals = self.pipeline.forward_backward(tokens, labels, (self._seed, step))
-        loss, counted, squared_norm = _sum_over_ranks(
-            torch.cat([totals, self.optimizer.squared_norm()[None]])
-        )
+        loss, counted, squared_norm = _sum_over_ranks(torch.cat([totals, self.optimizer.squared_norm()[None]]))
         return StepResult(loss / max(counted, 1), math.sqrt(squared_norm), round(counted))
 
     def update(self, result: StepResult, lr: float) -> None:
         """Clip and apply the gradients. If they or the loss are not finite, every rank leaves all as it is."""
         if result.is_finite:
-            is_clipped = 0 < self._clip < result.grad_norm
-            self.optimizer.step(lr, self._clip / result.grad_norm if is_clipped else 1.0)
+            self.optimizer.step(lr, max(result.grad_norm / self._clip, 1.0) if self._clip else 1.0)
 
     def evaluate(self, batches: Iterable[np.ndarray]) -> tuple[float, int]:
         """The mean loss, and the number of tokens that it is over."""

@@ -22,9 +22,7 @@ def wait_until(condition):
 
 def has_ended(group):
     """Whether no process of this process group still runs."""
-    listed = subprocess.run(
-        ["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True, check=True
-    ).stdout
+    listed = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True, check=True).stdout
     return not any(line.split()[0] == str(group) and "Z" not in line for line in listed.splitlines())
 
 

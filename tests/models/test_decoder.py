@@ -72,9 +72,7 @@ def test_the_seed_and_the_name_decide_the_weights():
 
 
 def test_a_callers_init_methods_see_the_whole_tensor():
-    decoder = build(
-        init_method=torch.nn.init.eye_, scaled_init_method=partial(torch.nn.init.constant_, val=3)
-    )
+    decoder = build(init_method=torch.nn.init.eye_, scaled_init_method=partial(torch.nn.init.constant_, val=3))
     assert torch.equal(decoder.layers[0].mlp.fc1.weight, torch.eye(256, 64))
     assert (decoder.layers[1].attention.proj.weight == 3).all()
 

@@ -11,21 +11,19 @@ from shardwright.models.loss import ChunkCrossEntropy, output_loss
 
 
 def problem(scale=1.0):
-    """600 tokens, which is two chunks and a shorter one. Rows from 37 on are padding, and not zero."""
+    """1,200 tokens, which is two chunks and a shorter one. Rows from 37 on are padding, and not zero."""
     generator = torch.Generator().manual_seed(0)
-    hidden = scale * torch.randn(200, 3, 8, generator=generator)
+    hidden = scale * torch.randn(400, 3, 8, generator=generator)
     return (
         hidden,
         torch.randn(48, 8, generator=generator),
-        torch.randint(-1, 37, (200, 3), generator=generator),
+        torch.randint(-1, 37, (400, 3), generator=generator),
     )
 
 
 def expected(hidden, weight, labels):
     hidden, weight = hidden.double().requires_grad_(), weight.double().requires_grad_()
-    loss = F.cross_entropy(
-        (hidden @ weight[:37].T).flatten(0, 1), labels.flatten(), ignore_index=-1, reduction="sum"
-    )
+    loss = F.cross_entropy((hidden @ weight[:37].T).flatten(0, 1), labels.flatten(), ignore_index=-1, reduction="sum")
     return [value.detach().float() for value in (loss, *torch.autograd.grad(0.25 * loss, [hidden, weight]))]
 
 
@@ -50,8 +48,10 @@ def split_loss(world):
     hidden, weight, labels = problem()
     first = 24 * world.rank
     entropy = ChunkCrossEntropy(first, min(24, 37 - first), dist.group.WORLD)
-    logits = torch.tensor([[0.0, 1.0], [2.0, 3.0]])[world.rank, None]
-    known, _ = ChunkCrossEntropy(2 * world.rank, 2, dist.group.WORLD)(logits, torch.tensor([3]))
+    logits = torch.tensor([[0.0], [1.0], [2.0], [3.0]])[2 * world.rank : 2 * world.rank + 2]
+    known = output_loss(
+        torch.ones(1, 1, 1), logits, torch.tensor([[3]]), ChunkCrossEntropy(2 * world.rank, 2, dist.group.WORLD)
+    )
     return float(known), ours(hidden, weight[first : first + 24], labels, entropy)
 
 
@@ -75,4 +75,4 @@ def test_the_full_logits_never_exist():
     inputs = problem()
     with Largest() as largest:
         ours(*inputs, ChunkCrossEntropy(0, 37, None))
-    assert largest.elements == 256 * 48
+    assert largest.elements == 512 * 48

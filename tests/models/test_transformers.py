@@ -127,9 +127,7 @@ def train_reference(reference, weights, optim):
         gradients.append({name: p.grad.clone() for name, p in parameters.items()})
         norms.append(torch.nn.utils.clip_grad_norm_(parameters.values(), optim.clip_grad or torch.inf).item())
         adam.step()
-    return Observation(
-        losses, norms, gradients, weights, {name: p.detach() for name, p in parameters.items()}
-    )
+    return Observation(losses, norms, gradients, weights, {name: p.detach() for name, p in parameters.items()})
 
 
 WHOLE_HEADS = {"num_query_groups": 4}

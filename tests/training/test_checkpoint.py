@@ -103,9 +103,7 @@ def fill_the_disk_at(name, world):
     tensor_store.save = save_to_full_disk
 
 
-@pytest.mark.parametrize(
-    "name", ["__0_0.distcp", "__1_0.distcp", ".metadata.tmp", ".checkpoint.json.partial"]
-)
+@pytest.mark.parametrize("name", ["__0_0.distcp", "__1_0.distcp", ".metadata.tmp", ".checkpoint.json.partial"])
 def test_a_full_disk_loses_nothing(train, tamper, assert_recovers, name):
     tamper(partial(fill_the_disk_at, name))
     assert "No space left on device" in train("run", *SETTINGS, ok=False).err

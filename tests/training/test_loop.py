@@ -73,9 +73,7 @@ def test_several_nonfinite_steps_in_a_row_stop_the_run(train, tamper):
 def test_skipped_steps_leave_the_other_batches_where_they_were(train):
     train("all", "optim.lr=0")
     train("run", "optim.lr=0", "train.skip_steps=[2,4-5]")
-    assert column("run") == [
-        None if step in (2, 4, 5) else loss for step, loss in enumerate(column("all"), 1)
-    ]
+    assert column("run") == [None if step in (2, 4, 5) else loss for step, loss in enumerate(column("all"), 1)]
     assert column("run", "skipped") == [None, "skip_steps", None, "skip_steps", "skip_steps", None]
 
 
@@ -100,9 +98,7 @@ def test_a_blend_reports_each_source(train, text):
     train("run", f"data.path=[{text},more.jsonl]", "data.weights=[0.3,0.1]", "parallel.data=2")
     last, log = rows("run")[-1], Path("run/train.log").read_text()
     assert last["val_loss/text.jsonl"] != last["val_loss/more.jsonl"]
-    assert last["val_loss"] == pytest.approx(
-        0.75 * last["val_loss/text.jsonl"] + 0.25 * last["val_loss/more.jsonl"]
-    )
+    assert last["val_loss"] == pytest.approx(0.75 * last["val_loss/text.jsonl"] + 0.25 * last["val_loss/more.jsonl"])
     assert re.search(r"more.jsonl: \S+ tokens, 0\.\d\d epochs, 25.0% of samples", log)
 
 
@@ -111,9 +107,7 @@ def note_batches(world):
 
     def noted(self, number, tokens, lr):
         with Path(f"seen-{number}.jsonl").open("a") as file:
-            file.write(
-                "".join(json.dumps(row) + "\n" for row in tokens.reshape(-1, tokens.shape[-1]).tolist())
-            )
+            file.write("".join(json.dumps(row) + "\n" for row in tokens.reshape(-1, tokens.shape[-1]).tolist()))
         return step(self, number, tokens, lr)
 
     Trainer.step = noted
@@ -125,9 +119,7 @@ def test_the_batch_tool_prints_what_a_step_trained_on(train, tamper, call):
     train("run", "train.global_batch_size=4", "seed=5", "run.allow_changes=true", "train.skip_steps=[4]")
     documents = [document + "<|endoftext|>" for document in make_documents(60)]
     for step in (1, 2, 3, 6):
-        samples = [
-            json.loads(line) for line in call(batch.main, "run", "--step", step, "--json").out.splitlines()
-        ]
+        samples = [json.loads(line) for line in call(batch.main, "run", "--step", step, "--json").out.splitlines()]
         seen = [json.loads(line) for line in Path(f"seen-{step}.jsonl").read_text().splitlines()]
         assert sorted(sample["tokens"] for sample in samples) == sorted(seen)
         for sample in samples:

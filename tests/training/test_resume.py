@@ -57,9 +57,7 @@ def test_six_steps_equal_three_and_three_bit_for_bit(train, settings):
     assert_identical(stored_tensors("halves", 6), stored_tensors("whole", 6))
 
 
-@pytest.mark.parametrize(
-    "model", [["model.share_embeddings_and_output_weights=false"], GPT2], ids=["llama", "gpt2"]
-)
+@pytest.mark.parametrize("model", [["model.share_embeddings_and_output_weights=false"], GPT2], ids=["llama", "gpt2"])
 def test_a_run_goes_on_through_a_chain_of_layouts(train, model):
     """It stops in the warm-up, at its end and in the decay."""
     train("whole", *model)
@@ -130,9 +128,7 @@ def test_a_change_of_results_is_refused_with_the_difference(train):
     assert status("run") == ("stopped", 2)
 
     assert "do not fit" in train("run", "model.num_layers=2", "run.allow_changes=true", ok=False).err
-    assert (
-        "Changed: train.steps" in train("run", "optim.lr=0.5", "train.steps=8", "run.allow_changes=true").out
-    )
+    assert "Changed: train.steps" in train("run", "optim.lr=0.5", "train.steps=8", "run.allow_changes=true").out
     assert status("run") == ("finished", 8)
     assert column("run", "lr")[-1] == pytest.approx(0.05)
 
@@ -171,9 +167,7 @@ def refuse_to_draw(world):
 def test_init_from_takes_weights_shape_and_tokenizer_only(train, tamper, precision):
     train("base", "model.num_layers=2", "model.activation=gelu")
     tamper(refuse_to_draw)
-    train(
-        "run", "init_from=base", TENSOR, DATA, f"train.precision={precision}", "optim.lr=0", "train.steps=1"
-    )
+    train("run", "init_from=base", TENSOR, DATA, f"train.precision={precision}", "optim.lr=0", "train.steps=1")
     assert column("run", "step") == [1]
     assert_identical(*(of_kind(stored_tensors(*place), "weight") for place in [("run", 1), ("base", 6)]))
     assert column("run", "val_loss")[0] == pytest.approx(column("base", "val_loss")[-1], rel=2**-7)
