@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -103,6 +104,13 @@ def pretrain_after(function, world, start):
     if function:
         function(world)
     pretrain(world, start)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def rows(run):

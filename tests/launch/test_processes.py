@@ -4,20 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, SMALL_RUN, column, python, status
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+from tests.support import ROOT, SMALL_RUN, column, python, status, wait_until
 
 
 def has_ended(group):

@@ -1,0 +1,69 @@
+"""The product as a user meets it: the first experiment, installing, and two megatron-core releases."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardwright.data.corpus import open_corpus
+from shardwright.tools import prepare
+from tests.support import ROOT, SMALL_RUN, column, python, status
+
+
+@pytest.mark.slow
+def test_the_tiny_experiment_learns_far_more_than_token_frequencies(tmp_path):
+    result = python(ROOT / "train.py", "+exp=tiny", "data.cache_dir=cache", cwd=tmp_path)
+    assert (result.code, result.err) == (0, "")
+    corpus = open_corpus(str(next(tmp_path.glob("cache/corpus-*/manifest.json")).parent))
+    shares = np.unique(corpus.read(0, corpus.tokens), return_counts=True)[1] / corpus.tokens
+    assert column(tmp_path / "runs/tiny", "val_loss")[-1] < -(shares * np.log(shares)).sum() - 2.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_trains_from_another_folder(tmp_path, way):
+    source, environment, elsewhere = tmp_path / "source", tmp_path / "venv", tmp_path / "elsewhere"
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=ignored)
+    if way == "wheel":
+        assert python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source).code == 0
+        target = next(tmp_path.glob("*.whl"))
+        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(target).namelist()} == {"shardwright"}
+    else:
+        for step in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+            subprocess.run(["git", *step.split()], cwd=source, check=True, capture_output=True)
+        target = f"git+file://{source}"
+
+    # A new environment that borrows this one's dependencies. The editable install does not come along.
+    assert python("-m", "venv", environment).code == 0
+    assert python("-m", "pip", "install", "--no-deps", target, executable=environment / "bin/python").code == 0
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(source)
+    elsewhere.mkdir()
+    for arguments in (["train", "+exp=tiny", "train.steps=3"], ["batch", "runs/tiny", "--step=3"], ["prepare", "-h"]):
+        result = python(*arguments, executable=environment / "bin/shardwright", cwd=elsewhere)
+        assert (result.code, result.err) == (0, "")
+    assert status(elsewhere / "runs/tiny") == ("finished", 3)
+
+
+@pytest.mark.versions
+def test_a_checkpoint_resumes_under_the_other_megatron_core(call, train, text):
+    interpreters = [sys.executable, os.environ["OTHER_PYTHON"]]
+    ask = "from importlib.metadata import version; print(version('megatron-core'))"
+    assert len({python("-c", ask, executable=each).out for each in interpreters}) == 2
+    assert call(prepare.main, text, "--out", "corpus", "--vocab-size", 300).code == 0
+    train("whole", "data.path=corpus")
+
+    layouts = [["parallel.tensor=2"], ["parallel.pipeline=2", "parallel.data=2"], []]
+    for turn, layout in enumerate(layouts):
+        arguments = [*SMALL_RUN, "data.path=corpus", "run.dir=run", f"train.stop_at={2 * turn + 2}", *layout]
+        result = python(ROOT / "train.py", *arguments, executable=interpreters[turn % 2])
+        assert (result.code, result.err) == (0, "")
+    assert status(Path("run")) == ("finished", 6)
+    assert column("run") == pytest.approx(column("whole"), abs=1e-5)
