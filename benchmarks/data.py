@@ -35,7 +35,7 @@ def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def bare_encoder(text: Path, tokenizer: Tokenizer) -> float:
     """The library's fastest call on text that is already in memory, with its results thrown away."""
-    documents, backend = [json.loads(line)["text"] for line in text.open()], tokenizer.backend()
+    documents, backend = [json.loads(line)["text"] for line in text.open()], tokenizer.encoder()
     began = time.perf_counter()
     for start in range(0, len(documents), 1000):
         backend.encode_batch_fast(documents[start : start + 1000], add_special_tokens=False)

@@ -11,9 +11,11 @@ from pathlib import Path
 from rich import filesize
 
 from shardwright.data import journal, shards
+from shardwright.data.agreement import Settings, fingerprint
+from shardwright.data.documents import Reader
 from shardwright.data.encode import sample_texts
 from shardwright.data.inputs import InputFile, find_files
-from shardwright.data.prepare import Settings, fingerprint, prepare
+from shardwright.data.prepare import prepare
 from shardwright.data.storage import is_url
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
 from shardwright.errors import UserError
@@ -38,6 +40,10 @@ class Cache:
         if (Path(location) / journal.FOLDER).exists():
             raise UserError(f"the preparation of {location} is not finished. Run its `prepare` command again.")
         files = find_files([location], outside=self.folder)
+        for prefix in (file.location[:-4] for file in files if file.location.endswith(".idx")):
+            raise UserError(
+                f"{location} holds .bin/.idx pairs. Name each by its prefix, as in data.path=[{prefix},...]"
+            )
         if (size := sum(file.size for file in files)) > LARGEST_RAW_TEXT:
             field = "" if self.text_field == "text" else f" --text-field {shlex.quote(self.text_field)}"
             raise UserError(
@@ -45,6 +51,7 @@ class Cache:
                 f"{filesize.decimal(LARGEST_RAW_TEXT)} itself. Run this, and then train with data.path=DIR:\n"
                 f"  shardwright prepare {shlex.quote(location)}{field} --out DIR"
             )
+        Reader(self.text_field).refuse_oversized(files)
         return files
 
     def tokenizer(self, files: Sequence[InputFile], vocab_size: int) -> Tokenizer:
@@ -53,7 +60,7 @@ class Cache:
             with locked(entry.with_suffix(".lock")):
                 if not has_tokenizer(str(entry)):
                     self.say(f"Training a tokenizer of {vocab_size:,} tokens")
-                    tokenizer = train_tokenizer(sample_texts(files, self.text_field, False), vocab_size)
+                    tokenizer = train_tokenizer(sample_texts(files, Reader(self.text_field)), vocab_size)
                     entry.mkdir(exist_ok=True)
                     tokenizer.save(entry)
         return load_tokenizer(str(entry))
@@ -63,7 +70,7 @@ class Cache:
         if not shards.is_prepared(str(entry)):
             with locked(entry.with_suffix(".lock")):
                 if not shards.is_prepared(str(entry)):
-                    prepare(files, entry, tokenizer, Settings(self.text_field), say=self.say)
+                    prepare(files, entry, tokenizer, Settings(Reader(self.text_field)), say=self.say)
         return str(entry)
 
     def _entry(self, kind: str, files: Sequence[InputFile], tokenizer: Tokenizer | int) -> Path:

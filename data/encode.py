@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.data.documents import Record, Unusable, read_records
+from shardwright.data.documents import Reader
 from shardwright.data.inputs import InputFile
+from shardwright.data.records import Record, Unusable
 from shardwright.data.shards import token_type
 from shardwright.data.tokenizer import Tokenizer
 
 SAMPLE_CHARACTERS = 100_000_000
+_SAMPLE_FILES = 256  # at least, where there are that many
 _CHARACTERS_PER_CORE = 500_000
 _BATCHES_IN_FLIGHT = 3
 
@@ -35,23 +37,23 @@ class Item(NamedTuple):
 Encoded = tuple[Item, np.ndarray | Unusable]
 
 
-def read_from(files: Sequence[InputFile], start: Position, field: str, skip_bad: bool) -> Iterator[Item]:
+def read_from(files: Sequence[InputFile], start: Position, reader: Reader) -> Iterator[Item]:
     bytes_before = sum(file.size for file in files[: start.file])
     for number in range(start.file, len(files)):
         done = start.records if number == start.file else 0
-        for count, (record, bytes_read) in enumerate(read_records(files[number], field, skip_bad, done), 1):
+        for count, (record, bytes_read) in enumerate(reader.read(files[number], done), 1):
             if count > done:
                 yield Item(record, Position(number, count), bytes_before + bytes_read)
         bytes_before += files[number].size
 
 
-def sample_texts(files: Sequence[InputFile], field: str, skip_bad: bool) -> Iterator[str]:
+def sample_texts(files: Sequence[InputFile], reader: Reader) -> Iterator[str]:
     """Text to train a tokenizer on: the starts of files from all over the input, or all of a small one."""
-    left, per_file = SAMPLE_CHARACTERS, SAMPLE_CHARACTERS // min(len(files), 16)
+    left, per_file = SAMPLE_CHARACTERS, SAMPLE_CHARACTERS // min(len(files), _SAMPLE_FILES)
     draw = random.Random(0).random  # the one method whose results Python keeps across versions
     for file in sorted(files, key=lambda _: draw()):
         enough = left - per_file
-        for record, _ in read_records(file, field, skip_bad):
+        for record, _ in reader.read(file):
             if isinstance(record, str):
                 yield record
                 left -= len(record)
@@ -63,7 +65,7 @@ def sample_texts(files: Sequence[InputFile], field: str, skip_bad: bool) -> Iter
 
 def encode(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Encoded]:
     """Each item with its tokens, the end token last. The library's threads encode while this one reads."""
-    backend, dtype = tokenizer.backend(), token_type(tokenizer)
+    backend, dtype = tokenizer.encoder(), token_type(tokenizer)
 
     def encode_batch(batch: list[Item]) -> list[Encoded]:
         texts = [item.record for item in batch if isinstance(item.record, str)]

@@ -3,6 +3,7 @@
 import glob
 import os
 import sysconfig
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,9 @@ def find_files(inputs: Sequence[str], outside: Path) -> list[InputFile]:
             if not found:
                 raise UserError(f"{pattern} lies within {output}, where the output goes. Choose another folder for it.")
             files += found
+    for location, count in Counter(file.location for file in files).most_common(1):
+        if count > 1:
+            raise UserError(f"the inputs name {location} twice. To repeat text, give it a weight in a blend.")
     return files
 
 
@@ -70,7 +74,8 @@ def _remote(pattern: str) -> Iterator[InputFile]:
     system, path = file_system(pattern)
     if pattern.startswith("http"):  # it has no listings, and "?" starts a query
         if (size := size_of(pattern)) is not None:
-            yield InputFile(pattern, size, str(system.info(path).get("ETag", "")))
+            info = system.info(path)
+            yield InputFile(pattern, size, f"{info.get('ETag')} {info.get('Last-Modified')}")
         return
     try:
         found: dict[str, Any] = {}

@@ -32,7 +32,7 @@ class Journal:
         self._path, self._files = out / FOLDER / f"part-{part:05}.json", files
         digest, self._digests = hashlib.sha256(), []
         for file in files:
-            digest.update(json.dumps(file).encode())
+            digest.update(f"{file.size} {file.stamp} {file.location}\0".encode(errors="surrogateescape"))
             self._digests.append(digest.hexdigest())
         self._digests.append(f"all of {digest.hexdigest()}")
 

@@ -1,115 +1,61 @@
 """From input files to a prepared corpus, in independent parts that each survive a kill."""
 
-import hashlib
-import json
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rich import filesize
 
 from shardwright.data import journal
-from shardwright.data.documents import Unusable, format_of
-from shardwright.data.encode import Position, encode, read_from, sample_texts
+from shardwright.data.agreement import SHARD_FILE, Settings, agree, part_lock
+from shardwright.data.encode import Position, encode, read_from
 from shardwright.data.inputs import InputFile
 from shardwright.data.journal import Entry, Journal
+from shardwright.data.records import Unusable
 from shardwright.data.shards import MANIFEST, ShardWriter, write_manifest
-from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
+from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
-from shardwright.files import locked, sync, write_json
+from shardwright.files import locked, sync
 from shardwright.progress import Progress, quantity
-
-SHARD_TOKENS = 1 << 27
-_SHARD_FILE = re.compile(r"\d{5,}-\d{5,}\.(tar|index\.npy)")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What all parts and attempts of one preparation must agree on, besides the tokenizer."""
-
-    text_field: str = "text"
-    parts: int = 1
-    shard_tokens: int = SHARD_TOKENS
 
 
 def prepare(
     files: Sequence[InputFile],
     out: Path,
     tokenizer: Tokenizer | int,
-    settings: Settings = Settings(),
+    settings: Settings = Settings(),  # noqa: B008 (it is frozen)
     part: int = 0,
-    skip_bad: bool = False,
     say: Callable[[str], None] = print,
 ) -> None:
     """Do what is left of one part. The part that finishes last writes the manifest.
 
     `tokenizer` may be the size of a BPE to train on a sample of `files`.
     """
-    progress = out / journal.FOLDER
-    if not progress.exists() and out.exists() and any(path != progress for path in out.iterdir()):
+    names = [path.name for path in out.iterdir()] if out.exists() else []
+    if names and journal.FOLDER not in names:
         raise UserError(f"{out} is not empty. Choose a new folder.")
-    shares = _split(files, settings.parts)
-    with locked(progress / f"part-{part:05}.lock", f"another process is preparing part {part} of {out}."):
-        with locked(progress / "lock"):
-            tokenizer = _agree(files, out, tokenizer, settings, skip_bad, say)
+    settings.reader.refuse_oversized(files)
+    with locked(part_lock(out, part), f"another process is preparing part {part} of {out}."):
+        tokenizer, shares = agree(files, out, tokenizer, settings, part, say)
+        if (out / MANIFEST).exists() and not all(each.is_complete for each in _journals(out, shares)):
+            raise UserError(f"{out} holds a corpus of other or since changed files. Choose a new folder.")
         mine = Journal(out, part, shares[part])
-        if not mine.is_complete and not (out / MANIFEST).exists():
-            kinds = Counter(format_of(file).name for file in shares[part])
+        if not mine.is_complete:
+            kinds = Counter(map(settings.reader.format_of, shares[part]))
             size = filesize.decimal(sum(file.size for file in shares[part]))
             listed = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
             resumed = f", from shard {len(mine.entries)} on" if mine.entries else ""
             say(f"Tokenizing {size} (files: {listed or 'none'}){resumed}")
-            _write_part(shares[part], out, part, mine, tokenizer, settings, skip_bad)
-        with locked(progress / "lock"):
-            _conclude([Journal(out, number, share) for number, share in enumerate(shares)], out, tokenizer, say)
+            _write_part(shares[part], out, part, mine, tokenizer, settings)
+        # Each part reads the journals after writing its own, so the last one sees them all complete.
+        journals = _journals(out, shares)
+        with locked(out / journal.FOLDER / "lock"):
+            _conclude(journals, out, tokenizer, say)
 
 
-def _split(files: Sequence[InputFile], parts: int) -> list[list[InputFile]]:
-    """Runs of about equal size, so that the documents are in the same order for any number of parts."""
-    shares: list[list[InputFile]] = [[] for _ in range(parts)]
-    before, total = 0, sum(file.size for file in files) + 1
-    for file in files:
-        shares[(2 * before + file.size) * parts // (2 * total)].append(file)
-        before += file.size
-    return shares
-
-
-def _agree(
-    files: Sequence[InputFile],
-    out: Path,
-    tokenizer: Tokenizer | int,
-    settings: Settings,
-    skip_bad: bool,
-    say: Callable[[str], None],
-) -> Tokenizer:
-    """Have the first part to arrive fix the settings and the tokenizer, and hold the others to them."""
-    path = out / journal.FOLDER / "settings.json"
-    wanted = asdict(settings) | {"tokenizer": fingerprint(tokenizer)}
-    if path.exists() and has_tokenizer(str(out)):
-        fixed = json.loads(path.read_bytes())
-        if not (different := [key for key in wanted if wanted[key] != fixed.get(key)]):
-            return load_tokenizer(str(out))
-        if any(_SHARD_FILE.fullmatch(file.name) for file in out.iterdir()):
-            listed = "; ".join(f"{key} was {fixed.get(key)} and is now {wanted[key]}" for key in different)
-            raise UserError(f"{out} was begun with other settings ({listed}). Repeat them, or choose a new folder.")
-        for stale in [path, *path.parent.glob("part-*.json")]:
-            stale.unlink()
-    if isinstance(tokenizer, int):
-        say(f"Training a tokenizer of {tokenizer:,} tokens")
-        tokenizer = train_tokenizer(sample_texts(files, settings.text_field, skip_bad), tokenizer)
-    tokenizer.save(out)
-    write_json(path, wanted)
-    return tokenizer
-
-
-def fingerprint(tokenizer: Tokenizer | int) -> str:
-    """Differs for tokenizers that may encode a text differently."""
-    if isinstance(tokenizer, int):
-        return f"a trained BPE of {tokenizer}"
-    return hashlib.sha256((tokenizer.end_token + tokenizer.definition).encode()).hexdigest()[:16]
+def _journals(out: Path, shares: list[list[InputFile]]) -> list[Journal]:
+    return [Journal(out, part, share) for part, share in enumerate(shares)]
 
 
 def _write_part(
@@ -119,13 +65,12 @@ def _write_part(
     record: Journal,
     tokenizer: Tokenizer,
     settings: Settings,
-    skip_bad: bool,
 ) -> None:
     record.save()  # without the entries that no longer hold, before their shards are overwritten
     total = sum(file.size for file in files)
     entry, writer, progress = Entry(), None, None
     tokens = sum(earlier.shard.tokens for earlier in record.entries if earlier.shard)
-    items = read_from(files, record.position, settings.text_field, skip_bad)
+    items = read_from(files, record.position, settings.reader)
     with ExitStack() as cleanup:
         for count, (item, document) in enumerate(encode(items, tokenizer)):
             progress = progress or cleanup.enter_context(Progress(total, item.bytes_read))
@@ -151,10 +96,8 @@ def _write_part(
 def _conclude(parts: list[Journal], out: Path, tokenizer: Tokenizer, say: Callable[[str], None]) -> None:
     is_sealed = (out / MANIFEST).exists()
     if missing := [number for number, part in enumerate(parts) if not part.is_complete]:
-        if is_sealed:
-            raise UserError(f"{out} holds a corpus of other or since changed files. Choose a new folder.")
         listed = ", ".join(map(str, missing[:10])) + (", ..." if len(missing) > 10 else "")
-        say(f"This part is done. The last to finish writes the manifest; still to come: {listed}")
+        say(f"This part is done. The last to finish writes the manifest. Not done, or changed since: part {listed}")
         return
     entries = [entry for part in parts for entry in part.entries]
     shards = [entry.shard for entry in entries if entry.shard]
@@ -169,7 +112,7 @@ def _conclude(parts: list[Journal], out: Path, tokenizer: Tokenizer, say: Callab
     if not is_sealed:
         names = {shard.name for shard in shards}
         for file in out.iterdir():
-            if _SHARD_FILE.fullmatch(file.name) and file.name.partition(".")[0] not in names:
+            if SHARD_FILE.fullmatch(file.name) and file.name.partition(".")[0] not in names:
                 file.unlink()  # from an attempt on other input
         write_manifest(out, tokenizer, shards, dict(sorted(dropped.items())))
         sync(out)

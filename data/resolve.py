@@ -35,10 +35,10 @@ def resolve(
     """
     cache = Cache(Path(data.cache_dir) if data.cache_dir else default_cache(), data.text_field, say)
     paths, val_paths = as_list(data.path), as_list(data.val_path)
-    if both := set(paths) & set(val_paths):
-        raise UserError(f"{both.pop()} is in data.path and in data.val_path. Leave val_path out to hold some out.")
     inputs = [open_corpus(path) or cache.raw_files(path) for path in paths] or [standard_library()]
     val_inputs = [open_corpus(path) or cache.raw_files(path) for path in val_paths]
+    for both in sorted(_locations(inputs) & _locations(val_inputs)):
+        raise UserError(f"{both} is in data.path and in data.val_path, so validation would be on training text.")
     if data.text_field != "text" and not any(isinstance(found, list) for found in inputs + val_inputs):
         raise UserError("data.text_field has no effect on a tokenized corpus; set data.text_field=text")
 
@@ -70,6 +70,10 @@ def resolve(
         count = math.ceil(corpus.documents * min(data.val_tokens / max(corpus.tokens, 1), 1))
         validation.append(_source(name, corpus, spread_documents(corpus, count)))
     return Dataset(tokenizer, training, [source for source in validation if source.tokens])
+
+
+def _locations(inputs: Sequence[Corpus | list[InputFile]]) -> set[str]:
+    return {each.location for found in inputs for each in (found if isinstance(found, list) else [found])}
 
 
 def _own_tokenizer(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwright.data.storage import read_file, read_range, size_of
+from shardwright.data.storage import expect_size, read_file, read_range, size_of
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
 from shardwright.files import parse_versioned, sync, write_json, write_whole
@@ -142,26 +142,26 @@ class ShardedCorpus:
         manifest: dict[str, Any] = parse_versioned(read_file(path), path, FORMAT, VERSION)
         try:
             self._dtype, self.tokenizer_digest = np.dtype(manifest["dtype"]), manifest["tokenizer"]["digest"]
-            self._shards = [Shard(**entry) for entry in manifest["shards"]]
+            self.shards = [Shard(**entry) for entry in manifest["shards"]]
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
-        *self._first_tokens, self.tokens = accumulate((s.tokens for s in self._shards), initial=0)
-        *self._first_documents, self.documents = accumulate((s.documents for s in self._shards), initial=0)
-        self.identity = hashlib.sha256(json.dumps([shard.sha256 for shard in self._shards]).encode()).hexdigest()
+        *self._first_tokens, self.tokens = accumulate((s.tokens for s in self.shards), initial=0)
+        *self._first_documents, self.documents = accumulate((s.documents for s in self.shards), initial=0)
+        self.identity = hashlib.sha256(json.dumps([shard.sha256 for shard in self.shards]).encode()).hexdigest()
         self._indexes: dict[int, _Index] = {}
 
     def read(self, start: int, stop: int) -> np.ndarray:
         parts, width = [], self._dtype.itemsize
         while start < stop:
             number = bisect_right(self._first_tokens, start) - 1
-            shard, index, at = self._shards[number], self._index(number), start - self._first_tokens[number]
+            shard, index, at = self.shards[number], self.index(number), start - self._first_tokens[number]
             block = bisect_right(index.first_tokens, at) - 1
             block_end = index.first_tokens[block + 1] if block + 1 < shard.blocks else shard.tokens
             count = min(stop - start, block_end - at)
             if count <= 0:
                 raise IndexError(f"token {start} of a corpus of {self.tokens}")
             offset = index.token_offsets[block] + (at - index.first_tokens[block]) * width
-            parts.append(read_range(self._tar(shard), offset, offset + count * width))
+            parts.append(read_range(self.tar(shard), offset, offset + count * width))
             start += count
         return np.frombuffer(b"".join(parts), self._dtype)
 
@@ -169,27 +169,27 @@ class ShardedCorpus:
         if document == self.documents:
             return self.tokens
         number = bisect_right(self._first_documents, document) - 1
-        index, at = self._index(number), document - self._first_documents[number]
+        index, at = self.index(number), document - self._first_documents[number]
         block = bisect_right(index.first_documents, at) - 1
         start = self._first_tokens[number] + index.first_tokens[block]
         if before := at - index.first_documents[block]:
             offset = index.end_offsets[block] + before * _END_TYPE.itemsize
-            end = read_range(self._tar(self._shards[number]), offset - _END_TYPE.itemsize, offset)
+            end = read_range(self.tar(self.shards[number]), offset - _END_TYPE.itemsize, offset)
             start += int.from_bytes(end, "little")
         return start
 
-    def _tar(self, shard: Shard) -> str:
+    def tar(self, shard: Shard) -> str:
         return f"{self.location}/{shard.name}.tar"
 
-    def _index(self, number: int) -> _Index:
+    def index(self, number: int) -> _Index:
         if number not in self._indexes:
-            shard = self._shards[number]
+            shard = self.shards[number]
             path = f"{self.location}/{shard.name}.index.npy"
             # The size is known, so this is a range: one request, and retried like any other.
             content = read_range(path, 0, len(_npy(np.empty((len(_Index._fields), shard.blocks), _END_TYPE))))
             if hashlib.sha256(content).hexdigest() != shard.index_sha256:
                 raise UserError(f"{path} does not match its checksum in the manifest. Copy it again.")
-            read_range(self._tar(shard), shard.size - 1, shard.size)  # fails if the shard is cut short
+            expect_size(self.tar(shard), shard.size)
             self._indexes[number] = _Index(*np.load(io.BytesIO(content)).tolist())
         return self._indexes[number]
 

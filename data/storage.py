@@ -1,10 +1,12 @@
 """Byte ranges of files on disk or at a URL."""
 
+import io
 import os
 import time
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from shardwright.errors import UserError, missing_extra
 
@@ -71,18 +73,58 @@ def read_range(location: str, start: int, stop: int) -> bytes:
     return content
 
 
+def expect_size(location: str, size: int) -> None:
+    """Fail unless a file that is known to exist has this many bytes."""
+    found = _retried(location, lambda system, path: system.size(path)) if is_url(location) else size_of(location)
+    if found != size:
+        state = "is missing" if found is None else f"has {found:,} bytes, and should have {size:,}"
+        raise UserError(f"{location} {state}. Copy it again.")
+
+
+def open_stream(location: str, size: int) -> IO[bytes]:
+    return io.BufferedReader(_RemoteFile(location, size), 1 << 23) if is_url(location) else Path(location).open("rb")
+
+
 def _fetch(url: str, start: int, stop: int) -> bytes:
+    # Not fsspec's `open`, which reads megabytes ahead for every small range.
+    return _retried(url, lambda system, path: system.cat_file(path, start=start, end=stop))
+
+
+def _retried(url: str, request: Callable[[Any, str], Any]) -> Any:
     system, path = file_system(url)
     deadline, pause = time.monotonic() + RETRY_SECONDS, 0.1
     while True:
         try:
-            # Not `open`, which reads megabytes ahead for every small range.
-            return system.cat_file(path, start=start, end=stop)
+            return request(system, path)
         except Exception as error:  # a server that is starting up may give any answer, "not found" too
             if time.monotonic() + pause > deadline:
-                raise UserError(f"could not read {url} for {RETRY_SECONDS:.0f} s: {error!r}") from None
+                cause = error.__cause__ or error
+                raise UserError(f"could not read {url} for {RETRY_SECONDS:.0f} s: {cause!r}") from None
         time.sleep(pause)
         pause = min(2 * pause, 5.0)
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file at a URL, whose reads are retried."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._at = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(min(len(buffer), self._size - self._at), 0)
+        buffer[:count] = read_range(self._url, self._at, self._at + count)
+        self._at += count
+        return count
 
 
 class _OpenFile:

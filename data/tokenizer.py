@@ -18,6 +18,9 @@ from shardwright.files import write_json, write_whole
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST_VOCABULARY = 257  # every byte, and the end of a document
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+_NO_CHARACTER = "\U0010ffff"
+# How a tokenizer encodes this shows how it normalises and splits. It is part of every stored digest.
+_PROBE = "It's THE  e\u0301 \u00e9\ufb01 12345.67,\t(a_b)!\r\n\n    \u901f\u5ea6 \U0001f642 "
 _DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 
 
@@ -27,12 +30,13 @@ class Tokenizer:
     end_token: str
     end_id: int
     vocab_size: int
-    digest: str  # of what each id means: weights and tokens fit together where this is equal
+    digest: str  # equal for tokenizers that give the same ids, however their files are written
 
     @classmethod
     def parse(cls, definition: str, end_token: str | None, where: str) -> Self:
         try:
-            vocabulary = tokenizers.Tokenizer.from_str(definition).get_vocab(with_added_tokens=True)
+            backend = _whole_text_backend(definition)
+            vocabulary, probe = backend.get_vocab(), backend.encode(_PROBE, add_special_tokens=False).ids
         except Exception as error:  # the library has no narrower class
             raise UserError(f"{where} is not in the format of Hugging Face's {_DEFINITION}: {error}") from None
         candidates = [end_token] if end_token else _USUAL_END_TOKENS
@@ -42,21 +46,42 @@ class Tokenizer:
                 f"the tokenizer {where} has no token {' or '.join(candidates)} to end documents with. Name one "
                 f"as eos_token in a {_SETTINGS} beside it, or with `prepare --eod-token`."
             )
-        digest = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()
+        merges = [m if isinstance(m, str) else " ".join(m) for m in json.loads(definition)["model"].get("merges", [])]
+        digest = hashlib.sha256(json.dumps([sorted(vocabulary.items()), merges, probe, found]).encode()).hexdigest()
         return cls(definition, found, vocabulary[found], max(vocabulary.values()) + 1, digest)
 
-    def backend(self) -> tokenizers.Tokenizer:
-        """The library's tokenizer, set to take any text whole and as text."""
-        backend = tokenizers.Tokenizer.from_str(self.definition)
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = True  # so a document that mentions the end token does not end there
-        return backend
+    def decoder(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.definition)
+
+    def encoder(self) -> tokenizers.Tokenizer:
+        """The library's tokenizer, such that a document which spells the end token does not end there."""
+        definition = json.loads(self.definition)
+        model = definition["model"]
+        if "merges" not in model:
+            # These models look text up in a vocabulary that has the special tokens too. So rename them.
+            special = [a for a in definition["added_tokens"] if a["special"] and a["content"] != model.get("unk_token")]
+            names = {added["content"]: _NO_CHARACTER + added["content"] for added in special}
+            for added in special:
+                added["content"] = names[added["content"]]
+            is_table = isinstance(model["vocab"], dict)
+            entries = [(names.get(a, a), b) for a, b in (model["vocab"].items() if is_table else model["vocab"])]
+            model["vocab"] = dict(entries) if is_table else entries
+        return _whole_text_backend(json.dumps(definition))
 
     def save(self, folder: Path) -> None:
         """Write the two files from which `load_tokenizer`, and transformers, read it."""
         write_json(folder / _SETTINGS, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token})
         write_whole(folder / _DEFINITION, self.definition)
+
+
+def _whole_text_backend(definition: str) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True  # as text
+    if isinstance(backend.model, models.BPE):
+        backend.model.dropout = None
+    return backend
 
 
 def has_tokenizer(folder: str) -> bool:

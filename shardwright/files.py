@@ -39,7 +39,7 @@ def parse_versioned(content: bytes, where: object, kind: str, version: int) -> d
     except ValueError as error:
         raise UserError(f"{where} is damaged ({error}). Restore it from a copy.") from None
     if not isinstance(value, dict) or value.get("format") != kind:
-        raise UserError(f"{where} does not describe a {kind}.")
+        raise UserError(f"{where} does not describe a {kind}. If it is a file of your own, move it away.")
     if value.get("version") != version:
         raise UserError(
             f"{where} has format version {value.get('version')}, and this release reads version {version}. "
@@ -58,3 +58,11 @@ def locked(path: Path, busy: str | None = None) -> Iterator[None]:
         except BlockingIOError:
             raise UserError(busy) from None
         yield
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with locked(path, "busy"):
+            return False
+    except UserError:
+        return True

@@ -1,6 +1,7 @@
 """Helpers that tests share. Functions that run in ranks live at the top level of a module."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -37,6 +38,11 @@ SMALL_RUN = [
     "optim.warmup_steps=2",
     "data.val_fraction=0.05",
 ]
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
 
 
 class Result(NamedTuple):

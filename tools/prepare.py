@@ -3,13 +3,18 @@
 import argparse
 import os
 import re
+from functools import partial
 from pathlib import Path
 
+from shardwright.data.agreement import SHARD_TOKENS, Settings
+from shardwright.data.documents import FORMATS, Reader
 from shardwright.data.inputs import find_files
-from shardwright.data.prepare import SHARD_TOKENS, Settings, prepare
-from shardwright.data.storage import is_url
+from shardwright.data.prepare import prepare
+from shardwright.data.shards import is_prepared
+from shardwright.data.storage import absolute, is_url
 from shardwright.data.tokenizer import load_tokenizer
-from shardwright.errors import reported
+from shardwright.data.verify import verify
+from shardwright.errors import UserError, reported
 
 
 def positive(text: str) -> int:
@@ -35,7 +40,9 @@ def main() -> None:
         help="text files, JSON Lines, Parquet or WebDataset shards, also .gz or .zst: "
         "a file, folder, glob, brace range or URL",
     )
-    add("--out", required=True, metavar="DIR", help="a new folder on disk")
+    task = parser.add_mutually_exclusive_group(required=True).add_argument
+    task("--out", metavar="DIR", help="a new folder on disk")
+    task("--check", action="store_true", help="the inputs are prepared corpora: verify their checksums")
     choice = parser.add_mutually_exclusive_group().add_argument
     choice("--tokenizer", metavar="NAME_OR_PATH", help="a Hugging Face name, a tokenizer.json or its folder")
     choice("--vocab-size", type=positive, default=32768, metavar="N", help="or train a BPE (default: 32768)")
@@ -46,6 +53,7 @@ def main() -> None:
         metavar="NAME",
         help="the JSON field or Parquet column (default: text)",
     )
+    add("--format", choices=FORMATS, help="of all files (default: by each one's suffix)")
     add("--skip-bad", action="store_true", help="drop and count documents that cannot be read")
     add(
         "--part",
@@ -57,24 +65,32 @@ def main() -> None:
     add("--workers", type=positive, metavar="N", help="tokenizer threads (default: all cores)")
     add("--shard-tokens", type=positive, default=SHARD_TOKENS, metavar="N", help="(default: %(default)s)")
     args = parser.parse_args()
-    if args.eod_token and not args.tokenizer:
+    if args.check:
+        if vars(args) != vars(parser.parse_args(["--check", "--", *args.inputs])):
+            parser.error("--check takes no other option")
+    elif args.eod_token and not args.tokenizer:
         parser.error("--eod-token needs --tokenizer")
-    if is_url(args.out):
+    elif is_url(args.out):
         parser.error("--out must be a folder on disk; upload it afterwards")
+    with reported():
+        run(args)
+
+
+def run(args: argparse.Namespace) -> None:
+    say = partial(print, flush=True)
+    if args.check:
+        for location in args.inputs:
+            verify(absolute(location), say)
+        return
+    for location in args.inputs:
+        if not is_url(location) and is_prepared(location) and any(Path(location).glob("*.index.npy")):
+            raise UserError(f"{location} is a prepared corpus already. Train on it with data.path={location}")
     if args.workers:
         os.environ["RAYON_NUM_THREADS"] = str(args.workers)
-
-    with reported():
-        out, (number, parts) = Path(args.out).expanduser(), args.part
-        prepare(
-            find_files(args.inputs, outside=out),
-            out,
-            load_tokenizer(args.tokenizer, args.eod_token) if args.tokenizer else args.vocab_size,
-            Settings(args.text_field, parts, args.shard_tokens),
-            number,
-            args.skip_bad,
-            say=lambda line: print(line, flush=True),
-        )
+    out, (number, parts) = Path(args.out).expanduser(), args.part
+    tokenizer = load_tokenizer(args.tokenizer, args.eod_token) if args.tokenizer else args.vocab_size
+    settings = Settings(Reader(args.text_field, args.format, args.skip_bad), parts, args.shard_tokens)
+    prepare(find_files(args.inputs, outside=out), out, tokenizer, settings, number, say)
 
 
 if __name__ == "__main__":

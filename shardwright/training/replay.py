@@ -35,7 +35,7 @@ def replay(run: Path, step: int) -> Iterator[Sample]:
     stretch = [each for each in stretches if each["first_step"] <= step][-1]
     train, sources = parse(TrainConfig, stretch["train"]), [Source(**source) for source in stretch["sources"]]
     samples = TrainingSamples(sources, train.seq_length, stretch["seed"])
-    decoder = load_tokenizer(str(run.absolute())).backend()
+    decoder = load_tokenizer(str(run.absolute())).decoder()
 
     first_sample = stretch["first_sample"] + (step - stretch["first_step"]) * train.global_batch_size
     for number in range(first_sample, first_sample + train.global_batch_size):

@@ -21,7 +21,7 @@ def texts_of(location):
     tokenizer = load_tokenizer(str(location.absolute()))
     documents = documents_of(location.absolute())
     assert all(tokens.index(tokenizer.end_id) == len(tokens) - 1 for tokens in documents)
-    return tokenizer.backend().decode_batch([tokens[:-1] for tokens in documents], skip_special_tokens=False)
+    return tokenizer.decoder().decode_batch([tokens[:-1] for tokens in documents], skip_special_tokens=False)
 
 
 def contents(folder):

@@ -83,10 +83,11 @@ def test_data_that_cannot_serve_is_refused_before_a_folder_is_made(train, prepar
         (["data.path=[first,second]"], "another tokenizer than the first source's"),
         (["data.path=first", "data.tokenizer=second"], "another tokenizer than data.tokenizer"),
         (["data.path=first", "data.val_path=first"], "in data.path and in data.val_path"),
+        (["data.path=*.jsonl", "data.val_path=in.jsonl"], "in data.path and in data.val_path"),
         (["data.path=first", "data.text_field=body"], "has no effect"),
         (["data.path=first", "model.vocab_size=299"], "below the tokenizer's 300"),
     ]:
-        extra = ["data.val_fraction=0.02"] if "data.val_path=first" in overrides else []
+        extra = ["data.val_fraction=0.02"] if "val_path" in str(overrides) else []
         assert message in train("run", *overrides, *extra, ok=False).err
         assert not Path("run").exists()
 
@@ -96,3 +97,10 @@ def test_the_default_corpus_is_the_standard_library_without_its_tests():
     assert os.__file__ in [file.location for file in files]
     assert not [file for file in files if "/test/" in file.location or "site-packages" in file.location]
     assert 8e6 < sum(file.size for file in files) < 16e6
+
+
+def test_a_tokenizer_other_than_the_checkpoints_is_refused(train, prepare, text):
+    prepare(text, "--vocab-size", 280)
+    train("run", "train.stop_at=1")
+    assert "is not the tokenizer of" in train("run", "data.tokenizer=out", "run.allow_changes=true", ok=False).err
+    assert "another tokenizer than the checkpoint's" in train("new", "init_from=run", "data.path=out", ok=False).err

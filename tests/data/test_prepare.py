@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,9 +13,12 @@ import tokenizers
 import webdataset
 
 from shardwright.data import shards
+from shardwright.data.agreement import part_lock
 from shardwright.data.corpus import document_at, open_corpus
-from shardwright.data.tokenizer import load_tokenizer
+from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
+from shardwright.files import locked
+from shardwright.tools import prepare as tool
 from tests.data.support import contents, documents_of, json_lines, texts_of
 from tests.support import ROOT, make_documents, python
 
@@ -49,10 +53,13 @@ def test_plain_webdataset_reads_our_shards_and_we_read_any_range(prepare, monkey
 
 
 def test_any_number_of_workers_writes_the_same_bytes():
+    many = make_documents(15_000, seed=1)  # several batches
+    Path("in/many.jsonl").write_text(json_lines(many))
     for workers in (1, 3):
         result = python(ROOT / "tools/prepare.py", "in", "--out", workers, "--vocab-size", 400, "--workers", workers)
         assert (result.code, result.err) == (0, "")
     assert contents(Path("1")) == contents(Path("3"))
+    assert texts_of(Path("3")) == DOCUMENTS + many
 
 
 KILLED_AT_A_SHARD = """
@@ -177,13 +184,83 @@ def test_a_tokenizer_comes_from_hugging_face_by_name(prepare):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda: os.truncate(OUT / "00000-00000.tar", 2000), "cut short"),
+        (lambda: os.truncate(OUT / "00000-00000.tar", 2000), "has 2,000 bytes"),
+        (lambda: os.truncate(OUT / "00000-00000.tar", 999_000), "has 999,000 bytes"),
+        (lambda: (OUT / "00000-00000.tar").unlink(), "is missing"),
         (lambda: (OUT / "00000-00000.index.npy").write_bytes(bytes(999)), "checksum"),
         (lambda: (OUT / "manifest.json").write_text('{"format": "shardwright corpus", "version": 2}'), "version 2"),
     ],
 )
-def test_a_damaged_corpus_is_named(prepare, damage, message):
+def test_a_damaged_corpus_is_named(prepare, call, damage, message):
     prepare("in")
     damage()
     with pytest.raises(UserError, match=message):
         open_corpus("out").read(0, 1)
+    assert message in call(tool.main, "--check", "out").err
+
+
+def test_check_finds_every_changed_byte(prepare, call):
+    prepare("in", *SMALL_SHARDS)
+    assert "match their checksums" in call(tool.main, "--check", "out").out
+    for name in ("00000-00001.tar", "00000-00003.tar"):
+        content = bytearray((OUT / name).read_bytes())
+        content[2000] ^= 1
+        (OUT / name).write_bytes(content)
+    result = call(tool.main, "out", "--check")
+    assert (result.code, re.findall(r"\d+-\d+\.tar", result.err)) == (1, ["00000-00001.tar", "00000-00003.tar"])
+    assert "not a finished corpus" in call(tool.main, "--check", "in").err
+    assert "takes no other option" in call(tool.main, "--check", "out", "--skip-bad").err
+    assert "a prepared corpus already" in prepare("out", out="again", ok=False).err
+
+
+def test_an_attempt_that_came_to_nothing_leaves_no_tokenizer_behind(prepare):
+    Path("in/0.jsonl").rename("kept.jsonl")
+    Path("in/0.jsonl").touch()
+    prepare("in/0.jsonl", "--vocab-size", 300, ok=False)
+    assert "vocabulary 300" in prepare("in", "--vocab-size", 300).out
+
+
+def test_a_running_part_holds_the_others_to_its_settings(prepare):
+    prepare("in/0.jsonl", "--part", "0/3", "--vocab-size", 280)  # which has no file, and so writes no shard
+    with locked(part_lock(OUT, 0)):
+        assert "other settings" in prepare("in/0.jsonl", "--part", "1/3", "--vocab-size", 270, ok=False).err
+
+
+def test_parts_keep_their_files_when_one_is_mended_and_must_name_the_same(prepare):
+    for part in (0, 1):
+        prepare("in", "--part", f"{part}/3")
+    Path("link").symlink_to("in")
+    assert "the first input was" in prepare("link", "--part", "2/3", ok=False).err
+    more = make_documents(400, seed=1)
+    Path("in/5.jsonl").write_text(json_lines(more))
+    prepare("in", "--part", "2/3")
+    assert texts_of(OUT) == DOCUMENTS[:75] + more
+
+
+@pytest.mark.parametrize("kind", ["unigram", "words"])
+def test_a_special_token_in_the_models_own_vocabulary_stays_text(prepare, kind):
+    pieces = ["<unk>", "</s>", "a", "<", "/", "s", ">"]
+    unigram = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0)
+    words = tokenizers.models.WordLevel({piece: n for n, piece in enumerate(pieces)}, "<unk>")
+    backend = tokenizers.Tokenizer(unigram if kind == "unigram" else words)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(pieces[:2])
+    backend.add_tokens(["extra"])
+    backend.save("t.json")
+    Path("a.txt").write_text("a </s> extra")
+    prepare("a.txt", "--tokenizer", "t.json")
+    assert documents_of(OUT) == [[2, *([3, 4, 5, 6] if kind == "unigram" else [0]), 7, 1]]
+
+
+def test_tokenizers_differ_by_what_they_do_and_not_by_how_they_are_written(tokenizer):
+    original = load_tokenizer(str(tokenizer))
+
+    def digest(end_token=None, model=(), **changes):
+        definition = json.loads(original.definition) | changes
+        definition["model"].update(model)
+        return Tokenizer.parse(json.dumps(definition, indent=3), end_token, "test").digest
+
+    merges = json.loads(original.definition)["model"]["merges"]
+    assert digest(model={"merges": [" ".join(pair) for pair in merges]}) == original.digest
+    others = [digest("a"), digest(model={"merges": merges[:-1]}), digest(normalizer={"type": "Lowercase"})]
+    assert original.digest not in others

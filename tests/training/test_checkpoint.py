@@ -21,7 +21,16 @@ from shardwright.launch.local import run_ranks
 from shardwright.parallel import placement
 from shardwright.training import state, tensor_store
 from tests.observe import randomised_trainer
-from tests.support import GPT2, assert_identical, checkpoints, column, small_config, status, stored_tensors
+from tests.support import (
+    GPT2,
+    MakesAFolder,
+    assert_identical,
+    checkpoints,
+    column,
+    small_config,
+    status,
+    stored_tensors,
+)
 
 SETTINGS = ["parallel.data=2", "model.num_layers=1", "train.steps=2", "checkpoint.keep=1"]
 LAST = "run/checkpoints/step_00000001"
@@ -110,11 +119,6 @@ def test_a_full_disk_loses_nothing(train, tamper, assert_recovers, name):
     assert status("run") == ("failed", 2)
     assert checkpoints("run") == ["step_00000001"]
     assert_recovers()
-
-
-class MakesAFolder:
-    def __reduce__(self):
-        return os.mkdir, ("made",)
 
 
 def edit_description(**changes):
