@@ -1,6 +1,8 @@
 """Rules that join several keys. Each broken rule names the nearest sizes that work."""
 
+import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from shardwright.conf.schema import Config, DataConfig, ModelConfig, as_list, step_range
@@ -28,14 +30,14 @@ def model_problems(model: ModelConfig, tensor: int, pipeline: int, virtual: int)
     if model.kv_channels is None and model.hidden_size % heads:
         yield (
             f"model.num_attention_heads={heads} must divide model.hidden_size={model.hidden_size}, unless "
-            f"model.kv_channels is set; {_nearest(heads, lambda n: model.hidden_size % n == 0)}"
+            f"model.kv_channels is set; {_nearest(heads, partial(_divides, model.hidden_size))}"
         )
     elif model.position_embedding_type == "rope" and model.head_size % 2:
         yield f"rotary positions need an even head size, not {model.head_size}; set an even model.kv_channels"
     if heads % groups:
         yield (
             f"model.num_query_groups={groups} must divide model.num_attention_heads={heads}; "
-            f"{_nearest(groups, lambda n: heads % n == 0)}"
+            f"{_nearest(groups, partial(_divides, heads))}"
         )
 
     split = {"num_attention_heads": heads, "ffn_hidden_size": model.ffn_hidden_size}
@@ -82,17 +84,23 @@ def _layout_problems(config: Config) -> Iterator[str]:
 
 
 def _batch_problems(config: Config) -> Iterator[str]:
-    parallel, batch, micro = config.parallel, config.train.global_batch_size, config.train.micro_batch_size
-    ways = parallel.data or 1
-    rule = f"train.micro_batch_size={micro} × parallel.data={ways}"
+    parallel, batch = config.parallel, config.train.global_batch_size
+    factors = {"train.micro_batch_size": config.train.micro_batch_size or 1, "parallel.data": parallel.data or 1}
     if parallel.virtual_pipeline > 1:
-        ways *= parallel.pipeline
-        rule += f" × parallel.pipeline={parallel.pipeline} (the pipeline is interleaved)"
-    if batch % (micro * ways):
-        problem = f"train.global_batch_size={batch} must be a multiple of {rule}; "
-        if batch % ways == 0:
-            problem += f"for micro_batch_size, {_nearest(micro, lambda n: batch % (n * ways) == 0)}; "
-        yield problem + f"for global_batch_size, {_nearest_multiples(batch, micro * ways)}"
+        factors["interleaved parallel.pipeline"] = parallel.pipeline
+    unit = math.prod(factors.values())
+    if batch % unit == 0:
+        return
+    fixes = [f"for train.global_batch_size, {_nearest_multiples(batch, unit)}"]
+    for key in ("train.micro_batch_size", "parallel.data"):
+        if batch % (others := unit // factors[key]) == 0:
+            fixes.append(f"for {key}, {_nearest(factors[key], partial(_divides, batch // others))}")
+    rule = " × ".join(f"{key}={size}" for key, size in factors.items())
+    yield f"train.global_batch_size={batch} must be a multiple of {rule}; {'; '.join(fixes)}"
+
+
+def _divides(total: int, size: int) -> bool:
+    return total % size == 0
 
 
 def _run_problems(config: Config) -> Iterator[str]:

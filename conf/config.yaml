@@ -13,9 +13,6 @@ hydra:
   output_subdir: null
   run:
     dir: .
-  sweep:
-    dir: runs
-    subdir: .
   job:
     chdir: false
   help:

@@ -14,7 +14,7 @@ from shardwright.conf.schema import Config, as_list
 _RESULT_SECTIONS = ("seed", "recipe", "init_from", "resume_from", "model", "data", "optim")
 _BATCHES = ("train.global_batch_size", "train.seq_length", "train.skip_steps")
 _WITHOUT_RESULT = ("model.make_vocab_size_divisible_by", "data.cache_dir", "data.workers")
-# These say where something lies. Files may move, so a resume compares their contents instead.
+# These say where something lies. Files may move, so `training/start.py` has its own rules for them.
 _LOCATIONS = ("init_from", "resume_from", "data.path", "data.val_path", "data.tokenizer")
 _LONGEST_NAME = 120
 

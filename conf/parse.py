@@ -52,7 +52,9 @@ def unknown_key(schema: Any, key: str) -> str:
     def likeness(other: str) -> tuple[bool, float]:
         return other.rpartition(".")[2] == leaf, difflib.SequenceMatcher(None, key, other).ratio()
 
-    return f"there is no key {key}; the nearest is {max(known, key=likeness)}"
+    nearest = max(known, key=likeness)
+    hint = f"the nearest is {nearest}" if likeness(nearest) >= (False, 0.5) else "--help lists them all"
+    return f"there is no key {key}; {hint}"
 
 
 def _section(schema: Any, values: Mapping[str, Any], prefix: str, root: Any, problems: list[str]) -> Any:

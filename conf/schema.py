@@ -66,7 +66,7 @@ WEIGHT_FREE_OPTIONS = (
     "hidden_dropout",
     "attention_dropout",
     "ffn_dropout",
-    "init_method_std",
+    "rotary_base",
     "make_vocab_size_divisible_by",
 )
 
@@ -108,7 +108,7 @@ class DataConfig:
 class TrainConfig:
     steps: Count = 1000
     global_batch_size: Count = 8
-    micro_batch_size: Count = 1
+    micro_batch_size: Count | None = None
     seq_length: Count = 128
     precision: Literal["fp32", "bf16"] | None = None
     compile: bool | None = None

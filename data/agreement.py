@@ -69,7 +69,7 @@ def agree(
             )
             if different and is_binding:
                 raise UserError(
-                    f"{out} was begun with other settings ({'; '.join(different)}). Repeat them, or choose a new folder."
+                    f"{out} was begun with other settings ({'; '.join(different)}). Repeat them, or use a new folder."
                 )
             if not different and (is_binding or fixed["listing"] == listing):
                 return load_tokenizer(str(out.absolute())), _shares(files, fixed["owners"], settings.parts)

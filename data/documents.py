@@ -148,7 +148,7 @@ class Reader:
         place = ", ".join(filter(None, [file.location, record.place]))
         if record.reason != EMPTY and not self.skip_bad and not is_known:
             raise UserError(
-                f"{place} is {record.reason}. {record.advice} `prepare --skip-bad` drops such documents and counts them."
+                f"{place} is {record.reason}. {record.advice} `prepare --skip-bad` drops and counts such documents."
             )
         return record._replace(place=place)
 

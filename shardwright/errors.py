@@ -10,6 +10,10 @@ class UserError(ValueError):
     """A failure whose message names the cause and the fix. Commands print it without a traceback."""
 
 
+class SharedError(UserError):
+    """One that all ranks raise together in mid-run, so that one message is enough."""
+
+
 def refuse(heading: str, problems: Sequence[str]) -> None:
     """Raise one error that lists all `problems`, if there are any."""
     if problems:
@@ -26,7 +30,7 @@ def reported() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        # Every rank under torchrun meets the same mistake, and one on each host says so.
+        # Under torchrun, only what all ranks meet gets here, and one on each host says so.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

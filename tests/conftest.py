@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shardwright.data.tokenizer import train_tokenizer
 from shardwright.launch import command, run
 from shardwright.launch.local import warm_up
 from tests.support import SMALL_RUN, Result, make_documents, pretrain_after
@@ -35,6 +36,14 @@ def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.jsonl"
     path.write_text("".join(json.dumps({"text": document}) + "\n" for document in make_documents(60)))
     return path
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    """The folder of a small BPE."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    train_tokenizer(make_documents(60), 300).save(folder)
+    return folder
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ defaults:
 train:
   steps: 1000
   global_batch_size: 8
-  micro_batch_size: 4
   seq_length: 128
 optim:
   lr: 2e-3

@@ -1,6 +1,6 @@
 # The shape of Llama 3.2 1B.
 defaults:
-  - family/llama@_here_
+  - llama
   - _self_
 
 num_layers: 16

@@ -1,5 +1,5 @@
 defaults:
-  - family/llama@_here_
+  - llama
   - _self_
 
 num_layers: 4

@@ -30,6 +30,8 @@ ConfigStore.instance().store(name="schema", node=_SCHEMA)
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and leaves the wording to us
     with reported():
+        if {"-m", "--multirun"} & set(sys.argv[1:]):
+            raise UserError("sweeps are not in this release. Start each run with a command of its own.")
         try:
             _train()
         except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:

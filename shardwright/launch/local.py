@@ -9,7 +9,8 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 from shardwright.conf.schema import ParallelConfig
 from shardwright.errors import UserError
 
+_SECONDS_TO_EXIT = 30
 _SHOW_CURSOR = "\x1b[?25h"
 
 
@@ -33,11 +35,17 @@ def warm_up(modules: list[str]) -> None:
     """Import `modules` once, in the background, in the process that CPU ranks are forked from."""
     multiprocessing.set_forkserver_preload(modules)
     # Started with Ctrl-C ignored, or one during its imports would print a second traceback.
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
+    with _handling(signal.SIGINT, signal.SIG_IGN):
         forkserver.ensure_running()
+
+
+@contextmanager
+def _handling(number: int, handler: Any) -> Iterator[None]:
+    previous = signal.signal(number, handler)
+    try:
+        yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        signal.signal(number, previous)
 
 
 def run_ranks(layout: ParallelConfig, work: Callable[..., Any], *args: Any, on_gpus: bool = False) -> list[Any]:
@@ -45,7 +53,10 @@ def run_ranks(layout: ParallelConfig, work: Callable[..., Any], *args: Any, on_g
     # An import may initialise CUDA, which does not survive a fork.
     context: Any = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
     processes, pipes = [], []
-    with tempfile.TemporaryDirectory(prefix="shardwright-") as meeting:
+    with (
+        tempfile.TemporaryDirectory(prefix="shardwright-") as meeting,
+        _handling(signal.SIGTERM, signal.default_int_handler),  # as Ctrl-C
+    ):
         try:
             for rank in range(layout.world_size):
                 ours, theirs = context.Pipe()
@@ -53,7 +64,10 @@ def run_ranks(layout: ParallelConfig, work: Callable[..., Any], *args: Any, on_g
                 processes[-1].start()
                 theirs.close()
                 pipes.append(ours)
-            return _collect(processes, pipes)
+            results = _collect(processes, pipes)
+            for process in processes:
+                process.join(_SECONDS_TO_EXIT)
+            return results
         except BaseException:
             if sys.stdout.isatty():
                 print(_SHOW_CURSOR, flush=True)  # the leader may be killed under its progress bar
@@ -117,7 +131,8 @@ def _rank(
         result = _Failure(time.time(), RankError(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}"))
     sys.stdout.flush()
     parent.send_bytes(pickle.dumps(result))  # not `send`, which would pass tensors through shared memory
-    threading.Event().wait()  # for the parent to end it; leaving first would break the peers' connections
+    if isinstance(result, _Failure):
+        threading.Event().wait()  # for the parent to end it; leaving would make the peers fail too
 
 
 def _end_with(parent: Connection) -> None:

@@ -1,6 +1,7 @@
 """From a config to a finished run: as the parent of local ranks, or as one rank under torchrun."""
 
 import os
+import sys
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from shardwright.conf.checks import check
 from shardwright.conf.schema import Config
-from shardwright.errors import UserError
+from shardwright.errors import SharedError, UserError
 from shardwright.launch.local import run_ranks, warm_up
 from shardwright.training.run_folder import CONFIG, RunFolder
 from shardwright.training.start import Start, data_identity, inherit_model, plan_start
@@ -26,9 +27,10 @@ def launch(config: Config, given: Collection[str] = ()) -> None:
     config = inherit_model(config, given)
     check(config)
 
-    import torch  # takes seconds, so not before the checks
-
-    gpus = torch.cuda.device_count()
+    if config.parallel.tensor > 1:
+        # Keeps kernels in launch order, which the tensor-parallel layers need to overlap communication.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    gpus = _count_gpus()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         _run_as_rank(fit_to_machine(config, gpus, int(os.environ["WORLD_SIZE"])))
         return
@@ -39,6 +41,18 @@ def launch(config: Config, given: Collection[str] = ()) -> None:
     if _has_work(start, is_leader=True):
         with RunFolder(start.folder).claimed(start):
             run_ranks(config.parallel, _pretrain, start, on_gpus=gpus > 0)
+
+
+def _count_gpus() -> int:
+    import torch  # takes seconds, so not before the checks
+
+    gpus = torch.cuda.device_count()
+    if gpus and not torch.cuda.is_available():
+        raise UserError(
+            f"this machine has {gpus} GPU(s), and torch {torch.__version__} cannot use them. Update the driver, "
+            "install a torch built for it, or train on the CPU with CUDA_VISIBLE_DEVICES=''."
+        )
+    return gpus
 
 
 def fit_to_machine(config: Config, gpus: int, ranks: int | None) -> Config:
@@ -58,6 +72,9 @@ def fit_to_machine(config: Config, gpus: int, ranks: int | None) -> Config:
         raise UserError(f"{unit}, and {sizes} × parallel.data={layout.data} needs {layout.world_size}.")
     precision = train.precision or ("bf16" if gpus else "fp32")
     train = replace(train, precision=precision, compile=gpus > 0 if train.compile is None else train.compile)
+    if train.micro_batch_size is None:  # the fewest micro-batches that give every stage one
+        size, left_over = divmod(train.global_batch_size, layout.world_size // replica * layout.pipeline)
+        train = replace(train, micro_batch_size=1 if left_over else size)
     config = replace(config, parallel=layout, train=train)
     check(config)
     return config
@@ -97,4 +114,9 @@ def _run_as_rank(config: Config) -> None:
         together(lambda: stack.enter_context(RunFolder(folder).claimed(start)) if world.is_leader else None)
         if not all(gather((folder / CONFIG).exists())):
             raise UserError(f"not every rank can see {folder}. {shared}")
-        _pretrain(world, start)
+        try:
+            _pretrain(world, start)
+        except UserError as error:
+            if isinstance(error, SharedError):
+                raise
+            sys.exit(f"error on rank {world.rank}: {error}")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.conf.schema import ParallelConfig
-from shardwright.errors import UserError
+from shardwright.errors import SharedError, UserError
 from shardwright.parallel.cpu import run_megatron_on_cpu
 from shardwright.parallel.mcore import parallel_state
 
@@ -36,9 +36,6 @@ class World:
 @contextmanager
 def join(layout: ParallelConfig, rendezvous: str = "env://") -> Iterator[World]:
     """Join the other ranks as torchrun's variables say, on a GPU over NCCL or on the CPU over gloo."""
-    if layout.tensor > 1:
-        # Keeps kernels in launch order, which the tensor-parallel layers need to overlap communication.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
@@ -90,5 +87,5 @@ def together(action: Callable[[], T]) -> T:
         failure = str(error)
     for message in gather(failure):
         if message is not None:
-            raise UserError(message)
+            raise SharedError(message)
     return result

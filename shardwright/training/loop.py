@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from shardwright.data.dataset import TrainingSamples, ValidationSamples
 from shardwright.data.loader import Loader
-from shardwright.errors import UserError
+from shardwright.errors import SharedError
 from shardwright.parallel.world import together
 from shardwright.progress import Progress, duration
 from shardwright.training import state
@@ -29,7 +29,7 @@ class Loop:
         self.folder = RunFolder(start.folder) if world.is_leader else None
         self.loader = Loader(
             train.global_batch_size,
-            train.micro_batch_size,
+            train.micro_batch_size or 1,
             start.dataset.tokenizer.vocab_size,
             world.data_rank,
             world.data_size,
@@ -50,13 +50,8 @@ class Loop:
             self.say(line)
         log = self.folder.log if self.folder else None
         with closing(self.batches), Progress(self.start.last_step, self.counters.step, log) as progress:
-            try:
-                while self.counters.step < self.start.last_step:
-                    row = self.advance(progress)
-            except BaseException:
-                with suppress(OSError):
-                    self.set_status("running")  # with the step that it reached
-                raise
+            while self.counters.step < self.start.last_step:
+                row = self.advance(progress)
         self.conclude(row, time.monotonic() - began)
 
     def advance(self, progress: Progress) -> dict[str, Any]:
@@ -66,22 +61,24 @@ class Loop:
         has_diverged = row.get("skipped") == "nonfinite" and (
             counters.nonfinite_in_a_row >= config.train.max_nonfinite_steps
         )
-        if not has_diverged and (is_last or step % config.eval.every == 0):
-            row |= self.evaluate()
         if self.folder:
-            self.folder.add_metrics(row)
             text = f"step {step}/{config.train.steps}"
             if "skipped" not in row:
                 text += f"  loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s"
             if progress.update(step, text, now=step == self.start.counters.step + 1 or is_last):
                 self.set_status("running")
+        if not has_diverged and (is_last or step % config.eval.every == 0):
+            row |= self.evaluate()
+        if self.folder:
+            self.folder.add_metrics(row)
         if has_diverged:
-            raise UserError(
+            raise SharedError(
                 f"the loss or the gradient was not finite in {counters.nonfinite_in_a_row} steps in a row, up to "
                 f"step {step}. Lower optim.lr, or fork an earlier checkpoint with resume_from= and pass over "
                 "the bad batches with train.skip_steps."
             )
-        if is_last or step % config.checkpoint.every == 0:
+        # The weights of a non-finite step may be past saving, and must not push out an earlier checkpoint.
+        if is_last or (step % config.checkpoint.every == 0 and not counters.nonfinite_in_a_row):
             self.save()
         return row
 
@@ -136,7 +133,7 @@ class Loop:
     def conclude(self, row: dict[str, Any], seconds: float) -> None:
         counters, steps = self.counters, self.config.train.steps
         self.set_status("finished" if counters.step == steps else "stopped")
-        outcome = f"Finished {steps:,} steps" if counters.step == steps else f"Stopped at step {counters.step:,}"
+        outcome = f"{'Finished' if counters.step == steps else 'Stopped'} at step {counters.step:,}"
         validation = f"; validation loss {row['val_loss']:.4f}" if "val_loss" in row else ""
         skipped = f"; {counters.nonfinite} non-finite step(s) skipped" if counters.nonfinite else ""
         self.say(f"{outcome} after {duration(seconds)}{validation}{skipped}")

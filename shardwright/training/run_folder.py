@@ -29,7 +29,11 @@ class RunFolder:
         """Be the folder's only writer, set it back to the step of `start`, and record a bad end."""
         path = self.path
         if (path / STATUS).exists():
-            self.status()
+            if self.status().get("checkpoint") and not list_checkpoints(path):
+                raise UserError(
+                    f"the checkpoints of {path} are gone, and starting again would overwrite its record. Remove the "
+                    "folder, or start another run with run.name=NAME."
+                )
         elif foreign := [name for name in (CONFIG, METRICS, DATA, "tokenizer.json") if (path / name).exists()]:
             raise UserError(f"{path} is not a run folder, and has a {foreign[0]} of its own. Choose another run.dir.")
         busy = f"another process is training in {path}. Wait for it, or start another run with run.name=NAME."
@@ -43,7 +47,8 @@ class RunFolder:
             except BaseException as error:
                 state = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
                 with suppress(OSError):  # the disk may be full
-                    self.set_status(state, self.status()["step"], str(error))
+                    step = max([start.counters.step, *(row["step"] for row in self.metrics())])
+                    self.set_status(state, step, str(error))
                     self.log(f"The run {state}. {error}")
                 raise
 
@@ -83,7 +88,8 @@ class RunFolder:
         return parse_versioned((self.path / STATUS).read_bytes(), self.path / STATUS, FORMAT, VERSION)
 
     def set_status(self, state: str, step: int, reason: str = "") -> None:
-        status = {"format": FORMAT, "version": VERSION, "state": state, "step": step}
+        status: dict[str, Any] = {"format": FORMAT, "version": VERSION, "state": state, "step": step}
+        status["checkpoint"] = next((path.name for path in reversed(list_checkpoints(self.path))), None)
         write_json(self.path / STATUS, status | ({"reason": reason} if reason else {}))
 
     def stretches(self) -> list[dict[str, Any]]:

@@ -60,7 +60,10 @@ def inherit_model(config: Config, given: Collection[str]) -> Config:
     checkpoint = starting_checkpoint(config) if config.init_from else None
     if checkpoint is None:
         return config
-    model = replace(checkpoint.config.model, **{name: getattr(config.model, name) for name in WEIGHT_FREE_OPTIONS})
+    own = {name: getattr(config.model, name) for name in WEIGHT_FREE_OPTIONS}
+    if "model.rotary_base" not in given:  # the weights were trained for theirs, so a preset's must not replace it
+        del own["rotary_base"]
+    model = replace(checkpoint.config.model, **own)
     conflicts = [
         f"model.{name} is {spell(value)} there"
         for name, value in asdict(model).items()
@@ -74,6 +77,8 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
     """Find the checkpoint and the data, and refuse what does not fit together. The run folder is only read."""
     checkpoint = starting_checkpoint(config)
     is_resumed = bool(list_checkpoints(run_folder(config)))
+    if checkpoint and is_resumed:
+        config = _keep_origin(config, checkpoint.config)
     inherited = load_tokenizer(str(checkpoint.path)) if checkpoint else None
     dataset = resolve(config.data, config.model.vocab_size, inherited, say)
     if checkpoint and inherited and inherited.digest != dataset.tokenizer.digest:
@@ -102,6 +107,17 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
             f"{start.last_step} has nothing to do. Raise train.steps or train.stop_at."
         )
     return replace(start, changes=listed)
+
+
+def _keep_origin(config: Config, saved: Config) -> Config:
+    """A run with checkpoints of its own goes on from those, so it cannot start from somewhere else."""
+    for key in ("init_from", "resume_from"):
+        if getattr(config, key) not in (None, getattr(saved, key)):
+            raise UserError(
+                f"{run_folder(config)} did not start from {key}={getattr(config, key)}, and has checkpoints of its "
+                f"own. Leave {key} out to go on from those, or start from it in a new folder with run.name=NAME."
+            )
+    return replace(config, init_from=saved.init_from, resume_from=saved.resume_from)
 
 
 def _fit_model(config: Config, dataset: Dataset, checkpoint: Checkpoint | None) -> Config:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardwright.data.tokenizer import Tokenizer
-from shardwright.errors import UserError
+from shardwright.errors import SharedError, UserError
 from shardwright.parallel.optimizer import MOMENTS
 from shardwright.parallel.world import together
 from shardwright.training import tensor_store
@@ -24,7 +24,7 @@ def save(trainer: Trainer, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None
         if is_leader:
             with suppress(OSError):
                 clear_unpublished(run)
-        raise UserError(
+        raise SharedError(
             f"could not save {checkpoint.path}: {error}. Earlier checkpoints are untouched; once that is "
             "mended, the same command goes on from the last."
         ) from None
@@ -37,7 +37,7 @@ def restore(trainer: Trainer, path: Path, updates: int | None) -> None:
     try:
         tensor_store.load(path, {kind: trainer.optimizer.pieces(kind) for kind in kinds})
     except UserError as error:
-        raise UserError(
+        raise SharedError(
             f"could not load {path}: {error}. Copy it again, or move it away to go on from the one before."
         ) from None
     trainer.optimizer.start(updates or 0)

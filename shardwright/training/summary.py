@@ -45,6 +45,8 @@ def summary(start: Start, parameters: int, device: str) -> Iterator[str]:
     validation = ", ".join(f"{quantity(source.tokens)} tokens of {source.name}" for source in dataset.validation)
     yield f"Eval    {validation or 'none'}"
 
+    if config.optim.warmup_steps > train.steps:
+        yield f"Note    the run ends within its warm-up of {config.optim.warmup_steps:,} steps, below optim.lr"
     if start.checkpoint:
         what = "Weights from" if start.takes_weights_only else "Resuming from" if start.is_resumed else "Forking from"
         yield f"{what} {start.checkpoint.path}"

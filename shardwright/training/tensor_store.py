@@ -1,6 +1,8 @@
 """Pieces of tensors in PyTorch's distributed checkpoint format. Each rank writes and reads only its own."""
 
+import io
 import pickle
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -135,6 +137,15 @@ class _Reader(dcp.FileSystemReader):
                 self._index = _IndexUnpickler(file).load()
         except (EOFError, pickle.UnpicklingError) as error:
             raise UserError(f"{_INDEX} is refused: {error}") from None
+
+    def _slice_file(self, file: Any, sinfo: Any) -> io.BytesIO:
+        """A piece is a zip file, whose checksums `torch.save` writes and `torch.load` never looks at."""
+        file.seek(sinfo.offset)
+        piece = io.BytesIO(file.read(sinfo.length))
+        if not zipfile.is_zipfile(piece) or zipfile.ZipFile(piece).testzip():
+            raise UserError(f"{sinfo.relative_path} is damaged between bytes {sinfo.offset:,} and {file.tell():,}")
+        piece.seek(0)
+        return piece
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._index

@@ -35,9 +35,8 @@ def compose(call, monkeypatch):
 def test_an_experiment_composes_and_fits_eight_gpus(compose, experiment, layers, normalization):
     config = compose(f"+exp={experiment}", "data.path=web")
     assert (config.model.num_layers, config.model.normalization) == (layers, normalization)
-    gpus = 2 if experiment == "tiny" else 8
-    config = run.fit_to_machine(config, gpus, None)
-    assert (config.parallel.world_size, config.train.precision, config.train.compile) == (gpus, "bf16", True)
+    config = run.fit_to_machine(config, 8, None)
+    assert (config.parallel.world_size, config.train.precision, config.train.compile) == (8, "bf16", True)
 
 
 def test_a_preset_on_the_command_line_beats_the_experiments(compose):
@@ -63,6 +62,8 @@ def test_a_preset_on_the_command_line_beats_the_experiments(compose):
         (["exp=tiny"], ["+exp=NAME"]),
         (["data.path=s-{0..3}.tar"], ["quote a value with braces"]),
         (["seed=${nowhere}"], ["nowhere"]),
+        (["logger=wandb"], ["no key logger; --help lists"]),
+        (["-m", "seed=1,2"], ["sweeps"]),
         (["run.name=../x"], ["plain name"]),
         (
             [
@@ -75,7 +76,7 @@ def test_a_preset_on_the_command_line_beats_the_experiments(compose):
                 "parallel.tensor=3 must divide model.num_attention_heads=4 and model.num_query_groups=2; 2 would",
                 "use at most 4",
                 "126 or 129 would work",
-                "for micro_batch_size, 2 or 4 would work; for global_batch_size, 6 or 9 would work",
+                "for train.global_batch_size, 6 or 9 would work; for train.micro_batch_size, 2 or 4 would work",
             ],
         ),
         (["parallel.pipeline=2", "parallel.virtual_pipeline=3"], ["for virtual_pipeline, 2 would work"]),
@@ -161,7 +162,7 @@ def test_a_run_is_named_by_what_changes_its_results(compose):
         ({"tensor": 2}, 1, None, "has 1 GPU"),
         ({"data": 4}, 2, None, "needs 4"),
         ({"data": 2}, 0, 4, "started 4 ranks"),
-        ({}, 3, None, "global_batch_size=8 must be a multiple"),
+        ({}, 3, None, "for parallel.data, 2 or 4 would work"),
     ],
 )
 def test_the_data_size_fills_the_machine(layout, gpus, ranks, outcome):
@@ -181,3 +182,15 @@ def test_help_and_mistakes_import_no_torch_and_write_nothing(tmp_path, argument,
     assert "hydra" in imported
     assert "torch" not in imported
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("pipeline", "gpus", "size"), [(1, 0, 8), (2, 0, 4), (3, 0, 1), (1, 4, 2), (2, 16, 1)])
+def test_the_default_micro_batch_is_the_largest_that_fills_the_pipeline(pipeline, gpus, size):
+    config = small_config(parallel={"data": None, "pipeline": pipeline}, train={"micro_batch_size": None})
+    assert run.fit_to_machine(config, gpus, None).train.micro_batch_size == size
+
+
+def test_gpus_that_torch_cannot_use_are_not_passed_over(train, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert "has 2 GPU(s), and torch" in train("run", ok=False).err

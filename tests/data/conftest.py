@@ -2,17 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from shardwright.data.tokenizer import train_tokenizer
 from shardwright.tools import prepare as tool
-from tests.support import make_documents
-
-
-@pytest.fixture(scope="session")
-def tokenizer(tmp_path_factory):
-    """The folder of a small BPE."""
-    folder = tmp_path_factory.mktemp("tokenizer")
-    train_tokenizer(make_documents(60), 300).save(folder)
-    return folder
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from shardwright.data.order import permute
+from tests.data.support import write_indexed
 from tests.support import ROOT, SMALL_RUN, column, python, status, wait_until
 
 
@@ -50,9 +52,25 @@ def test_the_command_prints_each_line_once_and_no_warning(tmp_path, text):
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 
 
+def torchrun(*arguments):
+    options = ["--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    return python("-m", "torch.distributed.run", *options, *arguments, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_under_torchrun_a_mistake_that_one_rank_meets_is_printed(call, tokenizer):
+    """The corpus is two samples. Only the second rank gets the one with a stray token."""
+    tokens = [1] * 33
+    tokens[16 * permute(1, 2, (0, 0, 0)) + 5] = 60000
+    write_indexed("pair", [[tokens]])
+    data = ["data.path=pair", f"data.tokenizer={tokenizer}", "data.val_fraction=0"]
+    result = torchrun(ROOT / "train.py", *SMALL_RUN, *data, "train.global_batch_size=2", "train.micro_batch_size=1")
+    assert result.code != 0
+    assert "error on rank 1: " in result.err
+    assert "holds token 60000" in result.err
+
+
 def test_torchrun_gives_the_same_run(train, text):
     train("bare")
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     arguments = [
         ROOT / "train.py",
         *SMALL_RUN,
@@ -60,7 +78,7 @@ def test_torchrun_gives_the_same_run(train, text):
         "run.dir=run",
         "data.cache_dir=cache-${oc.env:RANK}",
     ]
-    result = python(*torchrun, *arguments, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    result = torchrun(*arguments)
     assert result.code == 0, result.err
     assert result.out.count("Layout  2 × CPU rank: data 2") == 1
     assert len(list(Path().glob("cache-*/corpus-*/manifest.json"))) == 2  # as on hosts that share no cache
@@ -78,13 +96,14 @@ def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_orphan(train, tex
     assert column("run", "step") == list(range(1, step + 1))
 
 
-def test_ctrl_c_ends_all_ranks_with_one_line(train, text):
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+def test_a_signal_ends_all_ranks_with_one_line(train, text, send, number):
     with endless_run(text) as process:
-        os.killpg(process.pid, signal.SIGINT)
+        send(process.pid, number)
         assert process.stderr.read() == "Interrupted. The same command goes on from what was last saved.\n"
         assert process.wait() == 130
         wait_until(lambda: has_ended(process.pid))
-    assert status("run")[0] == "stopped"
+    assert status("run") == ("stopped", len(column("run")))
 
 
 def crash_one_rank(world):

@@ -163,9 +163,18 @@ def test_the_norm_counts_each_parameter_once(layout):
     assert set(counts) == {expected}
 
 
-@pytest.mark.parametrize("layout", [{}, SEQUENCE | {"pipeline": 2}, {"data": 2}], ids=name)
-def test_bf16_follows_fp32_to_its_rounding(layout):
-    ours, exact = observe(small_config(GPT2, layout, {"precision": "bf16"})), one_process("gpt2")
+@pytest.mark.parametrize(
+    ("layout", "compiled"),
+    [
+        ({}, False),
+        (SEQUENCE | {"pipeline": 2}, False),
+        ({"data": 2}, False),
+        pytest.param({"pipeline": 2, "data": 2}, True, marks=pytest.mark.slow),  # a GPU's defaults
+    ],
+    ids=name,
+)
+def test_bf16_follows_fp32_to_its_rounding(layout, compiled):
+    ours, exact = observe(small_config(GPT2, layout, {"precision": "bf16", "compile": compiled})), one_process("gpt2")
     assert ours.losses == pytest.approx(exact.losses, rel=2**-7)
     assert ours.losses != pytest.approx(exact.losses, rel=1e-5)
     flat = [torch.cat([step[0][n].flatten() for n in exact.before]) for step in (ours.gradients, exact.gradients)]

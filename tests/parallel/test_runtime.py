@@ -1,10 +1,13 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from shardwright.launch.local import run_ranks
 from tests.observe import randomised_trainer, share_of_batch
 from tests.support import GPT2, LLAMA, small_config
+
+WAITING = {"item", "tolist", "cpu", "numpy", "nonzero", "masked_select", "__bool__", "__int__", "__float__"}
 
 
 def torch_after_a_step(world, config):
@@ -19,14 +22,23 @@ def test_training_on_the_cpu_leaves_torch_untouched():
     assert run_ranks(config.parallel, torch_after_a_step, config) == [("torch.FloatTensor", "torch.cuda")]
 
 
-class HostReads(TorchDispatchMode):
-    """Counts the operations for which a host would wait for a GPU."""
+class HostReads(TorchFunctionMode):
+    """Counts the calls for which a host would wait for a GPU."""
 
     count = 0
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.count += operation.__name__.startswith(("_local_scalar_dense", "nonzero", "masked_select"))
-        return operation(*args, **(kwargs or {}))
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        index = tree_leaves(args[1]) if name == "__getitem__" else []
+        self.count += name in WAITING or any(torch.is_tensor(part) and part.dtype == torch.bool for part in index)
+        return function(*args, **(kwargs or {}))
+
+
+def test_host_reads_are_seen():
+    x = torch.ones(1)
+    with HostReads() as reads:
+        [x.item(), x.tolist(), x.cpu(), x.numpy(), x[x > 0], bool(x), int(x), float(x), x.nonzero(), x + 1]
+    assert reads.count == 9
 
 
 def host_reads(world, configs):
@@ -35,7 +47,6 @@ def host_reads(world, configs):
         trainer, batch = randomised_trainer(world, config), share_of_batch(world, config, 1)
         with HostReads() as reads:
             trainer.compute_gradients(1, *batch)
-            torch.ones(()).item()  # shows that they are seen
         counts.append(reads.count)
     return counts
 

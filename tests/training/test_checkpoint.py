@@ -121,6 +121,12 @@ def test_a_full_disk_loses_nothing(train, tamper, assert_recovers, name):
     assert_recovers()
 
 
+def change_one_weight():
+    needle = stored_tensors("run", 1)["weight/embedding.words.weight"][5].numpy().tobytes()
+    for path in Path(LAST).glob("*.distcp"):
+        path.write_bytes(path.read_bytes().replace(needle, bytes([needle[0] ^ 1]) + needle[1:]))
+
+
 def edit_description(**changes):
     path = Path(LAST, "checkpoint.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -132,6 +138,7 @@ def edit_description(**changes):
         (lambda: os.truncate(f"{LAST}/__1_0.distcp", 5000), f"could not load {LAST}"),
         (lambda: Path(LAST, "__1_0.distcp").unlink(), "__1_0.distcp"),
         (lambda: Path(LAST, ".metadata").write_bytes(pickle.dumps(MakesAFolder())), "names posix.mkdir"),
+        (change_one_weight, "is damaged between bytes"),
         (lambda: edit_description(version=2), "format version 2"),
         (lambda: os.truncate(f"{LAST}/checkpoint.json", 50), "is damaged"),
     ],

@@ -28,7 +28,7 @@ def test_the_run_folder_has_its_record(train):
         1,
         0.01,
     )
-    assert "Finished 6 steps" in Path("run/train.log").read_text()
+    assert "Finished at step 6" in Path("run/train.log").read_text()
 
 
 def poison(steps, world):
@@ -63,7 +63,7 @@ def test_a_nonfinite_step_is_skipped_on_all_ranks_and_counted(train, tamper):
 
 def test_several_nonfinite_steps_in_a_row_stop_the_run(train, tamper):
     tamper(partial(poison, [3, 4]))
-    error = train("run", *LAYOUT, "checkpoint.every=2", ok=False).err
+    error = train("run", *LAYOUT, "checkpoint.every=1", "checkpoint.keep=1", ok=False).err
     assert error.count("not finite in 2 steps in a row, up to step 4") == 1
     assert status("run") == ("failed", 4)
     assert "not finite" in json.loads(Path("run/status.json").read_text())["reason"]

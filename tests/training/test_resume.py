@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from shardwright.models.init import Initializer
+from shardwright.training.checkpoint import open_checkpoint
 from tests.support import (
     assert_identical,
     assert_tensors_agree,
@@ -177,3 +178,24 @@ def test_init_from_takes_weights_shape_and_tokenizer_only(train, tamper, precisi
 def test_old_checkpoints_are_pruned(train):
     train("run", "checkpoint.every=1", "checkpoint.keep=3")
     assert checkpoints("run") == ["step_00000004", "step_00000005", "step_00000006"]
+
+
+def test_init_from_keeps_the_rotary_base_unless_asked(train):
+    train("base", "model.rotary_base=50", "train.steps=1")
+    train("same", "init_from=base", "train.steps=1")
+    train("longer", "init_from=base", "train.steps=1", "model.rotary_base=900", "train.seq_length=32")
+    assert [open_checkpoint(Path(run)).config.model.rotary_base for run in ("same", "longer")] == [50, 900]
+
+
+@pytest.mark.parametrize("key", ["init_from", "resume_from"])
+def test_a_run_with_checkpoints_cannot_start_from_elsewhere(train, key):
+    train("run", "train.stop_at=2", "checkpoint.every=1")
+    error = train("run", f"{key}=run/checkpoints/step_00000001", "run.allow_changes=true", ok=False).err
+    assert "has checkpoints of its own" in error
+
+
+def test_the_record_of_a_run_whose_checkpoints_were_removed_is_kept(train):
+    train("run")
+    shutil.rmtree("run/checkpoints")
+    assert "would overwrite its record" in train("run", ok=False).err
+    assert (status("run"), len(rows("run"))) == (("finished", 6), 6)

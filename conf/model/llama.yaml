@@ -1,3 +1,4 @@
+# The Llama family. A preset or the command line gives the sizes.
 normalization: rmsnorm
 activation: swiglu
 position_embedding_type: rope
