@@ -98,7 +98,7 @@ class DataConfig:
     val_path: str | list[str] | None = None
     tokenizer: str | None = None
     text_field: str = "text"
-    val_fraction: Probability = 0.02
+    val_fraction: Probability = 0.05
     val_tokens: Count = 4_000_000
     cache_dir: str | None = None
     workers: Count = 8

@@ -58,7 +58,7 @@ def read_file(location: str) -> bytes:
     size = size_of(location)
     if size is None:
         raise UserError(f"{location} is missing.")
-    return read_range(location, 0, size)
+    return read_range(location, 0, size) if is_url(location) else Path(location).read_bytes()
 
 
 def read_range(location: str, start: int, stop: int) -> bytes:

@@ -36,7 +36,6 @@ SMALL_RUN = [
     "optim.lr=0.01",
     "optim.eps=0.001",
     "optim.warmup_steps=2",
-    "data.val_fraction=0.05",
 ]
 
 

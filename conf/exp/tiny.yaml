@@ -4,13 +4,13 @@ defaults:
   - override /model: tiny
 
 train:
-  steps: 1000
+  steps: 1500
   global_batch_size: 8
   seq_length: 128
 optim:
   lr: 2e-3
   warmup_steps: 50
 eval:
-  every: 250
+  every: 500
 checkpoint:
-  every: 250
+  every: 500

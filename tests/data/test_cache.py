@@ -87,8 +87,7 @@ def test_data_that_cannot_serve_is_refused_before_a_folder_is_made(train, prepar
         (["data.path=first", "data.text_field=body"], "has no effect"),
         (["data.path=first", "model.vocab_size=299"], "below the tokenizer's 300"),
     ]:
-        extra = ["data.val_fraction=0.02"] if "val_path" in str(overrides) else []
-        assert message in train("run", *overrides, *extra, ok=False).err
+        assert message in train("run", *overrides, ok=False).err
         assert not Path("run").exists()
 
 
