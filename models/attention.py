@@ -29,6 +29,8 @@ class SelfAttention(nn.Module):
             query, key = rotation.apply(query), rotation.apply(key)
         # The kernel takes [batch, heads, seq, size].
         query, key, value = (part.flatten(2, 3).permute(1, 2, 0, 3) for part in (query, key, value))
+        if x.is_cpu:  # where the kernel gains more from contiguous heads than the copies cost
+            query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         dropout = self.dropout if self.training else 0.0
 
         def attend() -> Tensor:

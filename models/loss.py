@@ -64,7 +64,7 @@ class _OutputLoss(torch.autograd.Function):
         size, is_counted = CHUNK_TOKENS[hidden.device.type], labels != IGNORED
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         if learning:
-            hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+            hidden_grad, weight_grad = torch.empty_like(hidden), torch.empty_like(weight, dtype=torch.float32)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
             x = hidden[chunk]
@@ -75,9 +75,9 @@ class _OutputLoss(torch.autograd.Function):
             torch.mm(gradient, weight, out=hidden_grad[chunk]).mul_(is_counted[chunk, None])
             x = x * is_counted[chunk, None]
             if gradient.dtype == weight_grad.dtype:
-                weight_grad.addmm_(gradient.T, x)
+                weight_grad.addmm_(gradient.T, x, beta=1 if start else 0)
             else:
-                weight_grad += gradient.T @ x
+                (weight_grad.add_ if start else weight_grad.copy_)(gradient.T @ x)
         if learning:
             ctx.save_for_backward(hidden_grad, weight_grad.to(weight.dtype))
         loss = (losses * is_counted).sum()
