@@ -11,13 +11,13 @@ from shardwright.conf.schema import Config, DataConfig, as_list, step_range
 from shardwright.errors import refuse
 from shardwright.registry import ARCHITECTURES, PARTS, RECIPES, choice_problems
 
+_HEADING = "the config is not valid"
 _FP8_MULTIPLE = 16  # of each side of a matrix, for a GPU's kernel
 
 
 def check(config: Config) -> None:
     """Raise a `UserError` that lists every broken rule."""
-    heading = "the config is not valid"
-    refuse(heading, choice_problems(config.model, *PARTS) + choice_problems(config, RECIPES))
+    check_choices(config)
     problems = [
         *model_problems(config.model, config.parallel),
         *RECIPES.of(config).problems(config),
@@ -30,7 +30,12 @@ def check(config: Config) -> None:
         *_data_problems(config.data),
         *launch_problems(config),
     ]
-    refuse(heading, problems)
+    refuse(_HEADING, problems)
+
+
+def check_choices(config: Config) -> None:
+    """That the registry has all that it names, with those options."""
+    refuse(_HEADING, choice_problems(config.model, *PARTS) + choice_problems(config, RECIPES))
 
 
 def _factory_problems(config: Config) -> Iterator[str]:

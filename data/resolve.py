@@ -1,7 +1,7 @@
 """From the `data` section of a config to tokenized sources, with one tokenizer for all."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -74,9 +74,7 @@ def resolve(
 
     paths, val_paths = as_list(data.path), as_list(data.val_path)
     inputs, val_inputs = [*map(find, paths)] or [find(None)], [*map(find, val_paths)]
-    trained = set[str]().union(*(found.locations for found in inputs))
-    for both in sorted(location for found in val_inputs for location in found.locations & trained):
-        raise UserError(f"{both} is in data.path and in data.val_path, so validation would be on training text.")
+    refuse_overlap(*([path for found in side for path in found.locations] for side in (inputs, val_inputs)))
     if data.text_field != "text" and not any(found.files for found in inputs + val_inputs):
         raise UserError("data.text_field has no effect on a tokenized corpus; set data.text_field=text")
     chosen = tokenizer or _own_tokenizer(inputs, val_inputs, cache, vocab_size or DEFAULT_VOCAB_SIZE)
@@ -93,19 +91,27 @@ def resolve(
         corpus, marks = framed(corpus, frames), marks_of(corpus)
         return Source(name, corpus.location, corpus.identity, [], 0, found.cache.rules, frames, marks), corpus
 
-    training, validation = [], []
+    pairs = []
     for source, corpus in map(open_source, distinct(paths or ["stdlib"]), inputs):
         held = held_out(corpus, data, source.rules)
-        training.append(_cut(source, all_but(corpus, held)))
-        validation.append(_cut(source, held))
-    weights = whole_numbers(data.weights or [source.tokens for source in training])
-    training, validation = (
+        pairs.append((_cut(source, all_but(corpus, held)), _cut(source, held)))
+    apart = map(open_source, distinct(val_paths), val_inputs)
+    return blended(data, chosen, pairs, [_cut(each, validated(corpus, data, each.rules)) for each, corpus in apart])
+
+
+def blended(data: DataConfig, tokenizer: Tokenizer, pairs: list[tuple[Source, Source]], apart: list[Source]) -> Dataset:
+    """`pairs` has what is trained on and what is held out of each source, and `apart` those of `data.val_path`."""
+    weights = whole_numbers(data.weights or [source.weight for source, _ in pairs])
+    training, held = (
         [replace(source, weight=weight) for source, weight in zip(side, weights, strict=True)]
-        for side in (training, validation)
+        for side in zip(*pairs, strict=True)
     )
-    for source, corpus in map(open_source, distinct(val_paths), val_inputs):
-        validation.append(_cut(source, validated(corpus, data, source.rules)))
-    return Dataset(chosen, training, [source for source in validation if source.tokens])
+    return Dataset(tokenizer, training, [source for source in held + apart if source.tokens])
+
+
+def refuse_overlap(trained: Iterable[str], validated: Iterable[str]) -> None:
+    for both in sorted(set(trained) & set(validated)):
+        raise UserError(f"{both} is in data.path and in data.val_path, so validation would be on training text.")
 
 
 def _find(path: str | None, cache: Cache) -> _Input:

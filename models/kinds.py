@@ -1,13 +1,14 @@
 """The registry's entries for a decoder's parts: their options, checks and FLOPs. Only `build` imports torch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from shardwright.conf.advice import nearest_divisors, without_effect
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.conf.schema import Config, ParallelConfig, RetrievalConfig
+from shardwright.conf.schema import Config, ParallelConfig
 from shardwright.registry import ACTIVATIONS, ARCHITECTURES, ATTENTIONS, MLPS, NORMS, Entry
 
 if TYPE_CHECKING:
@@ -165,8 +166,8 @@ class Architecture(Part):
             yield "model.layer_type=retrieval_decoder needs model.arch=retro"
 
     def run_problems(self, config: Config) -> Iterator[str]:
-        for name in RetrievalConfig.__annotations__:
-            yield from without_effect(config.retrieval, f"retrieval.{name}", f"model.arch={config.model.arch}")
+        for key in fields(config.retrieval):
+            yield from without_effect(config.retrieval, f"retrieval.{key.name}", f"model.arch={config.model.arch}")
 
     def extra_flops(self, config: Config, number: int) -> int:
         """Per token, of what a layer has beside self-attention and an MLP."""

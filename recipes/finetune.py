@@ -28,7 +28,7 @@ from shardwright.data.corpus import RULES
 from shardwright.data.dataset import Source
 from shardwright.data.documents import DAMAGE, decompressor_of
 from shardwright.data.inputs import InputFile, find_files
-from shardwright.data.resolve import Dataset, distinct, whole_numbers
+from shardwright.data.resolve import Dataset, blended, distinct, refuse_overlap
 from shardwright.data.storage import open_stream, refuse_pointer_of
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError, refuse
@@ -89,16 +89,10 @@ class Finetune(Recipe):
     ) -> Dataset:
         data, length = config.data, config.train.seq_length
         tokenizer = tokenizer or load_tokenizer(data.tokenizer or "")
-        if data.tokenizer and load_tokenizer(data.tokenizer).digest != tokenizer.digest:
-            raise UserError("data.tokenizer is not the tokenizer of the model. Set data.tokenizer=null.")
         if data.path is None:
             raise UserError("recipe=finetune needs conversations. Give their JSON Lines as data.path.")
         share = 0 if data.val_path else data.val_fraction
-        trained_on = (
-            {mark for source in continued.blend.known for mark in source.marks}
-            if continued and continued.blend
-            else set()
-        )
+        trained_on = {mark for source in (continued.known if continued else ()) for mark in source.marks}
         cache, chat = Cache(Path(data.cache_dir or default_cache()), data.text_field, say), Chat(tokenizer, extras)
 
         def sources(name: str, files: list[InputFile], held_out: float) -> tuple[Source, Source]:
@@ -128,16 +122,10 @@ class Finetune(Recipe):
 
         paths, val_paths = as_list(data.path), as_list(data.val_path)
         files, val_files = ([find_files([path], cache.folder, say) for path in each] for each in (paths, val_paths))
-        for both in sorted(set().union(*files) & set().union(*val_files)):
-            raise UserError(f"{both.location} is in data.path and in data.val_path. Keep it out of one.")
+        refuse_overlap(*([file.location for each in side for file in each] for side in (files, val_files)))
         pairs = [sources(name, each, share) for name, each in zip(distinct(paths), files, strict=True)]
-        weights = whole_numbers(data.weights or [source.weight for source, _ in pairs])
-        training, validation = (
-            [replace(source, weight=weight) for source, weight in zip(side, weights, strict=True)]
-            for side in zip(*pairs, strict=True)
-        )
-        validation += [sources(name, each, 1)[1] for name, each in zip(distinct(val_paths), val_files, strict=True)]
-        return Dataset(tokenizer, training, [source for source in validation if source.tokens])
+        apart = [sources(name, each, 1)[1] for name, each in zip(distinct(val_paths), val_files, strict=True)]
+        return blended(data, tokenizer, pairs, apart)
 
     def training_samples(self, blend: Blend) -> "TrainingRows":
         return TrainingRows(blend)

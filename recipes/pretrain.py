@@ -56,7 +56,7 @@ class Recipe(Entry):
         say: Callable[[str], None],
     ) -> Dataset:
         """The sources, prepared if need be. `tokenizer` is that of the first weights."""
-        earlier = [*continued.blend.known, *continued.validation] if continued and continued.blend else []
+        earlier = [*continued.known, *continued.validation] if continued else []
         tokenizer, earlier = under_first_rules(config, tokenizer, earlier)
         return resolve(config.data, config.model.vocab_size, tokenizer, say, earlier)
 

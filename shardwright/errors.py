@@ -7,12 +7,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 _SECONDS_TO_PRINT = 3
+_BULLET = "\n  - "
 
 
 class UserError(ValueError):
     """A failure whose message names the cause and the fix. Commands print it without a traceback."""
 
     exit_status = 1
+
+    @property
+    def problems(self) -> list[str]:
+        """Those that `refuse` has listed, or else the message."""
+        return str(self).split(_BULLET)[1:] or [str(self)]
 
 
 class RankError(UserError):
@@ -28,7 +34,7 @@ class SharedError(UserError):
 def refuse(heading: str, problems: Sequence[str]) -> None:
     """Raise one error that lists all `problems`, if there are any."""
     if problems:
-        raise UserError("\n  - ".join([f"{heading}:", *problems]))
+        raise UserError(_BULLET.join([f"{heading}:", *problems]))
 
 
 def missing_extra(purpose: str, extra: str, package: str) -> UserError:

@@ -114,7 +114,7 @@ def choice_problems(section: object, *choices: Choice[Any]) -> list[str]:
         try:
             known += [option.name for option in fields(choice.of(section))]
         except UserError as error:
-            problems += str(error).split("\n  - ")[1:] or [str(error)]
+            problems += error.problems
     offer = f"its options are {', '.join(known)}" if known else "it has no options"
     unknown = [name for name in choices[0].options_in(section) if name not in known]
     return problems or [f"what you have chosen has no {choices[0].options_key}.{name}; {offer}" for name in unknown]

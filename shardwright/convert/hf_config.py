@@ -61,7 +61,7 @@ def read_config(path: Path) -> tuple[Family, ModelConfig, int]:
     try:
         model = parse(ModelConfig, options)
     except UserError as error:
-        problems = str(error).split("\n  - ")[1:]
+        problems = error.problems
         theirs = {rule.option: key for key, rule in family.keys.items() if isinstance(rule, Key)}
         refuse(heading, [f"{theirs[option]} {rest}" for option, rest in (each.split(" ", 1) for each in problems)])
     if model.vocab_size is None:

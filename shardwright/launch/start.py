@@ -10,7 +10,7 @@ from shardwright.conf.schema import Config
 from shardwright.convert.find import extras_of, find_weights, is_hugging_face
 from shardwright.data.blend import Blend
 from shardwright.data.resolve import Dataset
-from shardwright.data.tokenizer import Tokenizer, has_tokenizer
+from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from shardwright.errors import UserError, refuse
 from shardwright.launch import continuation
 from shardwright.launch.migration import with_sources
@@ -51,11 +51,9 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
     if checkpoint and inherited and goes_on:
         checkpoint = with_sources(checkpoint, config, inherited, say)
     continued = checkpoint if goes_on else None
-    known = continued.blend.known if continued and continued.blend else []
+    known = continued.known if continued else []
     extras = recipe.extras(extras_of(checkpoint) if checkpoint else Extras(), config, inherited)
     dataset = recipe.dataset(config, inherited, extras, continued, say)
-    if checkpoint and inherited and inherited.digest != dataset.tokenizer.digest:
-        raise UserError(f"data.tokenizer is not the tokenizer of {checkpoint.path}. Set data.tokenizer=null.")
     dataset = continuation.with_known_splits(dataset, known)
     config = _fit_model(config, dataset, checkpoint)
     start = Start(config, dataset, checkpoint, is_resumed, [], extras)
@@ -95,7 +93,10 @@ def _with_extra_data(start: Start, say: Callable[[str], None]) -> Start:
 
 def _tokenizer_of(checkpoint: Checkpoint, config: Config) -> Tokenizer | None:
     if not is_hugging_face(checkpoint.path) or has_tokenizer(str(checkpoint.path)):
-        return checkpoint.load_tokenizer()
+        tokenizer = checkpoint.load_tokenizer()
+        if config.data.tokenizer and load_tokenizer(config.data.tokenizer).digest != tokenizer.digest:
+            raise UserError(f"data.tokenizer is not the tokenizer of {checkpoint.path}. Set data.tokenizer=null.")
+        return tokenizer
     if config.data.tokenizer is None:
         raise UserError(f"{config.init_from} has no tokenizer.json. Name the model's with data.tokenizer=.")
     return None

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shardwright.conf.advice import spell
+from shardwright.conf.checks import check_choices
 from shardwright.conf.schema import Config, DataConfig
 from shardwright.data.resolve import DEFAULT_VOCAB_SIZE
 from shardwright.data.tokenizer import load_tokenizer
@@ -19,7 +20,7 @@ from shardwright.plan.search import MICRO_BATCH, SEARCHED, Plan, Search, estimat
 from shardwright.plan.state import whole_model
 from shardwright.plan.trace import Traces
 from shardwright.progress import quantity
-from shardwright.registry import PARTS, RECIPES, choice_problems
+from shardwright.registry import RECIPES
 from shardwright.report.table import aligned
 
 _LARGE_VOCABULARY = 131_072
@@ -64,7 +65,7 @@ def overrides(config: Config, planned: Config) -> list[str]:
 def completed(config: Config, cluster: Cluster) -> Config:
     """With what a run on GPUs would derive, apart from its layout."""
     model, train = config.model, config.train
-    refuse("the config is not valid", choice_problems(model, *PARTS) + choice_problems(config, RECIPES))
+    check_choices(config)
     if train.precision == "fp8" and not cluster.device.fp8:
         raise UserError(f"--device {cluster.name} has no fp8. Choose another, or set train.precision=bf16.")
     model = replace(model, vocab_size=model.vocab_size or _vocabulary(config.data))

@@ -49,6 +49,11 @@ class Checkpoint:
     validation: list[Source] = field(default_factory=list)
     extras: Extras = field(default_factory=Extras)
 
+    @property
+    def known(self) -> list[Source]:
+        """All that its run has trained on."""
+        return self.blend.known if self.blend else []
+
     def load_tokenizer(self) -> Tokenizer:
         """It gives a prompt the start that training has given documents, which in version 1 was none, and no end."""
         tokenizer = load_tokenizer(str(self.path))
