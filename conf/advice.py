@@ -1,6 +1,6 @@
 """The wording that all checks share: values as the command line spells them, and the nearest ones that work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -8,6 +8,8 @@ def spell(value: Any) -> str:
     """A value as it is written on the command line."""
     if isinstance(value, list):
         return f"[{','.join(map(spell, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{spell(each)}" for key, each in value.items() if each is not None) + "}"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -19,14 +21,9 @@ def without_effect(section: Any, key: str, cause: str) -> Iterator[str]:
         yield f"{key} has no effect with {cause}; set {key}={spell(default)}"
 
 
-def nearest(size: int, works: Callable[[int], bool]) -> str:
-    below = next((n for n in range(size - 1, 0, -1) if works(n)), 0)
-    above = next((n for n in range(size + 1, 4 * size) if works(n)), 0)
-    return _suggest(below, above)
-
-
 def nearest_divisors(size: int, *totals: int) -> str:
-    return nearest(size, lambda n: all(total % n == 0 for total in totals))
+    divisors = [n for n in range(1, 4 * size) if all(total % n == 0 for total in totals)]
+    return _suggest(max((n for n in divisors if n < size), default=0), next((n for n in divisors if n > size), 0))
 
 
 def nearest_multiples(size: int, unit: int) -> str:

@@ -7,9 +7,9 @@ from shardwright.conf.advice import nearest_divisors, nearest_multiples, spell, 
 from shardwright.conf.launch_checks import launch_problems
 from shardwright.conf.model_checks import model_problems
 from shardwright.conf.model_schema import PRECISIONS
-from shardwright.conf.schema import Config, DataConfig, as_list, step_range
+from shardwright.conf.schema import Config, DataConfig, OptimConfig, as_list, step_range
 from shardwright.errors import refuse
-from shardwright.registry import ARCHITECTURES, PARTS, RECIPES, choice_problems
+from shardwright.registry import ARCHITECTURES, OPTIMIZERS, PARTS, RECIPES, choice_problems
 
 _HEADING = "the config is not valid"
 _FP8_MULTIPLE = 16  # of each side of a matrix, for a GPU's kernel
@@ -26,6 +26,7 @@ def check(config: Config) -> None:
         *_layout_problems(config),
         *_batch_problems(config),
         *_run_problems(config),
+        *_optim_problems(config.optim),
         *_fp8_problems(config),
         *_data_problems(config.data),
         *launch_problems(config),
@@ -35,7 +36,8 @@ def check(config: Config) -> None:
 
 def check_choices(config: Config) -> None:
     """That the registry has all that it names, with those options."""
-    refuse(_HEADING, choice_problems(config.model, *PARTS) + choice_problems(config, RECIPES))
+    chosen = (config.model, *PARTS), (config, RECIPES), (config.optim, OPTIMIZERS)
+    refuse(_HEADING, [problem for each in chosen for problem in choice_problems(*each)])
 
 
 def _factory_problems(config: Config) -> Iterator[str]:
@@ -66,6 +68,13 @@ def _layout_problems(config: Config) -> Iterator[str]:
         yield (
             f"parallel.data={parallel.data} must be a multiple of parallel.expert={parallel.expert}; "
             f"{nearest_multiples(parallel.data, parallel.expert)}"
+        )
+    if parallel.shard != "full":
+        yield from without_effect(parallel, "parallel.shard_size", f"parallel.shard={parallel.shard}")
+    elif parallel.data and parallel.replicas() % parallel.shards():
+        yield (
+            f"parallel.shard_size={parallel.shard_size} must divide parallel.data={parallel.data} × parallel.context="
+            f"{parallel.context}; {nearest_divisors(parallel.shards(), parallel.replicas())}"
         )
     cuts = {"parallel.context": parallel.context}
     if parallel.sequence or config.model.moe_layers:  # tensor ranks share out an MoE layer's tokens
@@ -109,16 +118,24 @@ def _run_problems(config: Config) -> Iterator[str]:
             yield f"train.profile={train.profile} names only steps that train.skip_steps passes over"
     if config.init_from and config.resume_from:
         yield "give init_from (weights only) or resume_from (the whole state), not both"
-    schedule = config.optim.schedule
-    if schedule != "wsd":
-        yield from without_effect(config.optim, "optim.decay_fraction", f"optim.schedule={schedule}")
-        yield from without_effect(config.optim, "optim.decay_steps", f"optim.schedule={schedule}")
-    elif config.optim.decay_steps:
-        yield from without_effect(config.optim, "optim.decay_fraction", "optim.decay_steps")
-    if config.optim.weight_decay == 0:
-        yield from without_effect(config.optim, "optim.decay_embeddings", "optim.weight_decay=0")
-    if schedule == "constant":
-        yield from without_effect(config.optim, "optim.min_lr_ratio", "optim.schedule=constant")
+
+
+def _optim_problems(optim: OptimConfig) -> Iterator[str]:
+    if optim.schedule != "wsd":
+        yield from without_effect(optim, "optim.decay_fraction", f"optim.schedule={optim.schedule}")
+        yield from without_effect(optim, "optim.decay_steps", f"optim.schedule={optim.schedule}")
+    elif optim.decay_steps:
+        yield from without_effect(optim, "optim.decay_fraction", "optim.decay_steps")
+    if optim.weight_decay == 0:
+        yield from without_effect(optim, "optim.decay_embeddings", "optim.weight_decay=0")
+    if optim.schedule == "constant":
+        yield from without_effect(optim, "optim.min_lr_ratio", "optim.schedule=constant")
+    for group in optim.groups or ():
+        entry, tunes = f"the entry of optim.groups for {group.pattern}", {group.lr_scale, group.weight_decay} != {None}
+        if group.freeze and tunes:
+            yield f"{entry} freezes its parameters, so its lr_scale and weight_decay have no effect; leave them out"
+        elif group.freeze is None and not tunes:
+            yield f"{entry} changes nothing; give it lr_scale, weight_decay or freeze"
 
 
 def _fp8_problems(config: Config) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from shardwright.conf.advice import nearest, nearest_divisors, spell, without_effect
+from shardwright.conf.advice import nearest_divisors, spell, without_effect
 from shardwright.conf.model_schema import MOE_OPTIONS, ROTARY_OPTIONS, SCALING_OPTIONS, ModelConfig
 from shardwright.conf.schema import ParallelConfig
 from shardwright.registry import NORMS, PARTS, choice_problems
@@ -131,11 +131,10 @@ def _pipeline_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[s
     pipeline, virtual, layers = layout.pipeline, layout.virtual_pipeline, model.num_layers
     if pipeline > layers:
         yield f"parallel.pipeline={pipeline} leaves a stage without a layer; use at most {layers}"
-    elif virtual > 1 and layers % (pipeline * virtual):
+    elif pipeline * virtual > layers:
         yield (
-            f"parallel.pipeline={pipeline} × parallel.virtual_pipeline={virtual} must divide "
-            f"model.num_layers={layers}; for virtual_pipeline, "
-            f"{nearest(virtual, lambda n: n == 1 or layers % (pipeline * n) == 0)}"
+            f"parallel.pipeline={pipeline} × parallel.virtual_pipeline={virtual} leaves a stage without one of "
+            f"model.num_layers={layers}; for virtual_pipeline, use at most {layers // pipeline}"
         )
     if pipeline > 1 and model.parent_model_type == "encoder_and_decoder":
         yield "model.parent_model_type=encoder_and_decoder would give stages to an encoder; use parallel.pipeline=1"

@@ -56,7 +56,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def unknown_key(schema: Any, key: str) -> str:
     """The message for a key that `schema` lacks, with the nearest one that it has."""
-    if key.startswith(("model.options.", "recipe_options.")):
+    if key.startswith(("model.options.", "optim.options.", "recipe_options.")):
         return f"the option {key} is set with a plus sign: +{key}=VALUE"
     known = [*flatten(defaults(schema)), *defaults(schema)]
     leaf = key.rpartition(".")[2]
@@ -114,6 +114,9 @@ def _convert(kind: Any, value: Any) -> Any:
     elif origin is list:
         if isinstance(value, list) and value:
             return [_convert(arguments[0], item) for item in value]
+    elif is_dataclass(kind):
+        if isinstance(value, Mapping) and (result := _section(kind, value, "", kind, [])):
+            return result
     elif kind in (int, float):
         # Hydra reads 1e3 as a float, and users write steps that way.
         if type(value) in (int, float) and math.isfinite(value) and (kind is float or value == int(value)):
@@ -135,4 +138,6 @@ def _describe(kind: Any) -> str:
         return " or ".join(map(str, arguments))
     if origin is list:
         return f"a list [a,b] with each entry {_describe(arguments[0])}"
+    if is_dataclass(kind):
+        return "{" + ", ".join(f"{name}: {_describe(each)}" for name, each in _types_of(kind).items()) + "}"
     return _TYPE_NAMES.get(kind, "a mapping" if origin is dict else str(kind))

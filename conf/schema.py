@@ -1,7 +1,8 @@
 """Every config key with its type, range and default. docs/configuration.md says what each does."""
 
+import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from shardwright.conf.launch_schema import LauncherConfig, LoggerConfig
@@ -36,6 +37,8 @@ class ParallelConfig:
     expert: Count = 1
     data: Count | None = None
     sequence: bool = False
+    shard: Literal["optimizer", "full"] = "optimizer"
+    shard_size: Count | None = None
 
     @property
     def replica_size(self) -> int:
@@ -45,6 +48,16 @@ class ParallelConfig:
     @property
     def world_size(self) -> int:
         return self.replica_size * (self.data or self.expert)
+
+    def replicas(self, of_experts: bool = False) -> int:
+        """How many ranks apply the same weights to other tokens."""
+        count = (self.data or self.expert) * self.context
+        return count * self.tensor // self.expert if of_experts else count
+
+    def shards(self, of_experts: bool = False) -> int:
+        """Among how many of those the weights are sharded. For experts, that spans about the same ranks."""
+        size = self.shard_size or self.replicas()
+        return math.gcd(self.replicas(True), math.ceil(size * self.tensor / self.expert)) if of_experts else size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +102,18 @@ class TrainConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ParameterGroup:
+    pattern: str
+    lr_scale: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    freeze: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimConfig:
+    name: str = "adamw"
+    options: dict[str, Any] | None = None  # of that update rule
+    groups: list[ParameterGroup] | None = None
     lr: NonNegative = 3e-4
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     warmup_steps: Natural = 0
@@ -149,3 +173,11 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
+
+
+def with_sizes(config: Config, vocab_size: int | None, positions: int | None = None) -> Config:
+    """With these where the model leaves them open. Learned positions are by default as many as a sequence has."""
+    model = replace(config.model, vocab_size=config.model.vocab_size or vocab_size)
+    if model.position_embedding_type == "learned_absolute" and model.max_position_embeddings is None:
+        model = replace(model, max_position_embeddings=positions or config.train.seq_length)
+    return replace(config, model=model)

@@ -40,12 +40,14 @@ def get_decoder_model(
     pre_process: bool = True,
     post_process: bool = True,
     vp_stage: int = 0,
+    layers: range | None = None,
     **options: Any,
 ) -> TransformerDecoder:
     """Build this rank's pipeline stage of a decoder stack, without embedding or output layer.
 
     `config` is megatron-core's parallel config, and `options` are the fields of `ModelConfig`. Without
     `pre_process` the input comes from the previous stage; with `post_process` the final norm is applied.
+    The stage has the `layers` of these numbers, or else an even share.
     The weights follow from `torch.initial_seed()` on any layout, or stay zero if
     `config.perform_initialization` is off. A wrong `arch` or option is a `ValueError`.
     """
@@ -60,7 +62,7 @@ def get_decoder_model(
     if model.moe_layers and config.expert_tensor_parallel_size != 1:
         problems.append("tensor ranks share out a mixture's tokens; set config.expert_tensor_parallel_size=1")
     refuse("this decoder cannot be built", problems)
-    layers = layers_of(*stage_of(config, vp_stage), model.num_layers)
+    layers = layers or layers_of(*stage_of(config, vp_stage), model.num_layers)
     decoder = ARCHITECTURES.of(model).decoder()(config, model, layers, pre_process, post_process)
     if config.perform_initialization:
         initializer = Initializer(model, torch.initial_seed(), init_method, scaled_init_method)

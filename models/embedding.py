@@ -39,7 +39,7 @@ class Embedding(nn.Module):
         self.positions = replicated(config, max_position_embeddings, hidden_size) if max_position_embeddings else None
         self.context_group, self.dropout = context_group(config), nn.Dropout(dropout)
         for parameter in self.parameters():
-            redeclare(parameter.requires_grad_(not freeze), is_embedding=True)
+            redeclare(parameter.requires_grad_(not freeze), is_embedding=True, matrices=None)
         if config.perform_initialization:
             for piece in pieces_of(self, "embedding"):
                 fill_normal(piece, torch.initial_seed(), init_method_std)

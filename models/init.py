@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.errors import UserError
-from shardwright.parallel.placement import Normal, Piece, pieces_of
+from shardwright.parallel.placement import Matrices, Normal, Piece, pieces_of
 from shardwright.seeds import derive_seed
 
 TILE = 256  # rows and columns; another value would give every seed other weights
@@ -35,7 +35,7 @@ class Initializer:
             if piece.declared is None or (init := piece.declared.init) is None:
                 raise UserError(f"the vector {piece.name} has no first value. Build it with init=0 or init=1.")
             if isinstance(init, Normal):
-                self._normal(piece, init, piece.declared.matrices.experts)
+                self._normal(piece, init, (piece.declared.matrices or Matrices()).experts)
             elif callable(init):
                 self._from_whole(piece, init)
             else:

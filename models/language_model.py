@@ -1,6 +1,6 @@
 """A pipeline stage of the whole model: embedding, decoder, output layer and loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 import torch
@@ -15,8 +15,8 @@ from shardwright.models.output import OutputLayer, Prediction
 from shardwright.models.scope import KeyValueCache
 from shardwright.parallel.groups import context_group, own_part
 from shardwright.parallel.mcore import ModelParallelConfig
-from shardwright.parallel.pipeline import Stage
 from shardwright.parallel.placement import placed_tensors, placement_of, redeclare
+from shardwright.parallel.stage import Stage
 from shardwright.parallel.tables import build_table
 from shardwright.registry import ARCHITECTURES
 
@@ -24,7 +24,10 @@ Loss = Callable[[Prediction, Batch[Tensor]], Tensor]
 
 
 class LanguageModel(Stage):
-    """`end_id` is the token that ends a document. Training minimises `loss`, which is by default the cross-entropy."""
+    """`end_id` is the token that ends a document. Training minimises `loss`, which is by default the cross-entropy.
+
+    `stages` has the layers of each stage, which are by default split evenly.
+    """
 
     def __init__(
         self,
@@ -33,6 +36,7 @@ class LanguageModel(Stage):
         vp_stage: int = 0,
         end_id: int | None = None,
         loss: Loss | None = None,
+        stages: Sequence[range] | None = None,
     ) -> None:
         super().__init__(config, *stage_of(config, vp_stage))
         first, last, tied = self.pre_process, self.post_process, model.share_embeddings_and_output_weights
@@ -54,8 +58,9 @@ class LanguageModel(Stage):
                 init_method_std=model.init_method_std,
                 make_vocab_size_divisible_by=multiple,
             )
+        layers = stages[self.index] if stages else None
         self.decoder = get_decoder_model(
-            config, pre_process=first, post_process=last, vp_stage=vp_stage, **asdict(model)
+            config, pre_process=first, post_process=last, vp_stage=vp_stage, layers=layers, **asdict(model)
         )
         for parameter in self.decoder.positions.parameters():
             self.share_with_all_stages(parameter)
@@ -74,15 +79,13 @@ class LanguageModel(Stage):
     def exchanged_length(self, batch: Batch[Tensor]) -> int:
         return len(batch.tokens) + self.decoder.carried_length(batch.extras)
 
-    def late_weights(self) -> dict[nn.Module, list[Tensor]]:
-        late: dict[nn.Module, list[Tensor]] = {block: list(block.parameters()) for block in self.decoder.layers}
+    def segments(self) -> dict[nn.Module, list[Tensor]]:
+        decoder, first = self.decoder, [self.embedding] if self.pre_process else []
+        modules: dict[nn.Module, list[nn.Module]] = {self: [*first, decoder.positions]}
+        modules |= {block: decoder.modules_run_by(block) for block in decoder.layers}
         if self.post_process:
-            tied = set(self.embedding.parameters()) if self.pre_process else set()
-            late[self.decoder.final_norm] = [
-                *self.decoder.final_norm.parameters(),
-                *set(self.output.parameters()) - tied,
-            ]
-        return late
+            modules[decoder.final_norm] = [decoder.final_norm, self.output]
+        return {start: [weight for module in each for weight in module.parameters()] for start, each in modules.items()}
 
     def forward(self, batch: Batch[Tensor], scale: float = 1.0, counted_share: Tensor | float = 1.0) -> Tensor:
         """From a micro-batch to the summed loss, or to hidden states before the last stage."""

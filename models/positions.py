@@ -59,7 +59,7 @@ class Positions(nn.Module):
         self.config, self.model, self.kind = config, model, model.position_embedding_type
         heads = model.num_attention_heads
         if self.kind == "relative":
-            self.table = split_rows(config, heads, _BUCKETS)
+            self.table = split_rows(config, heads, _BUCKETS, matrices=None)
         elif self.kind == "kerple":
             self.slope = split_rows(config, heads, init=partial(alibi_slopes, heads))
             self.stretch, self.power = (split_rows(config, heads, init=1) for _ in range(2))

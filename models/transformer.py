@@ -20,6 +20,7 @@ from shardwright.models.moe.router import Routing
 from shardwright.models.norms import build_norm
 from shardwright.models.positions import Positions
 from shardwright.models.scope import KeyValueCache
+from shardwright.parallel.fsdp import until_sharded
 from shardwright.parallel.groups import context_group, own_part, sequence_group, size_of
 from shardwright.parallel.mcore import ModelParallelConfig
 
@@ -36,7 +37,7 @@ class TransformerDecoder(nn.Module):
         self.config, self.model, self.pre_process, self.post_process = config, model, pre_process, post_process
         self.sequence_parts = size_of(sequence_group(config)) * size_of(context_group(config))
         self.positions = Positions(config, model)
-        self.layers = nn.Sequential(OrderedDict((str(number), self.build_block(number)) for number in layers))
+        self.layers = nn.Sequential(OrderedDict((str(n), until_sharded(config, self.build_block(n))) for n in layers))
         has_final_norm = post_process and model.transformer_block_type != "post_ln"
         self.final_norm = build_norm(config, model, model.hidden_size) if has_final_norm else nn.Identity()
         self.received: Tensor | None = None
@@ -49,6 +50,9 @@ class TransformerDecoder(nn.Module):
     def build_block(self, number: int) -> Block:
         has_cross = self.model.layer_types[number] == "decoder"
         return Block(self.config, self.model, number, CrossAttention if has_cross else None)
+
+    def modules_run_by(self, block: nn.Module) -> list[nn.Module]:
+        return [block]
 
     def moe_layers(self) -> dict[int, MoE]:
         """By their blocks' numbers."""

@@ -41,7 +41,7 @@ class Weights:
 def build_trainer(world: World, start: Start) -> Trainer:
     trainer = Trainer(world, start.config, start.dataset.tokenizer.end_id)
     if start.continued:
-        state.load(start.continued.path, state.whole_state(trainer))
+        state.load(start.continued.path, trainer.optimizer.state())
     else:
         trainer.recipe.first_weights(Weights(trainer, start))
     trainer.optimizer.start(start.counters.updates)

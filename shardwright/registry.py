@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardwright.convert.families import Family
     from shardwright.models.activations import ActivationKind
     from shardwright.models.kinds import Architecture, AttentionKind, MlpKind, NormKind
+    from shardwright.optim.rule import Rule
     from shardwright.recipes.pretrain import Recipe
 
 
@@ -66,11 +67,11 @@ class Registry(Mapping[str, T]):
 
 
 class Choice(Registry[type[E]]):
-    """The classes among which a config key chooses. Its section is the model's config, or for a recipe the run's."""
+    """The classes among which a config key chooses. A `section` is the part of the config that has that key."""
 
     @property
     def options_key(self) -> str:
-        return "model.options" if self.key.startswith("model.") else f"{self.key}_options"
+        return f"{self.key.partition('.')[0]}.options" if "." in self.key else f"{self.key}_options"
 
     def register(self, *names: str) -> Callable[[C], C]:
         def add(entry: Any) -> Any:
@@ -81,10 +82,10 @@ class Choice(Registry[type[E]]):
         return add
 
     def name_in(self, section: object) -> str:
-        return getattr(section, self.key.removeprefix("model."))
+        return getattr(section, self.key.rpartition(".")[2])
 
     def options_in(self, section: object) -> dict[str, Any]:
-        return getattr(section, self.options_key.removeprefix("model.")) or {}
+        return getattr(section, self.options_key.rpartition(".")[2]) or {}
 
     def of(self, section: object) -> E:
         """The chosen entry, with its options."""
@@ -103,6 +104,7 @@ ACTIVATIONS: Choice["ActivationKind"] = Choice("model.activation", "models.activ
 RECIPES: Choice["Recipe"] = Choice(
     "recipe", *(f"recipes.{name}" for name in ("pretrain", "finetune", "upcycle", "retrofit"))
 )
+OPTIMIZERS: Choice["Rule"] = Choice("optim.name", "optim.adamw", "optim.muon")
 FAMILIES: Registry["Family"] = Registry("model_type", "convert.families")
 PARTS: tuple[Choice[Any], ...] = (ARCHITECTURES, ATTENTIONS, MLPS, NORMS, ACTIVATIONS)
 

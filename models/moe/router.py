@@ -34,7 +34,7 @@ class Router(nn.Module):
     def __init__(self, config: ModelParallelConfig, model: ModelConfig) -> None:
         super().__init__()
         self.model, self.group, experts = model, micro_batch_group(config), model.num_moe_experts
-        self.weight = replicated(config, experts, model.hidden_size, partial_use=True)
+        self.weight = replicated(config, experts, model.hidden_size, partial_use=True, matrices=None)
         self.register_buffer("expert_bias", torch.zeros(experts) if model.moe_expert_bias else None)
         if self.expert_bias is not None:
             whole = Placement((experts,), (Span(0, 0, experts),), 1, is_copy=tensor_rank(config) > 0)

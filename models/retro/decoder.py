@@ -32,6 +32,10 @@ class RetroDecoder(TransformerDecoder):
     def build_block(self, number: int) -> Block:
         return (RetrievalBlock if number in self.model.retrieval_layers else Block)(self.config, self.model, number)
 
+    def modules_run_by(self, block: nn.Module) -> list[nn.Module]:
+        first = next((each for each in self.layers if isinstance(each, RetrievalBlock)), None)
+        return [block, self.encoder] if self.encoder and block is first else [block]
+
     def retrieval_modules(self) -> list[nn.Module]:
         """All that the transformer of the same options lacks."""
         modules: list[nn.Module] = [self.encoder] if self.encoder else []

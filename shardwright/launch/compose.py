@@ -17,7 +17,7 @@ from shardwright.conf.schema import Config
 from shardwright.convert.hub import is_hub_name
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError, refuse
-from shardwright.registry import PARTS, RECIPES, load_plugins, with_defaults
+from shardwright.registry import OPTIMIZERS, PARTS, RECIPES, load_plugins, with_defaults
 
 # Untyped, so that Hydra accepts anything and `parse` can report all mistakes at once.
 _SCHEMA = defaults(Config)
@@ -42,7 +42,8 @@ def read_config(composed: DictConfig, details: Any, varied: Sequence[str] | None
     config = _with_absolute_paths(parse(Config, values))
     load_plugins(config.plugins)
     model = replace(config.model, options=with_defaults(config.model, *PARTS))
-    config = replace(config, model=model, recipe_options=with_defaults(config, RECIPES))
+    optim = replace(config.optim, options=with_defaults(config.optim, OPTIMIZERS))
+    config = replace(config, model=model, optim=optim, recipe_options=with_defaults(config, RECIPES))
     given = set(map(key_of, details.overrides.task))
     fixed = given - set(varied or ())
     presets = {group: preset for group, preset in details.runtime.choices.items() if group in fixed}

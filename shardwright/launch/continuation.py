@@ -1,30 +1,45 @@
 """Going on from a checkpoint with other settings: which are refused, and what the others do to the data."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, replace
 
+from shardwright.conf.advice import spell
 from shardwright.conf.model_schema import TRAINING_OPTIONS, TUNABLE_OPTIONS
+from shardwright.conf.parse import flatten
 from shardwright.conf.schema import Config
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import Source
 from shardwright.data.resolve import Dataset
 from shardwright.errors import UserError, refuse
-from shardwright.registry import RECIPES
 from shardwright.stored.checkpoint import Checkpoint
 
+_FREEZING = ("recipe", "optim.groups", "model.freeze_embedding")  # the keys that start so can freeze weights
 
-def refuse_other_model(checkpoint: Checkpoint, config: Config, different: dict[str, str]) -> None:
+
+def refuse_other_model(checkpoint: Checkpoint, different: dict[str, str]) -> None:
     shape = [key for key in different if key.startswith("model.") and key[6:] not in TRAINING_OPTIONS + TUNABLE_OPTIONS]
     refuse(f"the weights of {checkpoint.path} do not fit this model", [different[key] for key in shape])
-    if checkpoint.config.model.freeze_embedding and not config.model.freeze_embedding:
+
+
+def refuse_missing_state(checkpoint: Checkpoint, config: Config, different: Collection[str]) -> None:
+    """A run can go on only with the optimizer state that it has stored."""
+    saved, fork = checkpoint.config, f"start a new run from its weights with init_from={checkpoint.path} run.name=NAME"
+    if saved.optim.name != config.optim.name:
         raise UserError(
-            f"the embedding of {checkpoint.path} was frozen, so it has no optimizer state to go on with. Keep "
-            "model.freeze_embedding=true, or start a new run from its weights with init_from."
+            f"{checkpoint.path} has the state of optim.name={saved.optim.name}, and not of {config.optim.name}. Keep "
+            f"that optimizer, or {fork}"
         )
-    if RECIPES[checkpoint.config.recipe].trainable is not RECIPES[config.recipe].trainable:
+    if not (keys := [key for key in different if key.startswith(_FREEZING)]):
+        return
+    from shardwright.optim.groups import frozen_names  # which takes seconds to import
+
+    if thawed := sorted(frozen_names(saved) - frozen_names(config)):
+        more = f", like {len(thawed) - 1} more" * (len(thawed) > 1)
+        values = flatten(asdict(saved))
+        kept = " ".join(f"{key}={spell(values[key])}" for key in keys)
         raise UserError(
-            f"only the weights that a recipe trains have optimizer state, so {checkpoint.path} goes on only with "
-            f"recipe={checkpoint.config.recipe}. To train other weights, start a new run from it with init_from."
+            f"{thawed[0]} was frozen in {checkpoint.path}{more}, so it has no optimizer state to go on with. That run "
+            f"goes on only with {kept}. To train other weights, {fork}"
         )
 
 

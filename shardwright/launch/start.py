@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardwright.conf.checks import check
 from shardwright.conf.identity import changes, follows_the_device
-from shardwright.conf.schema import Config
+from shardwright.conf.schema import Config, with_sizes
 from shardwright.convert.find import extras_of, find_weights, is_hugging_face
 from shardwright.data.blend import Blend
 from shardwright.data.resolve import Dataset
@@ -61,7 +61,8 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
         return _with_extra_data(start, say)
 
     different = changes(checkpoint.config, config)
-    continuation.refuse_other_model(checkpoint, config, different)
+    continuation.refuse_other_model(checkpoint, different)
+    continuation.refuse_missing_state(checkpoint, config, different)
     noted = []
     if "train.precision" in different and follows_the_device(checkpoint.config, config):
         noted.append(f"{different.pop('train.precision')}, which is this device's default")
@@ -120,15 +121,16 @@ def _fit_model(config: Config, dataset: Dataset, checkpoint: Checkpoint | None) 
     vocab_size = model.vocab_size or saved.vocab_size or needed
     if vocab_size < needed:
         raise UserError(f"model.vocab_size={vocab_size} is below the tokenizer's {needed}. Set it to null.")
-    model = replace(model, vocab_size=vocab_size)
-    if model.position_embedding_type == "learned_absolute" and model.max_position_embeddings is None:
-        model = replace(model, max_position_embeddings=saved.max_position_embeddings or seq_length)
     for source in dataset.training:
         if source.tokens <= seq_length:
             raise UserError(
                 f"{source.name} has {source.tokens} tokens to train on, and one sample needs {seq_length + 1}. "
                 "Give more text, or lower train.seq_length."
             )
-    config = replace(config, model=model)
+    config = with_sizes(config, vocab_size, saved.max_position_embeddings)
     check(config)
+    if config.optim.groups:
+        from shardwright.optim.groups import check_groups  # which takes seconds to import
+
+        check_groups(config)
     return config

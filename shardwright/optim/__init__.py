@@ -1,1 +1,1 @@
-"""The optimizer and the learning-rate schedule."""
+"""The update rules, the sharded state that they work on, and the learning-rate schedule."""

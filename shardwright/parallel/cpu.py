@@ -5,8 +5,8 @@ patched, so other code in the process, and the compiler, see it as it is.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -56,17 +56,3 @@ def run_megatron_on_cpu() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and getattr(module, "torch", None) is torch:
             mark(module, torch=stand_in)
-
-
-@contextmanager
-def cuda_type_names(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Have `.type()` say "torch.cuda.FloatTensor": the distributed optimizer sorts parameters by it."""
-    on_cpu = [parameter for parameter in parameters if parameter.is_cpu]
-    for parameter in on_cpu:
-        name = parameter.type().replace("torch.", "torch.cuda.")
-        mark(parameter, type=lambda name=name: name)
-    try:
-        yield
-    finally:
-        for parameter in on_cpu:
-            del parameter.type

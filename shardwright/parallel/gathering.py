@@ -1,10 +1,10 @@
 """Bringing updated weights from the ranks that own their slices, while the next forward pass is under way.
 
 megatron-core's own overlap waits in a hook on every module. That would cut compiled graphs, and it misses a weight
-that is read without its module being called. Here a stage waits for all weights but those that it names as late.
+that is read without its module being called. Here each segment of a stage waits for its own weights.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -31,10 +31,7 @@ class Gathering:
             for bucket, group in sorted(buckets, key=lambda pair: min(map(order.__getitem__, pair[0].params))):
                 self._buckets.append((bucket.param_data, group))
                 needs |= dict.fromkeys(bucket.params, len(self._buckets))
-            late = stage.late_weights()
-            early = order.keys() - {weight for weights in late.values() for weight in weights}
-            waits: dict[Any, Iterable[Tensor]] = {stage: early, **late}
-            for module, weights in waits.items():
+            for module, weights in stage.segments().items():
                 if count := max((needs.get(weight, 0) for weight in weights), default=0):
                     module.register_forward_pre_hook(partial(self._wait, count))
 

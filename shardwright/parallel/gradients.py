@@ -1,11 +1,10 @@
-"""Gradients that the backward pass adds to megatron-core's fp32 buffers as it makes them.
+"""Gradients that the backward pass adds to fp32 buffers as it makes them.
 
 Autograd would store each in a tensor of the weight's size and dtype, for a hook to add. Here it gets None instead. The
 buffer is an input of the operation that writes it, so a compiled graph knows of the write and keeps it. A weight
 without a buffer, as outside a `Pipeline`, gets its gradient in the usual way.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,31 +17,12 @@ from shardwright.parallel.collectives import c10d
 from shardwright.parallel.groups import Group, size_of
 
 
-class WithBuffers(mcore.DistributedDataParallel):
-    """megatron-core's wrapper, which would refuse a parameter that autograd brings no gradient for."""
-
-    def forward(self, *inputs: Any) -> Any:
-        # A compiled graph may save its buffers, and would take another micro-batch's write for a mistake.
-        # `data` is the same memory, with a count of writes that is this micro-batch's own.
-        for weight in self.params_with_grad:
-            give_buffer(weight, weight.main_grad.data)
-        return super().forward(*inputs)
-
-    def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
-        def hook(*_: Any) -> None:  # autograd calls it after the parameter's last use, also with None
-            if parameter.grad is not None:
-                parameter.main_grad.add_(parameter.grad)
-            parameter.grad = None
-            if self.ddp_config.overlap_grad_reduce:
-                self.param_to_bucket_group[parameter].register_grad_ready(parameter, self.force_all_reduce)
-
-        return hook
-
-
 def give_buffer(weight: Tensor, total: Tensor) -> None:
     """Under a name of ours, since megatron-core's own wrapper also sets `main_grad`, and needs autograd's result."""
     # A hook, such as the sum over tensor ranks, must see the gradient.
-    mcore.mark(weight, gradient_buffer=None if weight._backward_hooks else total)
+    # A compiled graph may save its buffers, and would take another micro-batch's write for a mistake. `data` is the
+    # same memory, with a count of writes that is this micro-batch's own.
+    mcore.mark(weight, gradient_buffer=None if weight._backward_hooks else total.data)
 
 
 def buffer_of(weight: Tensor) -> Tensor | None:

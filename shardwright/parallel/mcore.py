@@ -21,7 +21,6 @@ with warnings.catch_warnings(), patch.object(torch.jit, "script", getattr(torch.
     )
     from megatron.core.enums import ModelType
     from megatron.core.models import gpt  # noqa: F401
-    from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.transformer import TransformerConfig, multi_token_prediction  # noqa: F401
 
@@ -39,10 +38,8 @@ def mark(target: object, **attributes: object) -> None:
 __all__ = [
     "DistributedDataParallel",
     "DistributedDataParallelConfig",
-    "DistributedOptimizer",
     "ModelParallelConfig",
     "ModelType",
-    "OptimizerConfig",
     "TransformerConfig",
     "finalize_model_grads",
     "get_forward_backward_func",

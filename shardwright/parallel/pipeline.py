@@ -5,19 +5,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import ParallelConfig
 from shardwright.data.batch import IGNORED, Batch
 from shardwright.kernels.table import Wishes
 from shardwright.parallel import mcore
+from shardwright.parallel.buffers import WithBuffers
+from shardwright.parallel.fsdp import FullySharded
 from shardwright.parallel.gathering import Gathering
-from shardwright.parallel.gradients import WithBuffers
 from shardwright.parallel.groups import changed, context_group, own_part, pipeline_group
-from shardwright.parallel.layers import is_expert
-from shardwright.parallel.placement import place_as_copy
 from shardwright.parallel.randomness import seed_forward
+from shardwright.parallel.stage import Stage
 from shardwright.parallel.world import World, virtual_size
 
 
@@ -47,64 +47,7 @@ def megatron_config(
         overlap_p2p_comm=layout.virtual_pipeline > 1,
     )
     # The expert size comes past the checks for its own MoE layer.
-    return changed(config, expert_model_parallel_size=layout.expert, kernels=wishes)
-
-
-def replicas_of(tensor: Tensor) -> dist.ProcessGroup:
-    """The ranks that hold the same part of `tensor`, and apply it to other tokens."""
-    if not is_expert(tensor):
-        return mcore.parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return mcore.parallel_state.get_expert_data_parallel_group()
-
-
-class Stage(nn.Module):
-    """What megatron-core asks of the part of a model that a rank runs.
-
-    A subclass is called with a whole micro-batch, the factor that its loss will get, and the step's share of tokens
-    with a label. The last stage returns the sum of its context rank's losses, and the others return hidden states.
-    """
-
-    model_type = mcore.ModelType.encoder_or_decoder
-    share_embeddings_and_output_weights = False
-
-    def __init__(self, config: mcore.ModelParallelConfig, index: int, count: int) -> None:
-        super().__init__()
-        self.config, self.index = config, index
-        self.pre_process, self.post_process = index == 0, index == count - 1
-        self.received: Tensor | None = None
-        self._tied: list[Tensor] = []  # in a list, or the module would register it under a second name
-        self.on_every_stage: list[Tensor] = []
-
-    def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
-        (self.received,) = tensors
-
-    def tie_across_stages(self, weight: Tensor, name: str) -> None:
-        """Make `weight`, on the first and the last stage, one parameter `name` with summed gradients."""
-        self.share_embeddings_and_output_weights = True
-        self._tied = [weight]
-        # This gives it a gradient bucket of its own. Otherwise the two stages deal its elements to
-        # different data ranks, and the sum mixes reduced with unreduced gradients.
-        mcore.mark(weight, shared_embedding=True)
-        if not self.pre_process:
-            place_as_copy(weight, name)
-
-    def share_with_all_stages(self, parameter: Tensor) -> None:
-        """Make `parameter`, which every stage has, one parameter with summed gradients."""
-        self.on_every_stage.append(parameter)
-        mcore.mark(parameter, shared_embedding=True)  # for the same reason
-        if not self.pre_process:
-            place_as_copy(parameter)
-
-    def shared_embedding_or_output_weight(self) -> Tensor:
-        return self._tied[0]
-
-    def exchanged_length(self, batch: Batch[Tensor]) -> int:
-        """Of the hidden states that stages send each other for a micro-batch, before ranks split the sequence."""
-        return len(batch.tokens)
-
-    def late_weights(self) -> dict[nn.Module, list[Tensor]]:
-        """Weights that nothing reads before that module is called. They may still be on their way until then."""
-        return {}
+    return changed(config, expert_model_parallel_size=layout.expert, kernels=wishes, shard=layout.shard)
 
 
 class Pipeline:
@@ -112,22 +55,9 @@ class Pipeline:
 
     def __init__(self, world: World, stages: Sequence[Stage]) -> None:
         self.world, self.stages, self.config = world, stages, stages[0].config
-        buffers = mcore.DistributedDataParallelConfig(
-            use_distributed_optimizer=True,
-            grad_reduce_in_fp32=True,
-            overlap_grad_reduce=world.data_size * world.layout.context > 1,
-        )
-        self.wrapped = [
-            # Only the first stage's reduction is on the critical path, so only it is cut into buckets.
-            WithBuffers(self.config, buffers, stage, disable_bucketing=not stage.pre_process)
-            for stage in stages
-        ]
-        for stage in self.wrapped:
-            for buckets in stage.bucket_groups + stage.expert_parallel_bucket_groups:
-                if replicas_of(next(iter(buckets.params))).size() == 1:
-                    # With nobody to exchange with, the collectives would still copy all gradients.
-                    buckets.start_grad_sync = buckets.finish_grad_sync = lambda *_, **__: None
-        self.gathering = Gathering(self.wrapped)
+        is_full = world.layout.shard == "full"
+        self.wrapped: list[Any] = [(FullySharded if is_full else WithBuffers)(stage, world) for stage in stages]
+        self.gathering = Gathering([] if is_full else self.wrapped)
         pauses = [stage.no_sync for stage in self.wrapped]
         self.config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
         self.config.finalize_model_grads_func = mcore.finalize_model_grads
@@ -148,13 +78,9 @@ class Pipeline:
             totals = self._run(batch, seed, scale, counted_share)
         self._sum_over_stages()
         if scale != 1:
-            self.scale_gradients(1 / scale)
+            for stage in self.wrapped:
+                stage.scale_gradients(1 / scale)
         return totals
-
-    def scale_gradients(self, factor: float) -> None:
-        for stage in self.wrapped:
-            for buffer in stage.buffers + stage.expert_parallel_buffers:
-                buffer.grad_data.mul_(factor)
 
     def _sum_over_stages(self) -> None:
         if group := pipeline_group(self.config):

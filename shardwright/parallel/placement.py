@@ -3,6 +3,7 @@
 First weights, checkpoints and the gradient norm all work on `Piece`s, so none of them knows the layout.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -34,6 +35,14 @@ class Placement:
     is_copy: bool = False  # another tensor or pipeline rank has the same elements, and speaks for them
     name: str | None = None  # of the original, where a parameter is tied to one with another name
 
+    def moved(self, ranks: int) -> "Placement":
+        """That of the rank which comes so many later among those that split the tensor evenly."""
+        if self.columns < math.prod(self.shape[1:]):
+            return replace(self, first_column=self.first_column + ranks * self.columns)
+        if sum(span.length for span in self.rows) < self.shape[0]:
+            return replace(self, rows=tuple(s._replace(whole=s.whole + ranks * s.length) for s in self.rows))
+        return self
+
 
 class Normal(NamedTuple):
     """N(0, `model.init_method_std`), or for a projection into the residual stream that over √(2 × layers)."""
@@ -62,8 +71,16 @@ class Declaration:
     placement: Placement
     init: Init | None = None
     decay: bool = False
-    matrices: Matrices = Matrices()  # noqa: RUF009
+    matrices: Matrices | None = None  # a vector, an embedding, the output layer and a router have none
     is_embedding: bool = False
+
+    @property
+    def matrix_shapes(self) -> list[tuple[int, int]]:
+        """Of the whole tensor's logical matrices."""
+        if self.matrices is None:
+            return []
+        (rows, columns), (parts, groups, experts) = self.placement.shape, self.matrices
+        return [(part * groups, columns) for part in parts or [rows // (groups * experts)]] * experts
 
 
 @dataclass(frozen=True)
@@ -86,9 +103,10 @@ class Piece:
 def declare(
     tensor: Any, placement: Placement, init: Init | None = None, decay: bool | None = None, **more: Any
 ) -> None:
-    """By default a matrix starts as `Normal` and decays. A vector does not decay, and has to give its `init`."""
+    """By default a matrix starts as `Normal`, decays, and is one logical matrix. A vector has to give its `init`."""
     is_matrix = tensor.ndim > 1
     init = Normal() if init is None and is_matrix else init
+    more = {"matrices": Matrices() if is_matrix else None} | more
     tensor.declaration = Declaration(placement, init, is_matrix if decay is None else decay, **more)
 
 
@@ -113,26 +131,38 @@ def place_as_copy(parameter: torch.Tensor, original: str | None = None) -> None:
     redeclare(parameter, placement=replace(placement_of(parameter), is_copy=True, name=original))
 
 
-def cut(name: str, declared: Declaration, flat: torch.Tensor, start: int = 0) -> Iterator[Piece]:
-    """Cut `flat`, the elements from `start` of this rank's flattened tensor, into rectangles.
+class Rectangle(NamedTuple):
+    """`rows` × `columns` elements that follow each other from `at` in a rank's flattened tensor."""
 
-    The distributed optimizer splits in mid-row, so a span gives a part of a row, whole rows, and a part.
-    """
-    placement = declared.placement
-    name, width, dimensions = placement.name or name, placement.columns, len(placement.shape)
+    at: int
+    row: int  # in the whole tensor
+    column: int
+    rows: int
+    columns: int
+
+
+def rectangles(placement: Placement, elements: range) -> Iterator[Rectangle]:
+    """Sharding splits in mid-row, so a span gives a part of a row, whole rows, and a part."""
+    width = placement.columns
     for span in placement.rows:
-        at = max(start, span.local * width)
-        end = min(start + flat.numel(), (span.local + span.length) * width)
+        at, end = max(elements.start, span.local * width), min(elements.stop, (span.local + span.length) * width)
         while at < end:
             row, column = divmod(at, width)
             if column or end - at < width:
-                size = (1, min(width - column, end - at))
+                size = 1, min(width - column, end - at)
             else:
-                size = (min((end - at) // width, max(PIECE_ELEMENTS // width, 1)), width)
-            offsets = (span.whole + row - span.local, placement.first_column + column)
-            values = flat[at - start : at - start + size[0] * size[1]].view(size[:dimensions])
-            yield Piece(name, placement.shape, offsets[:dimensions], values, placement.is_copy, declared)
-            at += values.numel()
+                size = min((end - at) // width, max(PIECE_ELEMENTS // width, 1)), width
+            yield Rectangle(at, span.whole + row - span.local, placement.first_column + column, *size)
+            at += size[0] * size[1]
+
+
+def cut(name: str, declared: Declaration, flat: torch.Tensor, start: int = 0) -> Iterator[Piece]:
+    """Cut `flat`, the elements from `start` of this rank's flattened tensor, into pieces."""
+    placement = declared.placement
+    name, dimensions = placement.name or name, len(placement.shape)
+    for at, row, column, *size in rectangles(placement, range(start, start + flat.numel())):
+        values = flat[at - start :][: size[0] * size[1]].view(size[:dimensions])
+        yield Piece(name, placement.shape, (row, column)[:dimensions], values, placement.is_copy, declared)
 
 
 def placed_tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:

@@ -13,7 +13,7 @@ from shardwright.parallel.gradients import embedding
 from shardwright.parallel.groups import Group, changed, own_part, rank_in, sequence_group, size_of, tensor_group
 from shardwright.parallel.layers import replicated
 from shardwright.parallel.mcore import ModelParallelConfig, mark, tensor_parallel
-from shardwright.parallel.placement import Placement, Span, declare, pieces_of, placement_of
+from shardwright.parallel.placement import Placement, Span, declare, pieces_of, placement_of, redeclare
 
 
 class EmbeddingTable(nn.Module):
@@ -32,6 +32,7 @@ class EmbeddingTable(nn.Module):
         self.config, self.vocab_size, self.first_token, self.real_rows = config, vocab_size, 0, vocab_size
         self.group, self.sequence_group = tensor_group(config), sequence_group(config)
         self.weight = self._allocate(hidden_size, multiple)
+        redeclare(self.weight, matrices=None)
 
     def _allocate(self, hidden_size: int, multiple: int) -> Tensor:
         self.token_group = self.sequence_group

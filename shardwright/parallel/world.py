@@ -13,7 +13,9 @@ import torch.distributed as dist
 from shardwright.conf.schema import ParallelConfig
 from shardwright.errors import SharedError, UserError
 from shardwright.parallel.cpu import run_megatron_on_cpu
+from shardwright.parallel.layers import is_expert
 from shardwright.parallel.mcore import parallel_state
+from shardwright.parallel.replicas import Replicas, make_replicas
 
 T = TypeVar("T")
 
@@ -28,6 +30,11 @@ class World:
     pipeline_rank: int
     data_rank: int
     data_size: int
+    replicas: Replicas
+    expert_replicas: Replicas
+
+    def replicas_of(self, tensor: torch.Tensor) -> Replicas:
+        return self.expert_replicas if is_expert(tensor) else self.replicas
 
     @property
     def is_leader(self) -> bool:
@@ -65,6 +72,8 @@ def join(
         pipeline_rank=parallel_state.get_pipeline_model_parallel_rank(),
         data_rank=parallel_state.get_data_parallel_rank(),
         data_size=parallel_state.get_data_parallel_world_size(),
+        replicas=make_replicas(layout, False, timeout),
+        expert_replicas=make_replicas(layout, True, timeout),
     )
     # Not after a failure: the other ranks may be inside a collective, and this would wait for them.
     dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)

@@ -19,6 +19,9 @@ class Collective(NamedTuple):
     def times(self, count: float) -> "Collective":
         return Collective(self.size * count, self.seconds * count)
 
+    def plus(self, other: "Collective") -> "Collective":
+        return Collective(self.size + other.size, self.seconds + other.seconds)
+
 
 @dataclass(frozen=True)
 class Cluster:

@@ -7,32 +7,32 @@ from dataclasses import replace
 
 from shardwright.conf.advice import spell
 from shardwright.conf.checks import check_choices
-from shardwright.conf.schema import Config, DataConfig
+from shardwright.conf.schema import Config, DataConfig, with_sizes
 from shardwright.data.resolve import DEFAULT_VOCAB_SIZE
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError, refuse
 from shardwright.launch.inherit import inherit_model
 from shardwright.launch.machine import fit_to_machine
 from shardwright.models.flops import training_flops
+from shardwright.optim.groups import check_groups
 from shardwright.plan.cluster import GIB, Cluster
 from shardwright.plan.memory import BUSY_EXPERTS
 from shardwright.plan.search import MICRO_BATCH, SEARCHED, Plan, Search, estimate, fixed_keys, value_of
 from shardwright.plan.state import whole_model
 from shardwright.plan.trace import Traces
 from shardwright.progress import quantity
-from shardwright.registry import RECIPES
 from shardwright.report.table import aligned
 
 _LARGE_VOCABULARY = 131_072
-_HEADINGS = "tensor pipeline context expert data micro recompute GiB bubble comm. step run MFU"
+_HEADINGS = "tensor pipeline context expert data shard micro recompute GiB bubble comm. step run MFU"
 
 
 def plan(config: Config, given: Collection[str], cluster: Cluster, top: int) -> None:
     """Print the `top` layouts. It is a `UserError` if none fits."""
     config = completed(inherit_model(config, given), cluster)
-    if not RECIPES.of(config).trains_all:
-        print(f"Note: recipe={config.recipe} freezes weights. It needs less than these estimates, which train all.")
     fixed, traces = fixed_keys(config, given), Traces(cluster.device.capability)
+    if any(name.startswith("decoder") for name in traces.frozen(config)):
+        print("Note: some layers are frozen. They need fewer activations and less time than these estimates say.")
     search = Search(config, fixed, cluster, traces)
     plans = sorted(search.plans(), key=lambda plan: plan.cost(cluster))
     if not plans:
@@ -68,10 +68,10 @@ def completed(config: Config, cluster: Cluster) -> Config:
     check_choices(config)
     if train.precision == "fp8" and not cluster.device.fp8:
         raise UserError(f"--device {cluster.name} has no fp8. Choose another, or set train.precision=bf16.")
-    model = replace(model, vocab_size=model.vocab_size or _vocabulary(config.data))
-    if model.position_embedding_type == "learned_absolute":
-        model = replace(model, max_position_embeddings=model.max_position_embeddings or train.seq_length)
-    return replace(config, model=model, train=replace(train, precision=train.precision or "bf16"))
+    config = with_sizes(config, model.vocab_size or _vocabulary(config.data))
+    config = replace(config, train=replace(train, precision=train.precision or "bf16"))
+    check_groups(config)
+    return config
 
 
 def _vocabulary(data: DataConfig) -> int:
@@ -148,7 +148,9 @@ def _table(rows: Sequence[tuple[str, Plan]], cluster: Cluster) -> list[str]:
             label,
             f"{layout.tensor}" + " +seq" * layout.sequence,
             f"{layout.pipeline}" + f" × {layout.virtual_pipeline}" * (layout.virtual_pipeline > 1),
-            *map(str, (layout.context, layout.expert, layout.data, train.micro_batch_size)),
+            *map(str, (layout.context, layout.expert, layout.data)),
+            layout.shard + (f" by {layout.shard_size}" if layout.shard_size else ""),
+            str(train.micro_batch_size),
             some or model.activations_checkpoint_granularity or "none",
             f"{memory.total / GIB:,.1f}",
             f"{timing.bubble:.0%}",
@@ -159,7 +161,7 @@ def _table(rows: Sequence[tuple[str, Plan]], cluster: Cluster) -> list[str]:
             "does not fit" * (memory.total > cluster.room),
         ]
         cells.append(row)
-    return aligned(cells, right=[0, *range(8, 14)])
+    return aligned(cells, right=[0, *range(9, 15)])
 
 
 def _details(plan: Plan) -> Iterator[str]:

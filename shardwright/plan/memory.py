@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwright.conf.schema import Config
-from shardwright.plan.stages import Sizes, StageLayers, stages_by_rank
+from shardwright.plan.stages import Sizes, StageLayers
 from shardwright.plan.state import StateBytes, state_of
 from shardwright.plan.trace import EMBEDDING, LOSS, MASKS, Traces, Use
 
@@ -40,12 +40,10 @@ class Memory(NamedTuple):
 
 
 def distinct_ranks(config: Config, traces: Traces) -> list[Rank]:
-    """They are the same for any micro-batch size and recomputation."""
-    sizes, ranks, modules = Sizes(config), stages_by_rank(config), traces.parameters(config)
-    return [
-        Rank(ranks.index(each), ranks.count(each), each, state_of(sizes, modules, each))
-        for each in dict.fromkeys(ranks)
-    ]
+    """They are the same for any micro-batch size."""
+    sizes = Sizes(config)
+    ranks = [(sizes.stages(rank), state_of(sizes, traces, rank)) for rank in range(config.parallel.pipeline)]
+    return [Rank(ranks.index(each), ranks.count(each), *each) for each in dict.fromkeys(ranks)]
 
 
 def _with_even_experts(sizes: Sizes, rank: Rank, uses: Mapping[Hashable, Use]) -> Memory:
@@ -58,9 +56,10 @@ def _with_even_experts(sizes: Sizes, rank: Rank, uses: Mapping[Hashable, Use]) -
     working += max(use.peak - use.saved for use in by_stage.values())
     if sizes.layout.pipeline > 1:  # an input and a gradient that arrive, and a gradient that leaves
         working += 3 * sizes.between_stages
-    working += _UNSEEN * (activations + working) + _WORKSPACES + sizes.batch_bytes
-    # At the start, the weights exist twice while they move into megatron-core's buffer.
-    working = max(working, rank.state.weights - rank.state.optimizer - activations)
+    working += _UNSEEN * (activations + working) + _WORKSPACES + sizes.batch_bytes + rank.state.gathered
+    working = max(working, rank.state.updating + _WORKSPACES - activations)
+    if sizes.layout.shard != "full":  # at the start, the weights exist twice while they move into the buffers
+        working = max(working, rank.state.weights - rank.state.optimizer - activations)
     return Memory(rank.number, *rank.state[:3], activations, working)
 
 

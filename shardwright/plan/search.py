@@ -85,11 +85,21 @@ class Search:
             data, left_over = divmod(gpus, tensor * pipeline * context)
             if not left_over and data in self._choices("parallel.data", [data]):
                 for expert in self._choices("parallel.expert", divisors(math.gcd(model.num_moe_experts, data))):
-                    yield ParallelConfig(tensor=tensor, pipeline=pipeline, context=context, data=data, expert=expert)
+                    split = ParallelConfig(tensor=tensor, pipeline=pipeline, context=context, data=data, expert=expert)
+                    yield from self._shardings(split)
+
+    def _shardings(self, split: ParallelConfig) -> Iterator[ParallelConfig]:
+        """Full sharding is over all replicas, or those in a node. A pipeline's many micro-batches do not suit it."""
+        in_a_node = math.gcd(split.replicas(), max(self.cluster.per_node // split.tensor, 1))
+        sizes = [None, in_a_node] if 1 < in_a_node < split.replicas() else [None]
+        shards = ["optimizer", "full"] if split.pipeline == 1 < split.replicas() else ["optimizer"]
+        for shard in self._choices("parallel.shard", ["full"] if "parallel.shard_size" in self.fixed else shards):
+            for size in self._choices("parallel.shard_size", sizes if shard == "full" else [None]):
+                yield replace(split, shard=shard, shard_size=size)
 
     def _interleavings(self, split: ParallelConfig) -> Iterator[ParallelConfig]:
         layers = self.config.model.num_layers
-        virtuals = divisors(layers // split.pipeline) if split.pipeline > 1 and layers % split.pipeline == 0 else [1]
+        virtuals = divisors(layers // split.pipeline or 1) if split.pipeline > 1 else [1]
         for virtual in self._choices("parallel.virtual_pipeline", virtuals):
             # Sequence parallelism saves memory for the same collectives, so it is on wherever it is valid.
             for sequence in self._choices("parallel.sequence", [True, False] if split.tensor > 1 else [False]):

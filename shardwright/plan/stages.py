@@ -1,10 +1,12 @@
 """What a rank is given: its pipeline stages, and its share of a micro-batch and of a layer."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, round_up
+from shardwright.models.stages import stage_layers
 
 
 class StageLayers(NamedTuple):
@@ -20,15 +22,6 @@ def kinds_of(model: ModelConfig) -> list[int]:
         firsts.setdefault((number in moe_layers, number in retrieving, number in retrieving[:1]), number)
         for number in range(model.num_layers)
     ]
-
-
-def stages_by_rank(config: Config) -> list[tuple[StageLayers, ...]]:
-    """For each pipeline rank, as `models/decoder.py` deals the layers."""
-    kinds, layout = kinds_of(config.model), config.parallel
-    count = layout.pipeline * layout.virtual_pipeline
-    cuts = [math.ceil(len(kinds) * stage / count) for stage in range(count + 1)]
-    stages = [StageLayers(tuple(kinds[cuts[n] : cuts[n + 1]]), n == 0, n == count - 1) for n in range(count)]
-    return [tuple(stages[rank :: layout.pipeline]) for rank in range(layout.pipeline)]
 
 
 class Sizes:
@@ -59,8 +52,17 @@ class Sizes:
         self.table_columns = model.hidden_size // (tensor if model.embedding_split == "hidden" else 1)
         self.table_tokens = self.stream_tokens if model.embedding_split == "replicated" else self.tokens
 
-        self.replicas = layout.data * layout.context  # the ranks that hold the same weights,
-        self.expert_replicas = self.replicas * tensor // layout.expert  # and the same experts
+    @cached_property
+    def layers(self) -> list[list[range]]:
+        """Of each stage of each pipeline rank."""
+        stages, ranks = stage_layers(self.config), self.layout.pipeline
+        return [stages[rank::ranks] for rank in range(ranks)]
+
+    def stages(self, rank: int) -> tuple[StageLayers, ...]:
+        kinds = kinds_of(self.model)
+        return tuple(
+            StageLayers(tuple(kinds[n] for n in own), 0 in own, own.stop == len(kinds)) for own in self.layers[rank]
+        )
 
     def recomputed(self, stage: StageLayers) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
         """The groups of its layers that the backward pass computes again, and the layers that it does not."""

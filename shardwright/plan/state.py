@@ -1,86 +1,145 @@
-"""The bytes of a rank's weights, gradients and optimizer state: exact, with megatron-core's padding."""
+"""The bytes of a rank's weights, gradients and optimizer state: exact, with the buckets' padding."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from shardwright.conf.schema import Config, round_up
 from shardwright.models.language_model import without_memory
-from shardwright.parallel.placement import placed_tensors, placement_of
-from shardwright.plan.stages import Sizes, StageLayers
-from shardwright.plan.trace import Parameter
-
-Modules = Mapping[str, list[Parameter]]  # as `Traces.parameters` gives them
+from shardwright.optim.groups import frozen_names
+from shardwright.parallel.fsdp import bucket_layout
+from shardwright.parallel.placement import declaration_of, placed_tensors
+from shardwright.plan.stages import Sizes, kinds_of
+from shardwright.plan.trace import Parameter, Traces
+from shardwright.registry import OPTIMIZERS
 
 
 class StateBytes(NamedTuple):
     weights: int
     gradients: int
-    optimizer: int  # master weights and moments
+    optimizer: int  # master weights and the rule's state
     dense: int  # the elements that are trained, outside experts
     experts: int
+    gathered: int  # the most that full sharding holds whole at once
+    updating: int  # what the rule needs for an update
+    update_flops: int  # of all the ranks of its stages
 
 
-def state_of(
-    sizes: Sizes, modules: Modules, stages: Sequence[StageLayers], replica: int = 0, expert_replica: int = 0
-) -> StateBytes:
-    """Ranks with the same weights differ, by their number among those, in how much of their share is padding."""
-    buffered, frozen, owned = [0, 0], 0, 0
-    for stage in stages:
-        parameters = list(_parameters(sizes, modules, stage))
-        frozen += sum(each.size for each, _ in parameters if each.is_frozen)
-        is_cut = stage.is_first and sizes.replicas > 1
-        limit = max(40_000_000, 1_000_000 * (sizes.layout.data or 1)) if is_cut else math.inf
-        for is_expert, ranks, rank in ((False, sizes.replicas, replica), (True, sizes.expert_replicas, expert_replica)):
-            trained = [
-                (each.size, own) for each, own in parameters if each.is_expert == is_expert and not each.is_frozen
-            ]
-            for bucket in _buckets(trained, limit):
-                share = round_up(bucket[-1].stop, math.lcm(ranks, 128)) // ranks
-                first, end = rank * share, (rank + 1) * share
-                buffered[is_expert] += share * ranks
-                owned += sum(max(min(end, span.stop) - max(first, span.start), 0) for span in bucket)
-    masters = 0 if sizes.element == 4 else 4  # in fp32 they are the weights themselves
-    total = sum(buffered)
-    return StateBytes((total + frozen) * sizes.element, total * 4, owned * (masters + 8), buffered[0], buffered[1])
+class _Held(NamedTuple):
+    parameter: Parameter
+    segments: tuple[int, ...]  # that read it
+    is_frozen: bool
+    is_shared: bool  # among stages, which gives it a bucket of its own
 
 
-def _buckets(parameters: Sequence[tuple[int, bool]], limit: float) -> Iterator[list[range]]:
-    """Where megatron-core puts each in its bucket: the last parameter first, each at a multiple of 64."""
-    bucket: list[range] = []
-    for size, has_own_bucket in reversed(parameters):
-        if has_own_bucket and bucket:
-            yield bucket
-            bucket = []
-        start = round_up(bucket[-1].stop, 64) if bucket else 0
-        bucket.append(range(start, start + size))
-        if has_own_bucket or bucket[-1].stop >= limit:
-            yield bucket
-            bucket = []
-    if bucket:
-        yield bucket
+class _Bucket(NamedTuple):
+    held: list[_Held]
+    offsets: list[int]
+    share: int  # of a rank, in elements
+    shards: int
+
+
+def state_of(sizes: Sizes, traces: Traces, rank: int, replica: int = 0, expert_replica: int = 0) -> StateBytes:
+    """Of a pipeline rank. Its replicas differ, by their number, in what their share holds."""
+    layout, rule, element = sizes.layout, OPTIMIZERS.of(sizes.config.optim), sizes.element
+    is_full, weights, gradients, optimizer, gathered = layout.shard == "full", 0, 0, 0, 0
+    trained, declared = [0, 0], []
+    for layers in sizes.layers[rank]:
+        held = list(_parameters(sizes, traces, layers))
+        buckets = list(_fully_sharded(sizes, held) if is_full else _in_buffers(sizes, held, 0 in layers))
+        for members, offsets, share, shards in buckets:
+            if members[0].is_frozen:
+                weights += share * element
+                continue
+            is_expert = members[0].parameter.is_expert
+            trained[is_expert] += share * shards
+            weights += share * 4 if is_full else share * shards * element
+            gradients += share * 4 if is_full else share * shards * 4
+            first = (expert_replica if is_expert else replica) % shards * share
+            for (parameter, *_), at in zip(members, offsets, strict=True):
+                owned = max(min(first + share, at + parameter.size) - max(first, at), 0)
+                # With full sharding, and in fp32, the master weights are the weights themselves.
+                optimizer += 4 * owned * (len(rule.state(parameter.declared)) + (element < 4 and not is_full))
+                declared.append(parameter.declared)
+        gathered = max(gathered, _most_gathered(sizes, buckets) if is_full else 0)
+    update = rule.working_bytes(declared, element), sum(map(rule.flops, declared))
+    return StateBytes(weights, gradients, optimizer, trained[0], trained[1], gathered, *update)
+
+
+def _in_buffers(sizes: Sizes, held: Sequence[_Held], is_first: bool) -> Iterator[_Bucket]:
+    """As megatron-core fills its buckets: the last parameter first, each at a multiple of 64."""
+    layout = sizes.layout
+    yield from (_Bucket([each], [0], each.parameter.size, 1) for each in held if each.is_frozen)
+    limit = max(40_000_000, 1_000_000 * (layout.data or 1)) if is_first and layout.replicas() > 1 else math.inf
+    for is_expert in (False, True):
+        buckets, shards, end = list[_Bucket](), layout.replicas(is_expert), 0
+        for each in (each for each in reversed(held) if each.parameter.is_expert == is_expert and not each.is_frozen):
+            if not buckets or each.is_shared or buckets[-1].held[-1].is_shared or end >= limit:
+                buckets.append(_Bucket([], [], 0, shards))
+                end = 0
+            buckets[-1].held.append(each)
+            buckets[-1].offsets.append(round_up(end, 64))
+            end = round_up(end, 64) + each.parameter.size
+            buckets[-1] = buckets[-1]._replace(share=round_up(end, math.lcm(shards, 128)) // shards)
+        yield from buckets
+
+
+def _fully_sharded(sizes: Sizes, held: Sequence[_Held]) -> Iterator[_Bucket]:
+    alike: dict[object, list[_Held]] = {}
+    for number, each in enumerate(held, 1):
+        key = each.segments, each.parameter.is_expert, each.is_frozen, each.is_shared and number
+        alike.setdefault(key, []).append(each)
+    for members in alike.values():
+        shards = sizes.layout.shards(members[0].parameter.is_expert)
+        yield _Bucket(members, *bucket_layout((each.parameter.size for each in members), shards), shards)
+
+
+def _most_gathered(sizes: Sizes, buckets: Sequence[_Bucket]) -> int:
+    """In the backward pass: the weights of a segment and the one before, and its gradients and the next one's."""
+    count = 1 + max(segment for bucket in buckets for segment in bucket.held[0].segments)
+    weights, gradients = [0] * (count + 1), [0] * (count + 1)
+    for (first, *_), _, share, shards in buckets:
+        for segment in first.segments:
+            weights[segment] += share * shards * sizes.element
+            gradients[segment] += share * shards * 4 * (not first.is_frozen)
+    model = sizes.model
+    in_groups = model.activations_checkpoint_method != "block" and (model.activations_checkpoint_num_layers or 1) > 1
+    recomputed = max(map(sum, zip(weights[1:], gradients[1:], strict=True))) * in_groups
+    return recomputed + max(weights[n - 1] + weights[n] + sum(pair) for n, pair in enumerate(pairwise(gradients)))
 
 
 def whole_model(config: Config) -> tuple[int, int]:
     """Its parameters, and the bytes of a checkpoint's tensors."""
-    tensors = [tensor for _, tensor in placed_tensors(without_memory(config.model))]
-    sizes = [math.prod(placement_of(tensor).shape) for tensor in tensors]
-    return sum(sizes), sum(size * (12 if each.requires_grad else 4) for size, each in zip(sizes, tensors, strict=True))
+    rule, frozen, parameters, stored = OPTIMIZERS.of(config.optim), frozen_names(config), 0, 0
+    for name, tensor in placed_tensors(without_memory(config.model)):
+        parameters += (size := math.prod((declared := declaration_of(tensor)).placement.shape))
+        stored += 4 * size * (1 + len(rule.state(declared)) * (tensor.requires_grad and name not in frozen))
+    return parameters, stored
 
 
-def _parameters(sizes: Sizes, modules: Modules, stage: StageLayers) -> Iterator[tuple[Parameter, bool]]:
-    """In the order of `LanguageModel.parameters()`, which decides the padding.
+def _parameters(sizes: Sizes, traces: Traces, layers: range) -> Iterator[_Held]:
+    """Of a stage, in the order of `LanguageModel.parameters()`, which decides the padding."""
+    model, modules, frozen = sizes.model, traces.parameters(sizes.config), traces.frozen(sizes.config)
+    is_first, is_last, last = 0 in layers, layers.stop == model.num_layers, len(layers) + 1
+    is_tied, kinds = model.share_embeddings_and_output_weights, kinds_of(model)
 
-    With each comes whether stages share it, which gives it a bucket of its own.
-    """
-    names = [f"decoder.layers.{number}" for number in stage.layers] + ["decoder.final_norm"] * stage.is_last
-    names += ["decoder.encoder"] * bool(set(sizes.model.retrieval_layers[:1]) & set(stage.layers))
-    is_tied, is_apart = sizes.model.share_embeddings_and_output_weights, stage.is_first != stage.is_last
-    if stage.is_first:
-        *positions, table = modules["embedding"]
-        yield from [*((each, False) for each in positions), (table, is_tied and is_apart)]
-    yield from ((each, True) for each in modules["decoder.positions"])
-    yield from ((each, False) for name in names for each in modules[name])
-    if stage.is_last:
-        table, *bias = modules["output"]
-        yield from [*[(table, is_tied)] * (is_apart or not is_tied), *((each, False) for each in bias)]
+    def of(module: str, segment: int, like: str = "", is_shared: bool = False) -> list[_Held]:
+        found = modules[like or module]
+        return [_Held(each, (segment,), f"{module}.{each.name}" in frozen, is_shared) for each in found]
+
+    *positions, table = of("embedding", 0)
+    if is_first:
+        yield from positions
+        yield table._replace(segments=(0, last) if is_tied and is_last else (0,), is_shared=is_tied and not is_last)
+    yield from of("decoder.positions", 0, is_shared=True)
+    for segment, number in enumerate(layers, 1):
+        yield from of(f"decoder.layers.{number}", segment, like=f"decoder.layers.{kinds[number]}")
+    yield from of("decoder.final_norm", last) * is_last
+    for number in set(model.retrieval_layers[:1]) & set(layers):
+        yield from of("decoder.encoder", layers.index(number) + 1)
+    if is_last:
+        own, *bias = of("output", last)
+        if not (is_tied and is_first):
+            yield table._replace(segments=(last,), is_shared=True) if is_tied else own
+        yield from bias

@@ -10,6 +10,7 @@ from shardwright.plan.memory import Rank
 from shardwright.plan.stages import Sizes
 
 _TRIPS = 2  # through memory in each pass, of as many bytes as a layer saves
+_NEVER_HIDDEN = 0.25  # assumed: the share of full sharding's collectives that slows the passes however long they are
 
 
 class Timing(NamedTuple):
@@ -33,11 +34,18 @@ def timing_of(sizes: Sizes, ranks: Sequence[Rank], layers: dict[int, int], clust
     collectives = {kind: collective.times(count) for kind, collective in passes[busy.index(slowest)][1].items()}
     updates = [_replicas(sizes, rank, seconds, cluster) for rank, (seconds, _) in zip(ranks, passes, strict=True)]
     collectives["data"] = max(updates, key=lambda collective: collective.seconds)
-    # AdamW reads and writes its state, and reads the gradients.
-    seconds = (
-        scheduled + collectives["data"].seconds + _moving(3 * max(rank.state.optimizer for rank in ranks), cluster)
-    )
+    seconds = scheduled + collectives["data"].seconds + max(_update(sizes, rank, cluster) for rank in ranks)
     return Timing(seconds, max(scheduled - count * total / layout.pipeline, 0) / seconds, collectives)
+
+
+def _update(sizes: Sizes, rank: Rank, cluster: Cluster) -> float:
+    """It reads and writes its state, and reads the gradients. The ranks of a stage share out its matmuls."""
+    flops = rank.state.update_flops * sizes.layout.pipeline / sizes.layout.world_size
+    return _moving(3 * rank.state.optimizer, cluster) + _computing(flops, sizes, cluster)
+
+
+def _computing(flops: float, sizes: Sizes, cluster: Cluster) -> float:
+    return flops / ((cluster.device.fp32 if sizes.element == 4 else cluster.device.bf16) * 1e12 * cluster.efficiency)
 
 
 def _moving(size: float, cluster: Cluster) -> float:
@@ -66,9 +74,10 @@ def _micro_batch(
     if rank.stages[-1].is_last:
         flops += 6 * sizes.table_tokens * sizes.table_rows * sizes.table_columns
         moved += 16 * sizes.table_tokens * sizes.table_rows  # the logits, in fp32
-    # Each micro-batch, however small, reads and writes the fp32 sum of every weight's gradient.
-    moved += (rank.state.dense + rank.state.experts) * 8
-    peak = (cluster.device.fp32 if element == 4 else cluster.device.bf16) * 1e12
+    # Each micro-batch, however small, reads and writes the fp32 sum of every weight's gradient. Full sharding also
+    # clears that, and adds up a rank's share.
+    moved += (rank.state.dense + rank.state.experts) * (12 if layout.shard == "full" else 8)
+    moved += 3 * rank.state.gradients * (layout.shard == "full")
 
     stream = sizes.tokens * model.hidden_size * element
     heads = sizes.tokens * (sizes.query_width + sizes.exchanged_key_width) / 2 * element  # the mean of four
@@ -81,7 +90,7 @@ def _micro_batch(
         ),
     }
     moved += 4 * (collectives["context"].size + collectives["expert"].size)  # reordered before and after
-    return flops / (peak * cluster.efficiency) + _moving(moved, cluster), collectives
+    return _computing(flops, sizes, cluster) + _moving(moved, cluster), collectives
 
 
 def _tensor_sums(sizes: Sizes, number: int) -> float:
@@ -97,14 +106,19 @@ def _tensor_sums(sizes: Sizes, number: int) -> float:
 
 
 def _replicas(sizes: Sizes, rank: Rank, computing: float, cluster: Cluster) -> Collective:
-    """Summing the gradients behind the last backward pass, and gathering the new weights, taken to be exposed."""
-    groups = [
-        (rank.state.dense, sizes.replicas, sizes.layout.tensor),
-        (rank.state.experts, sizes.expert_replicas, sizes.layout.expert),
-    ]
-    summing, gathering = (
-        [cluster.gather(elements * size, ranks, stride) for elements, ranks, stride in groups]
-        for size in (4, sizes.element)
-    )
-    exposed = max(sum(each.seconds for each in summing) - computing * 2 / 3, 0)
-    return Collective(sum(each.size for each in summing + gathering), exposed + sum(each.seconds for each in gathering))
+    """Summing the gradients and gathering the weights, in a step whose micro-batches each compute for that long."""
+    layout, summing, gathering, across = sizes.layout, Collective(), Collective(), Collective()
+    for is_expert, elements, stride in (
+        (False, rank.state.dense, layout.tensor),
+        (True, rank.state.experts, layout.expert),
+    ):
+        shards = layout.shards(is_expert)
+        summing = summing.plus(cluster.gather(4 * elements, shards, stride))
+        gathering = gathering.plus(cluster.gather(sizes.element * elements, shards, stride))
+        groups = layout.replicas(is_expert) // shards
+        across = across.plus(cluster.gather(4 * elements / shards, groups, stride * shards).times(2))
+    if layout.shard != "full":  # the sum lies behind the last backward pass, and the gathering is taken to be exposed
+        return gathering.plus(summing._replace(seconds=max(summing.seconds - computing * 2 / 3, 0)))
+    each = summing.plus(gathering.times(2))
+    exposed = max(each.seconds - computing, _NEVER_HIDDEN * each.seconds)
+    return each._replace(seconds=exposed).times(sizes.micro_batches).plus(across)

@@ -22,11 +22,13 @@ from shardwright.conf.schema import Config, ParallelConfig
 from shardwright.kernels import flex
 from shardwright.models.language_model import LanguageModel
 from shardwright.models.loss import CHUNK_TOKENS
+from shardwright.optim.groups import frozen_names
 from shardwright.parallel.cpu import run_megatron_on_cpu
 from shardwright.parallel.gradients import give_buffer
 from shardwright.parallel.layers import is_expert
 from shardwright.parallel.mcore import parallel_state
 from shardwright.parallel.pipeline import megatron_config
+from shardwright.parallel.placement import Declaration, declaration_of
 from shardwright.parallel.world import make_groups
 from shardwright.plan.lifetimes import Place, Recorder
 from shardwright.plan.operators import evenly_loaded_experts
@@ -40,9 +42,10 @@ EMBEDDING, MASKS, LOSS = "embedding", "masks", "loss"
 
 
 class Parameter(NamedTuple):
+    name: str  # within its module
     size: int
     is_expert: bool
-    is_frozen: bool
+    declared: Declaration
 
 
 class Use(NamedTuple):
@@ -58,6 +61,13 @@ class Traces:
     def __init__(self, gpu: tuple[int, int] | None) -> None:
         self._gpu = gpu
         self._uses, self._parameters = dict[str, dict[Hashable, Use]](), dict[str, dict[str, list[Parameter]]]()
+        self._frozen: set[str] | None = None
+
+    def frozen(self, config: Config) -> set[str]:
+        """The names of the parameters that are not trained. A trace saves what their gradients would need too."""
+        if self._frozen is None:
+            self._frozen = frozen_names(config)
+        return self._frozen
 
     def uses(self, config: Config) -> dict[Hashable, Use]:
         """Without full recomputation, which only changes which of them are kept."""
@@ -85,7 +95,8 @@ class Traces:
         if (key := repr(layout)) not in self._parameters:
             with self._built(_one_stage(replace(config, parallel=layout))) as model:
                 self._parameters[key] = {
-                    name: [_described(each) for each in module.parameters()] for name, module in model.named_modules()
+                    name: [_described(*each) for each in module.named_parameters()]
+                    for name, module in model.named_modules()
                 }
         return self._parameters[key]
 
@@ -106,8 +117,8 @@ class Traces:
             dist.destroy_process_group()
 
 
-def _described(parameter: Tensor) -> Parameter:
-    return Parameter(parameter.numel(), is_expert(parameter), not parameter.requires_grad)
+def _described(name: str, parameter: Tensor) -> Parameter:
+    return Parameter(name, parameter.numel(), is_expert(parameter), declaration_of(parameter))
 
 
 def _one_stage(config: Config) -> Config:
@@ -125,7 +136,8 @@ def _one_stage(config: Config) -> Config:
         activations_checkpoint_num_layers=None,
         persist_layer_norm=False,
     )
-    return replace(config, model=model, parallel=replace(layout, pipeline=1, virtual_pipeline=1, data=layout.expert))
+    layout = replace(layout, pipeline=1, virtual_pipeline=1, data=layout.expert, shard="optimizer", shard_size=None)
+    return replace(config, model=model, parallel=layout)
 
 
 def _trace(model: LanguageModel, config: Config) -> dict[Hashable, Use]:

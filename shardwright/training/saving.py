@@ -16,7 +16,7 @@ class Saver:
 
     def __init__(self, trainer: Trainer, start: Start, counters: Counters, folder: RunFolder | None) -> None:
         self._trainer, self._start, self._counters, self._folder = trainer, start, counters, folder
-        self._background = BackgroundSave(state.whole_state(trainer)) if start.config.checkpoint.background else None
+        self._background = BackgroundSave(trainer.optimizer.state()) if start.config.checkpoint.background else None
         self._newest, self._spared = counters.step if start.is_resumed else 0, counters.proven
         self._is_writing = False
 
@@ -46,7 +46,7 @@ class Saver:
             extras=start.extras,
         )
         if now or not self._background:
-            state.save(state.whole_state(self._trainer), checkpoint, tokenizer)
+            state.save(self._trainer.optimizer.state(), checkpoint, tokenizer)
             self._note_saved(checkpoint.path)
         else:
             self._background.start(checkpoint, tokenizer)

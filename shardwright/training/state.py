@@ -8,16 +8,10 @@ import torch.distributed as dist
 
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import SharedError, UserError
-from shardwright.optim.adamw import MOMENTS
 from shardwright.parallel.world import on_all_ranks
 from shardwright.stored.checkpoint import Checkpoint, clear_unpublished, prune, publish, unpublished
 from shardwright.training import tensor_store
 from shardwright.training.run_folder import RunFolder
-from shardwright.training.trainer import Trainer
-
-
-def whole_state(trainer: Trainer) -> tensor_store.State:
-    return {kind: trainer.optimizer.pieces(kind) for kind in ("weight", *MOMENTS)}
 
 
 def save(

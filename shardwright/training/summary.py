@@ -10,8 +10,9 @@ from shardwright.data.dataset import Source
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.kernels.table import Operation, choose, target
 from shardwright.models.attention_mask import mask_of
+from shardwright.models.stages import stage_layers
 from shardwright.progress import quantity
-from shardwright.registry import ARCHITECTURES, RECIPES
+from shardwright.registry import ARCHITECTURES, OPTIMIZERS, RECIPES
 from shardwright.training.random_samples import random_batch
 from shardwright.training.start import Start
 from shardwright.training.trainer import dtype_of, wishes_in
@@ -40,6 +41,8 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
 
     compiled = ", compiled" if train.compile else ""
     yield f"Layout  {describe_layout(config.parallel, device_name)}; {train.precision}{compiled}"
+    if config.parallel.pipeline > 1:
+        yield f"Stages  of {', '.join(str(len(layers)) for layers in stage_layers(config))} layers"
     yield f"Kernels {describe_kernels(config, device)}"
 
     counters = start.counters
@@ -90,7 +93,8 @@ def describe_layout(layout: ParallelConfig, device: str) -> str:
     tensor = f"tensor {layout.tensor}" + (" with sequence" if layout.sequence else "")
     virtual = f" interleaved {layout.virtual_pipeline}" if layout.virtual_pipeline > 1 else ""
     context = f", context {layout.context}" if layout.context > 1 else ""
-    return f"{layout.world_size} × {device}: {data}, {tensor}, pipeline {layout.pipeline}{virtual}{context}"
+    full = f", fully sharded over {layout.shards()}" * (layout.shard == "full")
+    return f"{layout.world_size} × {device}: {data}, {tensor}, pipeline {layout.pipeline}{virtual}{context}{full}"
 
 
 def describe_kernels(config: Config, device: torch.device) -> str:
@@ -116,4 +120,5 @@ def describe_kernels(config: Config, device: torch.device) -> str:
     }
     if (better := choose("attention", at, model, mask, False)) and better.name != names["attention"]:
         names["attention"] += f" (model.attention_dropout=0 would allow {better.name})"
+    names["optimizer"] = OPTIMIZERS.of(config.optim).describe(names["optimizer"])
     return ", ".join(filter(None, names.values()))

@@ -14,8 +14,10 @@ from shardwright.conf.schema import Config, TrainConfig
 from shardwright.data.batch import IGNORED, Batch
 from shardwright.kernels.table import Wishes
 from shardwright.models.decoder import DTYPES
-from shardwright.models.language_model import LanguageModel, without_memory
-from shardwright.optim.adamw import ShardedAdamW
+from shardwright.models.language_model import LanguageModel
+from shardwright.models.stages import stage_layers
+from shardwright.optim.groups import frozen_names
+from shardwright.optim.optimizer import ShardedOptimizer
 from shardwright.parallel.pipeline import Pipeline, megatron_config
 from shardwright.parallel.placement import placement_of
 from shardwright.parallel.world import World
@@ -63,16 +65,14 @@ class Trainer:
         self.loss_scale = FIRST_SCALE if dtype == torch.float16 else None
         megatron = megatron_config(world.layout, config.model, dtype, wishes_in(config.train))
         with world.device:
-            numbers = range(world.layout.virtual_pipeline)
-            self.stages = [LanguageModel(megatron, model, n, end_id, self.recipe.loss) for n in numbers]
-        if not self.recipe.trains_all:  # asked of the whole model, so that all stages agree on a weight that they share
-            trained = set(self.recipe.trainable(whole := without_memory(model)))
-            frozen = {name for name, parameter in whole.named_parameters() if parameter not in trained}
-            for name, parameter in (each for stage in self.stages for each in stage.named_parameters()):
-                parameter.requires_grad &= (placement_of(parameter).name or name) not in frozen
+            numbers, layers = range(world.layout.virtual_pipeline), stage_layers(config)
+            self.stages = [LanguageModel(megatron, model, n, end_id, self.recipe.loss, layers) for n in numbers]
+        frozen = frozen_names(config) if config.optim.groups or not self.recipe.trains_all else ()
+        for name, parameter in (each for stage in self.stages for each in stage.named_parameters()):
+            parameter.requires_grad &= (placement_of(parameter).name or name) not in frozen
         self.balance = Balance(model, [stage.decoder for stage in self.stages], world.device)
         self.pipeline = Pipeline(world, self.stages)
-        self.optimizer = ShardedAdamW(self.pipeline, config.optim)
+        self.optimizer = ShardedOptimizer(self.pipeline, config.optim)
 
     def step(self, step: int, batch: Batch[np.ndarray], lr: float) -> StepResult:
         """Train on this data rank's micro-batches."""

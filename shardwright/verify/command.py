@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from shardwright.conf.advice import spell
 from shardwright.conf.checks import check
 from shardwright.conf.parse import flatten
-from shardwright.conf.schema import Config, ParallelConfig
+from shardwright.conf.schema import Config, ParallelConfig, with_sizes
 from shardwright.errors import UserError
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.inherit import inherit_model
@@ -39,9 +39,13 @@ def verify(wanted: Config, given: Collection[str] = ()) -> None:
     check_kernels(config, on_gpus)
     import torch
 
+    from shardwright.optim.groups import check_groups, trained
     from shardwright.training.summary import describe_kernels, describe_layout
     from shardwright.verify.parity import STEPS, differences, take_steps
 
+    check_groups(with_sizes(wanted, config.model.vocab_size))
+    if config.optim.groups and not any(trained(config).values()):  # it has lost the layers that they thaw
+        config = replace(config, optim=replace(config.optim, groups=None))
     print(f"Layout   {describe_layout(config.parallel, 'GPU' if on_gpus else 'CPU rank')}")
     print(f"Kernels  {describe_kernels(config, torch.device('cuda' if on_gpus else 'cpu'))}")
     before, after = flatten(asdict(wanted)), flatten(asdict(config))
@@ -54,13 +58,12 @@ def verify(wanted: Config, given: Collection[str] = ()) -> None:
         found = sorted(differences(steps, exact), reverse=True)
         print(f"Step {number}   loss {steps[0].loss:.6f}, and {exact.loss:.6f} in one process. The worst are:")
         for share, relative, name in found[:_SHOWN]:
-            print(f"  {name:56} differs by {relative:8.1e} of its size, {share:9.3g} × what is allowed")
+            print(f"  {name:64} differs by {relative:8.1e} of its size, {share:9.3g} × what is allowed")
         if wrong := sum(difference.share_of_tolerance > 1 for difference in found):
             hint = _NEAR_TIE if config.model.moe_layers else ""
             raise UserError(f"{wrong} of {len(found)} values differ from one process's in step {number}.{hint}")
-    count = reference[0].biases
-    biases = f", and {count} routers' biases," if count else ""
-    print(f"The loss and all {len(found) - count - 2} gradients{biases} match one process, in {STEPS} steps.")
+    count = len({piece.name for piece in reference[0].gradients})
+    print(f"The loss and all {count} gradients match one process, as do the weights' changes, in {STEPS} steps.")
 
 
 def _comparable(config: Config, on_gpus: bool) -> Config:

@@ -1,8 +1,8 @@
-"""Two steps on random tokens, and how far their gradients on a layout lie from those of one process."""
+"""Two steps on random tokens, and how far their gradients and updates on a layout lie from those of one process."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,8 +24,9 @@ OWN_TOLERANCE, WHOLE_TOLERANCE, LOSS_TOLERANCE = 1e-4, 1e-6, 1e-5
 class Step(NamedTuple):
     loss: float
     grad_norm: float
-    gradients: list[Piece]  # before clipping, and in a gradient's place each router's bias after the step
-    biases: int  # how many of those it has
+    gradients: list[Piece]  # before clipping
+    changes: list[Piece]  # of the weights, and of the routers' biases
+    rounding: dict[str, float]  # of each of those, by being added to an fp32 weight
 
 
 class Difference(NamedTuple):
@@ -56,39 +57,49 @@ def take_steps(world: World, config: Config) -> list[Step]:
     """Called by all ranks."""
     train, trainer, steps = config.train, randomised_trainer(world, config), []
     loader = Loader(train.global_batch_size, train.micro_batch_size or 1, 0, world.data_rank, world.data_size)
-    biases = {name for stage in trainer.stages for name, _ in stage.named_buffers()}
     for step in range(1, STEPS + 1):
         batch = random_batch(config, loader.numbers(step * train.global_batch_size))
         result = trainer.compute_gradients(step, trainer.inputs(batch))
-        gradients = snapshot(trainer.optimizer.pieces("grad"))
+        gradients, changes = (snapshot(trainer.optimizer.pieces(kind)) for kind in ("grad", "weight"))
         trainer.update(result, config.optim.lr)
-        moved = snapshot(piece for piece in trainer.optimizer.pieces("weight") if piece.name in biases)
-        steps.append(Step(result.loss, result.grad_norm, gradients + moved, len(moved)))
+        rounding = defaultdict[str, float](float)
+        for change, weight in zip(changes, snapshot(trainer.optimizer.pieces("weight")), strict=True):
+            change.values.neg_().add_(weight.values)
+            rounding[weight.name] += torch.finfo(torch.float32).eps * weight.values.norm().item()
+        steps.append(Step(result.loss, result.grad_norm, gradients, changes, rounding))
     return steps
 
 
 def differences(ranks: Sequence[Step], reference: Step) -> list[Difference]:
-    """Of the loss, the gradient norm and each parameter's gradient. Every copy of a parameter is compared."""
-    exact = {piece.name: torch.zeros(piece.shape) for piece in reference.gradients}
-    for piece in reference.gradients:
-        exact[piece.name][piece.slices] = piece.values
-    squares, elements = dict.fromkeys(exact, 0.0), Counter[str]()
-    for piece in (piece for rank in ranks for piece in rank.gradients):
-        fits = piece.name in exact and exact[piece.name].shape == piece.shape
-        error = (piece.values - exact[piece.name][piece.slices]).square().sum().item() if fits else math.inf
-        squares[piece.name] = squares.get(piece.name, 0.0) + error
-        elements[piece.name] += 0 if piece.is_copy else piece.values.numel()
-
-    found = []
-    for name, square in squares.items():
-        is_whole = name in exact and elements[name] == exact[name].numel()
-        norm = exact[name].norm().item() if is_whole else 0.0
-        allowed = OWN_TOLERANCE * norm + WHOLE_TOLERANCE * reference.grad_norm
-        found.append(_difference(name, math.sqrt(square) if is_whole else math.inf, norm, allowed))
+    """Of the loss, the gradient norm, and each parameter's gradient and change."""
+    found = [*_compared([piece for rank in ranks for piece in rank.gradients], reference.gradients, "", {})]
+    changes = [piece for rank in ranks for piece in rank.changes]
+    found += _compared(changes, reference.changes, "the change of ", reference.rounding)
     for name, field in (("the loss", "loss"), ("the gradient norm", "grad_norm")):
         wanted = getattr(reference, field)
         found += [_difference(name, abs(getattr(ranks[0], field) - wanted), wanted, LOSS_TOLERANCE * wanted)]
     return found
+
+
+def _compared(
+    pieces: Iterable[Piece], reference: Sequence[Piece], label: str, rounding: Mapping[str, float]
+) -> Iterator[Difference]:
+    """Every copy of a parameter is compared."""
+    exact = {piece.name: torch.zeros(piece.shape) for piece in reference}
+    for piece in reference:
+        exact[piece.name][piece.slices] = piece.values
+    squares, elements = dict.fromkeys(exact, 0.0), Counter[str]()
+    for piece in pieces:
+        fits = piece.name in exact and exact[piece.name].shape == piece.shape
+        error = (piece.values - exact[piece.name][piece.slices]).square().sum().item() if fits else math.inf
+        squares[piece.name] = squares.get(piece.name, 0.0) + error
+        elements[piece.name] += 0 if piece.is_copy else piece.values.numel()
+    whole = math.hypot(*(tensor.norm().item() for tensor in exact.values()))
+    for name, square in squares.items():
+        is_whole = name in exact and elements[name] == exact[name].numel()
+        norm = exact[name].norm().item() if is_whole else 0.0
+        allowed = OWN_TOLERANCE * norm + WHOLE_TOLERANCE * whole + rounding.get(name, 0.0)
+        yield _difference(label + name, math.sqrt(square) if is_whole else math.inf, norm, allowed)
 
 
 def _difference(name: str, error: float, size: float, allowed: float) -> Difference:

@@ -1,5 +1,6 @@
 """A config cut down to what one machine can verify, with all its options and kinds of parallelism."""
 
+import math
 from dataclasses import replace
 
 from shardwright.conf.model_schema import ModelConfig
@@ -34,13 +35,17 @@ def shrink(config: Config, gpus: int = 0) -> Config:
 
 
 def _layout(layout: ParallelConfig, most: int) -> ParallelConfig:
-    data = layout.data or layout.expert
+    if layout.data is None:  # as few as make the sharding act: two replicas, or with HSDP two groups
+        replicas = 2 * (layout.shard_size or 1) if layout.shard == "full" else 1
+        layout = replace(layout, data=math.lcm(layout.expert, replicas // math.gcd(replicas, layout.context)))
     if layout.world_size <= most:
-        return replace(layout, data=data)
-    sizes: dict = {key: min(getattr(layout, key), 2) for key in ("tensor", "pipeline", "context", "expert")}
-    small = replace(layout, data=min(data, 2), **sizes)
-    replicates_experts = data > layout.expert > 1 and 2 * small.world_size <= most
-    return replace(small, data=4) if replicates_experts else small
+        return layout
+    sizes: dict = {key: min(getattr(layout, key), 2) for key in ("tensor", "pipeline", "context", "expert", "data")}
+    small, is_hybrid = replace(layout, **sizes), layout.shards() < layout.replicas()
+    data = layout.data or 1
+    if (data > layout.expert > 1 or (is_hybrid and data >= 4)) and 2 * small.world_size <= most:
+        small = replace(small, data=4)  # so that experts, or shards, have replicas
+    return replace(small, shard_size=small.replicas() // 2 if is_hybrid else None)
 
 
 def _rough_parameters(model: ModelConfig) -> int:
@@ -53,7 +58,7 @@ def _model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:
     heads = 2 * layout.tensor * layout.context
     head_size = 16 if model.rotary_percentage == 1 else model.head_size
     stages = layout.pipeline * layout.virtual_pipeline
-    layers = max(stages, 2) + (layout.virtual_pipeline == 1 and model.num_layers % stages > 0)  # uneven, if it was
+    layers = max(stages, 2) + (model.num_layers % stages > 0)  # uneven, if it was
     return replace(
         model,
         num_layers=layers,

@@ -23,14 +23,15 @@ MODELS = {
 
 
 @cache
-def on_the_cpu(model):
-    return observe(small_config(MODELS[model]))
+def on_the_cpu(model, rule="adamw"):
+    return observe(small_config(MODELS[model], optim={"name": rule}))
 
 
-def assert_follows_the_cpu(device, model, layout, precisions, compiled):
-    configs = [small_config(MODELS[model], layout, {"precision": each, "compile": compiled}) for each in precisions]
+def assert_follows_the_cpu(device, model, layout, precisions, compiled, rule="adamw"):
+    trains = ({"precision": each, "compile": compiled} for each in precisions)
+    configs = [small_config(MODELS[model], layout, train, {"name": rule}) for train in trains]
     needs(device, configs[0].parallel.world_size)
-    exact = on_the_cpu(model)
+    exact = on_the_cpu(model, rule)
     for precision, ours in zip(precisions, observe_all(configs, use_small_buckets, device.type == "cuda"), strict=True):
         if precision == "fp32":
             assert_parity(ours, exact)
@@ -48,6 +49,20 @@ def test_one_rank_in_bf16(model, compiled, device):
 @COMPILING
 def test_one_rank_routes_as_the_cpu_does(compiled, device):
     assert_follows_the_cpu(device, "sparse", {}, ["fp32"], compiled)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "compiled"),
+    [
+        ("mixture", {}, False),
+        ("gpt2", {}, True),
+        ("llama", {"data": 2}, True),
+        ("mixture", {"data": 2, "expert": 2}, False),
+    ],
+    ids=["one_rank-mixture", "one_rank-compiled", "several_ranks-compiled", "several_ranks-mixture"],
+)
+def test_muon_with_full_sharding(model, layout, compiled, device):
+    assert_follows_the_cpu(device, model, layout | {"shard": "full"}, ["fp32", "bf16"], compiled, "muon")
 
 
 def test_one_rank_in_fp16_eager(device):

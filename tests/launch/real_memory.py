@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 import torch
 
-from shardwright.optim.adamw import MOMENTS
 from shardwright.parallel.mcore import parallel_state
 from shardwright.training.random_samples import random_batch
 from shardwright.training.trainer import Trainer
@@ -41,10 +40,11 @@ class Saved:
 def measure(world, config, is_run):
     trainer = randomised_trainer(world, config) if is_run else Trainer(world, config, end_id=0)
     parameters = [parameter for stage in trainer.pipeline.stages for parameter in stage.parameters()]
-    weights = storages(parameters)
+    slices = [each for stage in trainer.pipeline.wrapped for each in stage.slices()]
+    is_full = config.parallel.shard == "full"
+    weights = storages([each.weight for each in slices] if is_full else parameters)
     gradients = storages(parameter.main_grad for parameter in parameters if parameter.requires_grad)
-    adam = trainer.optimizer._adam.state
-    kept = storages(tensor for master, state in adam.items() for tensor in (master, *map(state.get, MOMENTS)))
+    kept = storages(tensor for shard in trainer.optimizer.shards for tensor in (shard.weight, *shard.state.values()))
     state = sum(weights.values()), sum(gradients.values()), sum(kept[key] for key in kept.keys() - weights.keys())
     saved = Saved(weights)
     if is_run:

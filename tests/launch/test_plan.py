@@ -11,7 +11,7 @@ import yaml
 
 from shardwright.conf.identity import changes
 from shardwright.conf.parse import parse
-from shardwright.conf.schema import Config, ParallelConfig
+from shardwright.conf.schema import Config, OptimConfig, ParallelConfig, ParameterGroup
 from shardwright.devices import DEVICES
 from shardwright.launch.command import run_with_config
 from shardwright.launch.local import run_ranks
@@ -20,7 +20,7 @@ from shardwright.models.block import Block
 from shardwright.plan.cluster import Cluster
 from shardwright.plan.memory import Rank, memory_of
 from shardwright.plan.search import estimate
-from shardwright.plan.stages import Sizes, stages_by_rank
+from shardwright.plan.stages import Sizes
 from shardwright.plan.state import state_of, whole_model
 from shardwright.plan.trace import Traces
 from shardwright.tools import plan
@@ -77,8 +77,7 @@ def errors(configs, is_run=True):
     for config, ranks in zip(configs, zip(*results, strict=True), strict=True):
         sizes, shares, traces = Sizes(config), [], Traces(None)
         for number, replicas, state, saved, parameters in ranks:
-            stages = stages_by_rank(config)[number]
-            rank = Rank(number, 1, stages, state_of(sizes, traces.parameters(config), stages, *replicas))
+            rank = Rank(number, 1, sizes.stages(number), state_of(sizes, traces, number, *replicas))
             memory = memory_of(sizes, rank, traces.uses(config))
             assert (memory.weights, memory.gradients, memory.optimizer) == state, config.model
             assert whole_model(config)[0] == parameters
@@ -114,13 +113,37 @@ def test_state_is_exact_for_models_with_every_option_between_them(layout, precis
     errors([configured(options, layout, precision) for options in models], is_run=False)
 
 
+@pytest.mark.parametrize(
+    ("layout", "precision"),
+    [
+        ({"data": 2}, "bf16"),
+        ({"data": 4, "shard": "full", "shard_size": 2}, "bf16"),
+        ({"context": 2, "pipeline": 2, "shard": "full"}, "fp32"),
+    ],
+    ids=name,
+)
+def test_state_is_exact_with_muon_frozen_layers_and_full_sharding(layout, precision):
+    optim = OptimConfig(name="muon", groups=[ParameterGroup(pattern="decoder.layers.[02].attention.*", freeze=True)])
+    models = [MODELS["gpt2"], MODELS["deepseek"] | {"position_embedding_type": "relative"}]
+    models += [MODELS["retro"]] * ("context" not in layout)
+    errors([replace(configured(options, layout, precision), optim=optim) for options in models], is_run=False)
+
+
+def test_full_sharding_is_offered_where_it_is_the_best_that_fits(call):
+    """Without NVLink, tensor parallelism is dear, and whole weights and gradients do not fit."""
+    out, (best,) = planned(call, 8, ["+exp=llama_8b", "parallel.pipeline=1"], "--device", "l40s", "--top", 1)
+    assert (best.parallel.shard, best.parallel.tensor) == ("full", 1)
+    assert "parallel.shard=full" in out
+    assert planned(call, 8, ["+exp=gpt2_124m"], "--top", 1)[1][0].parallel.shard == "optimizer"
+
+
 def test_state_is_exact_where_the_gradients_fill_several_buckets():
     options = LLAMA | {"vocab_size": 630_001, "make_vocab_size_divisible_by": 1, "freeze_embedding": True}
     errors([configured(options, {"data": 2})], is_run=False)
 
 
 def test_the_checkpoint_size_is_that_of_the_stored_tensors(train):
-    train("run", "moe=deepseek", "model.freeze_embedding=true", "train.steps=2")
+    train("run", "moe=deepseek", "optim.name=muon", "model.freeze_embedding=true", "train.steps=2")
     config = parse(Config, yaml.safe_load(Path("run/config.yaml").read_text()))
     assert whole_model(config)[1] == sum(tensor.nbytes for tensor in stored_tensors("run", 2).values())
 

@@ -15,6 +15,7 @@ from shardwright.tools import verify
 from shardwright.training.balance import Balance
 from shardwright.verify import command as verifying
 from shardwright.verify.shrink import MOST_RANKS, shrink
+from tests.optim.test_muon import with_query_key_and_value_as_one
 from tests.options import COMPUTATION, EMBEDDING, FUNCTION
 from tests.parallel.test_experts import without_the_sum_of_partial_gradients
 from tests.parallel.test_parity import without_data_reduction, without_sequence_reduction, without_tied_reduction
@@ -33,7 +34,8 @@ SEQUENCE = ["parallel.tensor=2", "parallel.sequence=true"]
         ["parallel.expert=2"],
         ["parallel.expert=2", "parallel.data=4"],
         ["parallel.context=2", "model.reset_attention_mask=true", "model.hidden_dropout=0.5", "train.precision=bf16"],
-        ["parallel.context=2", "parallel.tensor=2"],
+        ["parallel.context=2", "parallel.tensor=2", "optim.name=muon"],
+        ["parallel.shard=full", "parallel.shard_size=2", "optim.name=muon"],
         ["parallel.expert=2", "parallel.tensor=2", "parallel.pipeline=2"],
     ],
     ids=" ".join,
@@ -103,9 +105,24 @@ def without_the_bias_update():
 
 
 def test_a_routers_bias_is_compared_too(call, monkeypatch):
-    assert "and 2 routers' biases, match" in call(verify.main, *MIXTURE, "moe=deepseek", "parallel.expert=2").out
+    assert call(verify.main, *MIXTURE, "moe=deepseek", "parallel.expert=2").code == 0
     monkeypatch.setattr(verifying, "run_ranks", partial(run_with_fault, without_the_bias_update))
-    assert call(verify.main, *MIXTURE, "moe=deepseek", "parallel.expert=2").code == 1
+    result = call(verify.main, *MIXTURE, "moe=deepseek", "parallel.expert=2")
+    assert result.code == 1
+    assert "the change of decoder.layers.0.mlp.router.expert_bias" in result.out
+
+
+def test_so_is_the_update(call, monkeypatch):
+    monkeypatch.setattr(verifying, "run_ranks", partial(run_with_fault, with_query_key_and_value_as_one))
+    result = call(verify.main, *MIXTURE, "optim.name=muon", "parallel.data=2")
+    assert result.code == 1
+    assert "the change of decoder.layers.0.attention.qkv.weight" in result.out
+
+
+def test_groups_are_checked_on_the_model_before_it_loses_layers(call):
+    last_layer = "optim.groups=[{pattern:*,freeze:true},{pattern:decoder.layers.15.*,freeze:false}]"
+    assert "optim.groups=null" in call(verify.main, "+exp=llama_1b", last_layer).out
+    assert "matches no parameter" in call(verify.main, "+exp=llama_1b", last_layer.replace("15", "16")).err
 
 
 def test_it_does_not_pass_for_kernels_that_it_cannot_run(call):
@@ -127,9 +144,9 @@ sizes = st.sampled_from([1, 1, 2, 3, 4, 8])
 picks = st.tuples(*map(st.sampled_from, (FUNCTION | COMPUTATION | EMBEDDING | {"layers": [{}]}).values()))
 
 
-@given(picks, sizes, sizes, st.sampled_from([1, 2]), sizes, sizes, sizes, st.booleans())
+@given(picks, sizes, sizes, st.sampled_from([1, 2]), sizes, sizes, sizes, st.booleans(), st.sampled_from([0, 1, 2]))
 def test_a_valid_config_shrinks_to_a_valid_one_with_the_same_kinds_of_split(
-    picks, tensor, pipeline, virtual, context, expert, replicas, sequence
+    picks, tensor, pipeline, virtual, context, expert, replicas, sequence, groups
 ):
     options = {key: value for pick in picks for key, value in pick.items()}
     is_mixture = "num_moe_experts" in options
@@ -139,7 +156,8 @@ def test_a_valid_config_shrinks_to_a_valid_one_with_the_same_kinds_of_split(
     layout = {"tensor": tensor, "pipeline": pipeline, "context": context, "expert": expert if is_mixture else 1}
     layout |= {"virtual_pipeline": virtual if pipeline > 1 else 1, "sequence": sequence and tensor > 1}
     layout["data"] = layout["expert"] * replicas
-    config = small_config(options, layout, {"seq_length": 4608, "global_batch_size": 9216})
+    sharding = {"shard": "full", "shard_size": layout["data"] * context // groups or 1} if groups else {}
+    config = small_config(options, layout | sharding, {"seq_length": 4608, "global_batch_size": 9216})
     try:
         check(config)
     except UserError:
@@ -151,3 +169,5 @@ def test_a_valid_config_shrinks_to_a_valid_one_with_the_same_kinds_of_split(
     assert all((getattr(small.parallel, key) > 1) == (size > 1) for key, size in layout.items() if key != "data")
     assert (small.parallel.data > 1) == (layout["data"] > 1)
     assert bool(small.model.moe_layers) == is_mixture
+    assert small.parallel.shard == config.parallel.shard
+    assert len({each.parallel.shards() < each.parallel.replicas() for each in (small, config)}) == 1

@@ -59,7 +59,7 @@ def test_no_weight_is_read_before_it_has_arrived(model, layout):
 
 def with_the_embedding_named_as_late():
     arrive_only_when_waited_for()
-    LanguageModel.late_weights = lambda self: {self.decoder.final_norm: list(self.parameters())}
+    LanguageModel.segments = lambda self: {self.decoder.final_norm: list(self.parameters())}
 
 
 def test_parity_notices_a_weight_that_is_read_too_early():

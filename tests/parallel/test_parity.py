@@ -9,7 +9,7 @@ import torch
 
 from shardwright.launch.local import run_ranks
 from shardwright.models import loss
-from shardwright.parallel import mcore, pipeline, tables
+from shardwright.parallel import mcore, stage, tables
 from shardwright.training.trainer import Trainer
 from tests.observe import assert_parity, observe
 from tests.support import GPT2, LLAMA, assert_identical, small_config
@@ -109,23 +109,23 @@ def without_tied_reduction():
 
 
 def without_a_bucket_for_the_tied_weight():
-    tie = pipeline.Stage.tie_across_stages
+    tie = stage.Stage.tie_across_stages
 
     def tie_without_flag(self, weight, name):
         tie(self, weight, name)
         weight.shared_embedding = False
 
-    pipeline.Stage.tie_across_stages = tie_without_flag
+    stage.Stage.tie_across_stages = tie_without_flag
 
 
 def with_the_tied_weight_counted_twice():
-    place = pipeline.place_as_copy
+    place = stage.place_as_copy
 
     def place_as_original(weight, name):
         place(weight, name)
         object.__setattr__(weight.declaration.placement, "is_copy", False)
 
-    pipeline.place_as_copy = place_as_original
+    stage.place_as_copy = place_as_original
 
 
 def without_the_output_layers_reduction():
@@ -157,8 +157,8 @@ def test_parity_notices_a_fault(fault, layout):
 
 def norm_of_ones(world, config):
     trainer = Trainer(world, config)
-    for stage in trainer.pipeline.wrapped:
-        for buffer in stage.buffers:
+    for wrapped in trainer.pipeline.wrapped:
+        for buffer in wrapped.buffers:
             buffer.grad_data.fill_(1)
     return float(trainer.optimizer.squared_norm()), trainer.count_parameters()
 

@@ -1,0 +1,78 @@
+"""Muon: Nesterov momentum, orthogonalised for each whole logical matrix. All other parameters get AdamW."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from shardwright.conf.parse import Count, Probability
+from shardwright.conf.schema import OptimConfig
+from shardwright.optim.adamw import AdamW
+from shardwright.optim.rule import Shard, Step, Update
+from shardwright.registry import OPTIMIZERS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from shardwright.kernels.table import Target
+    from shardwright.parallel.placement import Declaration
+
+_A, _B, _C = 3.4445, -4.7750, 2.0315  # of Keller Jordan's quintic iteration
+_SMALLEST_NORM = 1e-7
+_ADAMW_RMS = 0.2  # of a typical update, which Muon's are scaled to (Liu et al. 2025, arXiv:2502.16982)
+_COPIES = 6  # of a batch of matrices, while it is orthogonalised or on its way
+
+
+@OPTIMIZERS.register("muon")
+class Muon(AdamW):
+    momentum: Probability = 0.95
+    ns_steps: Count = 5
+
+    def state(self, declared: "Declaration") -> tuple[str, ...]:
+        return ("momentum",) if declared.matrices else super().state(declared)
+
+    def describe(self, adamw: str) -> str:
+        return f"Muon with {adamw}"
+
+    def flops(self, declared: "Declaration") -> int:
+        shapes = map(sorted, declared.matrix_shapes)
+        return self.ns_steps * sum(2 * short**2 * (2 * long + short) for short, long in shapes)
+
+    def working_bytes(self, declared: Sequence["Declaration"], element: int) -> int:
+        from shardwright.optim.dealing import largest_batch
+
+        return _COPIES * element * largest_batch([each for each in declared if each.matrices])
+
+    def build(self, shards: Sequence[Shard], optim: OptimConfig, at: "Target") -> Update:
+        import torch
+
+        from shardwright.optim.dealing import Dealer
+
+        adamw = super().build([shard for shard in shards if not shard.declared.matrices], optim, at)
+        if not (shards := [shard for shard in shards if shard.declared.matrices]):
+            return adamw
+        # In bf16 it would turn the rounding of an fp32 run into differences of a percent between layouts.
+        dealer = Dealer(shards, self.flops, torch.float32 if at.dtype == torch.float32 else torch.bfloat16)
+        gradients, momenta = [shard.gradient for shard in shards], [shard.state["momentum"] for shard in shards]
+
+        def update(step: Step) -> None:
+            adamw(step)
+            if step.divisor != 1:
+                torch._foreach_div_(gradients, step.divisor)
+            torch._foreach_lerp_(momenta, gradients, 1 - self.momentum)
+            torch._foreach_lerp_(gradients, momenta, self.momentum)
+            decays = [1 - step.lr * shard.lr_scale * shard.weight_decay for shard in shards]
+            torch._foreach_mul_([shard.weight for shard in shards], decays)
+            dealer.descend(partial(orthogonalised, steps=self.ns_steps), step.lr)
+
+        return update
+
+
+def orthogonalised(matrices: "Tensor", steps: int) -> "Tensor":
+    """`[count, rows, columns]`, with singular values brought near each other by Newton-Schulz, at AdamW's RMS."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=_SMALLEST_NORM)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=_B, alpha=_C), x, beta=_A)
+    return (x.mT if is_tall else x) * (_ADAMW_RMS * x.shape[2] ** 0.5)
