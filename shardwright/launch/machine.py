@@ -10,8 +10,11 @@ from shardwright.errors import UserError
 
 
 def order_kernels(config: Config) -> None:
-    """Keep kernels in launch order, which tensor-parallel layers need to overlap communication. CUDA reads it once."""
-    if config.parallel.tensor > 1:
+    """Keep kernels in launch order, which tensor-parallel layers need to overlap communication. CUDA reads it once.
+
+    Not with FSDP, whose all-gathers and reduce-scatters would then hold up the kernels that they are to overlap.
+    """
+    if config.parallel.tensor > 1 and config.parallel.shard != "full":
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 

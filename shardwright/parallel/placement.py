@@ -63,6 +63,10 @@ class Matrices(NamedTuple):
     groups: int = 1
     experts: int = 1
 
+    def fill(self, rows: int) -> bool:
+        each, left_over = divmod(rows, self.groups * self.experts)
+        return not left_over and each == (sum(self.parts) or each)
+
 
 @dataclass(frozen=True)
 class Declaration:
@@ -106,7 +110,9 @@ def declare(
     """By default a matrix starts as `Normal`, decays, and is one logical matrix. A vector has to give its `init`."""
     is_matrix = tensor.ndim > 1
     init = Normal() if init is None and is_matrix else init
-    more = {"matrices": Matrices() if is_matrix else None} | more
+    matrices = more.setdefault("matrices", Matrices() if is_matrix else None)
+    if matrices and not (is_matrix and matrices.fill(placement.shape[0])):
+        raise UserError(f"{matrices} does not describe the rows of a parameter of shape {placement.shape}.")
     tensor.declaration = Declaration(placement, init, is_matrix if decay is None else decay, **more)
 
 

@@ -52,6 +52,7 @@ def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call,
     "settings",
     [
         "train.compile=false",
+        "optim.name=muon parallel.shard=full parallel.shard_size=4",
         "model.activations_checkpoint_granularity=full parallel.context=2 parallel.pipeline=2",
         "train.precision=fp8 model.reset_attention_mask=true",
     ],

@@ -198,7 +198,7 @@ def test_train_accepts_the_layouts_as_the_same_run_and_they_are_those_of_the_tab
 
 
 def test_a_layout_with_room_to_spare_beats_a_full_one_that_is_a_little_quicker(call):
-    out, configs = planned(call, 256, ["+exp=llama_8b", "parallel.pipeline=1"], "--top", 6)
+    out, configs = planned(call, 256, ["+exp=llama_8b", "parallel.pipeline=1", "parallel.shard=optimizer"], "--top", 6)
     plans = [estimate(config, replace(H100S, gpus=256), Traces((9, 0))) for config in configs]
     quickest = min(plans, key=lambda plan: plan.timing.seconds)
     assert plans[0].memory.total < 0.8 * H100S.room < quickest.memory.total
@@ -216,13 +216,13 @@ def test_what_the_command_line_sets_is_kept(call):
 
 
 def test_each_remedy_for_a_model_that_does_not_fit_works(call):
-    arguments = ["+exp=llama_8b", "parallel.tensor=1", "parallel.pipeline=1"]
+    arguments = ["+exp=llama_8b", "parallel.tensor=1", "parallel.pipeline=1", "parallel.shard=optimizer"]
     result = call(plan.main, *arguments, "--gpus", 4, "--memory", 70)
     assert result.code == 1
     assert re.search(r"^1 .* full .* does not fit$", result.out, re.MULTILINE)
     assert "leave out parallel.tensor=1 parallel.pipeline=1" in result.err
     gpus, memory = (int(re.search(rf"--{flag} (\d+)", result.err)[1]) for flag in ("gpus", "memory"))
-    for kept, flags in ((1, (4, 70)), (3, (gpus, 70)), (3, (4, memory))):
+    for kept, flags in ((1, (4, 70)), (4, (gpus, 70)), (4, (4, memory))):
         assert call(plan.main, *arguments[:kept], "--gpus", flags[0], "--memory", flags[1]).code == 0
     assert call(plan.main, *arguments, "--gpus", 4, "--memory", memory - 1).code == 1
 
