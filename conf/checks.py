@@ -36,8 +36,8 @@ def check(config: Config) -> None:
 
 def check_choices(config: Config) -> None:
     """That the registry has all that it names, with those options."""
-    chosen = (config.model, *PARTS), (config, RECIPES), (config.optim, OPTIMIZERS)
-    refuse(_HEADING, [problem for each in chosen for problem in choice_problems(*each)])
+    problems = choice_problems(config.model, *PARTS) + choice_problems(config, RECIPES)
+    refuse(_HEADING, problems + choice_problems(config.optim, OPTIMIZERS))
 
 
 def _factory_problems(config: Config) -> Iterator[str]:

@@ -139,5 +139,5 @@ def _describe(kind: Any) -> str:
     if origin is list:
         return f"a list [a,b] with each entry {_describe(arguments[0])}"
     if is_dataclass(kind):
-        return "{" + ", ".join(f"{name}: {_describe(each)}" for name, each in _types_of(kind).items()) + "}"
+        return "{" + ", ".join(f"{each.name}: {_describe(each.type)}" for each in fields(kind)) + "}"
     return _TYPE_NAMES.get(kind, "a mapping" if origin is dict else str(kind))

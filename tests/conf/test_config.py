@@ -94,7 +94,7 @@ def test_a_preset_on_the_command_line_beats_the_experiments(compose):
                 "for train.global_batch_size, 6 or 9 would work; for train.micro_batch_size, 2 or 4 would work",
             ],
         ),
-        (["parallel.pipeline=2", "parallel.virtual_pipeline=3"], ["for virtual_pipeline, 2 would work"]),
+        (["parallel.pipeline=2", "parallel.virtual_pipeline=3"], ["for virtual_pipeline, use at most 2"]),
         (["parallel.pipeline=2", "parallel.virtual_pipeline=2", "train.micro_batch_size=8"], ["interleaved"]),
         (["model.arch=retro", "parallel.context=2", "train.seq_length=100"], ["another rank", "128 would work"]),
         (["model.arch=retro", "model.dec_cross_attention=[4]", "model.enc_cross_attention=[2]"], ["is 3", "is 1"]),

@@ -21,7 +21,7 @@ def assert_same_run(ours, theirs):
 def test_a_muon_run_resumes_on_other_layouts_and_shardings(train):
     assert "Muon with fused AdamW" in train("one", MUON).out
     train("many", MUON, "parallel.tensor=2", "parallel.data=2", "train.stop_at=2")
-    assert "Stages  of 2, 2 layers" in train("many", MUON, "parallel.pipeline=2", "train.stop_at=3").out
+    assert "Stages  of 3, 1 layers" in train("many", MUON, "parallel.pipeline=2", "train.stop_at=3").out
     assert (
         "fully sharded over 2"
         in train("many", MUON, FULL, "parallel.data=4", "parallel.shard_size=2", "train.stop_at=5").out

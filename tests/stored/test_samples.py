@@ -4,6 +4,7 @@ vN/ has a corpus of made-up text, its retrieval database, a run of `SETTINGS` th
 and that run's release. vN-blend/ has a run of `BLEND` at step 3, and its sources, which the versions read differently:
 a folder with a README, a CSV file and end tokens on lines of their own; a `.bin/.idx` pair without end tokens; and a
 corpus. Its tokenizer has a start token. In v2-blend/, step 1 was of another length, blend and schedule.
+v2-muon/ has a run of `MUON` on the corpus of v2/, which two fully sharded ranks stopped at step 2.
 expected.json has what the code that wrote them made of them.
 """
 
@@ -39,6 +40,12 @@ BLEND = [
     *("model.num_query_groups=2", "model.init_method_std=0.3", "model.reset_attention_mask=true", "optim=wsd"),
     *("optim.lr=0.01", "optim.eps=0.001", "optim.warmup_steps=2", "optim.decay_fraction=0.5", "train.steps=8"),
     *("train.seq_length=16", "train.global_batch_size=4"),
+]
+MUON = [
+    *("data.path=corpus", "run.dir=run", "optim.name=muon", "optim.lr=0.01", "optim.eps=0.001", "model.num_layers=1"),
+    *("model.hidden_size=8", "model.ffn_hidden_size=8", "model.num_attention_heads=2", "model.num_query_groups=2"),
+    *("optim.groups=[{pattern:*.proj.*,freeze:true},{pattern:*.mlp.*,lr_scale:2}]", "model.init_method_std=0.3"),
+    *("train.steps=5", "train.seq_length=16", "train.global_batch_size=4"),
 ]
 
 
@@ -92,6 +99,14 @@ def test_a_blend_goes_on_with_its_own_batches_and_schedule(call, name):
     lines = "".join(use(call, batch, "run", f"--step={step}", "--json") for step in range(1, 9)).splitlines()
     assert [json.loads(line)["tokens"] for line in lines] == expected["tokens"]
     assert json.loads(use(call, evaluate, "run", "--json"))["loss"] == pytest.approx(expected["evaluated"], rel=1e-5)
+
+
+def test_a_muon_run_resumes_as_it_did(call):
+    shutil.copytree(Path(__file__).with_name("v2") / "corpus", "corpus")
+    expected = copied("v2-muon")
+    use(call, command, *MUON)
+    assert "Resuming from run/checkpoints/step_00000002" in Path("run/train.log").read_text()
+    assert column("run") == pytest.approx(expected["loss"], rel=1e-5)
 
 
 def test_a_run_that_had_the_avx512_kernels_opens_and_resumes(call):
