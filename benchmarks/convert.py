@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.measure import machine
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.convert.families import LLAMA
+from shardwright.convert.families.llama import LLAMA
 from shardwright.convert.hf_config import write_config
 from shardwright.convert.hf_folder import write_weights
 from shardwright.convert.layout import lay_out

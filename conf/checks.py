@@ -9,7 +9,7 @@ from shardwright.conf.model_checks import model_problems
 from shardwright.conf.model_schema import PRECISIONS
 from shardwright.conf.schema import Config, DataConfig, OptimConfig, as_list, step_range
 from shardwright.errors import refuse
-from shardwright.registry import ARCHITECTURES, OPTIMIZERS, PARTS, RECIPES, choice_problems
+from shardwright.registry import ARCHITECTURES, ATTENTIONS, OPTIMIZERS, PARTS, RECIPES, choice_problems
 
 _HEADING = "the config is not valid"
 _FP8_MULTIPLE = 16  # of each side of a matrix, for a GPU's kernel
@@ -146,8 +146,7 @@ def _fp8_problems(config: Config) -> Iterator[str]:
         yield "train.precision=fp8 multiplies with torchao; set train.kernels=torch"
     sizes = {
         "model.hidden_size": (model.hidden_size, 1),
-        "the width of all heads": (model.num_attention_heads * model.head_size, layout.tensor),
-        "the width of all keys and values": (2 * model.query_groups * model.head_size, layout.tensor),
+        **{key: (size, layout.tensor) for key, size in ATTENTIONS.of(model).split_widths(model).items()},
         "the shared experts' width": (model.moe_shared_experts * model.expert_width, layout.tensor),
         "train.seq_length": (train.seq_length, layout.context),
     }

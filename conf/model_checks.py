@@ -1,11 +1,12 @@
 """Rules for a model's options, alone and on a layout. The factory and a run both apply them."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from shardwright.conf.advice import nearest_divisors, spell, without_effect
-from shardwright.conf.model_schema import MOE_OPTIONS, ROTARY_OPTIONS, SCALING_OPTIONS, ModelConfig
+from shardwright.conf.model_schema import MOE_OPTIONS, OPTIONS_BY_SCALING, ROTARY_OPTIONS, SCALING_OPTIONS, ModelConfig
 from shardwright.conf.schema import ParallelConfig
-from shardwright.registry import NORMS, PARTS, choice_problems
+from shardwright.registry import ATTENTIONS, NORMS, PARTS, choice_problems
 
 # The values that ask nothing of a part, where that is not just the default.
 _OFF = {"attention_dropout": (0,), "position_embedding_type": ("none", "learned_absolute")}
@@ -25,6 +26,8 @@ def model_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
         yield from part.problems(model, layout)
     yield from _shape_problems(model)
     yield from _position_problems(model)
+    yield from _alternation_problems(model)
+    yield from _mtp_problems(model)
     yield from _moe_problems(model, layout)
     yield from _computation_problems(model)
     yield from _split_problems(model, layout, {k: v for part in parts for k, v in part.split_sizes(model).items()})
@@ -46,8 +49,14 @@ def _shape_problems(model: ModelConfig) -> Iterator[str]:
         )
     if len(model.layer_types) != model.num_layers:
         yield f"model.layer_type has {len(model.layer_types)} entries; give one, or {model.num_layers}: one a layer"
-    if model.transformer_block_type == "normformer" and not issubclass(NORMS[model.normalization], NORMS["layernorm"]):
-        yield f"normformer has a norm that tensor ranks split, which cannot be {model.normalization}; use pre_ln"
+    if not model.qk_layernorm:
+        yield from _without_effect(model, ["qk_layernorm_across_heads"], "qk_layernorm")
+    if not model.normalize_attention_scores:
+        yield from _without_effect(model, ["query_pre_attn_scalar"], "normalize_attention_scores")
+    if not issubclass(NORMS[model.normalization], NORMS["layernorm"]):
+        if model.transformer_block_type == "normformer":
+            yield f"normformer has a norm that tensor ranks split, which cannot be {model.normalization}; use pre_ln"
+        yield from _without_effect(model, ["qk_layernorm_across_heads"], "normalization")
 
 
 def _position_problems(model: ModelConfig) -> Iterator[str]:
@@ -60,11 +69,37 @@ def _position_problems(model: ModelConfig) -> Iterator[str]:
         )
     elif model.rotary_scaling_factor is None:
         yield from _without_effect(model, SCALING_OPTIONS, "rotary_scaling_factor")
-    elif model.rotary_low_freq_factor >= model.rotary_high_freq_factor:
-        yield "model.rotary_low_freq_factor must be below model.rotary_high_freq_factor"
-    if kind in ("rope", "xpos", "sandwich") and (model.rotary_size % 2 or not model.rotary_size):
+    else:
+        others = [name for name in SCALING_OPTIONS[1:] if name not in OPTIONS_BY_SCALING[model.rotary_scaling_type]]
+        yield from _without_effect(model, others, "rotary_scaling_type")
+        for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
+            if getattr(model, f"rotary_{low}") >= getattr(model, f"rotary_{high}"):
+                yield f"model.rotary_{low} must be below model.rotary_{high}"
+    size = ATTENTIONS.of(model).rotary_size(model)
+    if kind in ("rope", "xpos", "sandwich") and (size % 2 or not size):
         fix = "model.kv_channels" if model.rotary_percentage == 1 else "model.rotary_percentage"
-        yield f"{kind} positions need an even number of a head's features, not {model.rotary_size}; change {fix}"
+        yield f"{kind} positions need an even number of a head's features, not {size}; change {fix}"
+
+
+def _alternation_problems(model: ModelConfig) -> Iterator[str]:
+    every, options = model.global_layer_every, ["no_rope_layers", "local_rotary_base"]
+    if every is None:
+        yield from _without_effect(model, options, "global_layer_every")
+    elif not 1 < every <= model.num_layers:
+        yield f"model.global_layer_every={every} leaves one kind of layer; use 2 to {model.num_layers}, or null"
+    elif model.position_embedding_type != "rope":
+        yield from _without_effect(model, options, "position_embedding_type")
+    elif model.no_rope_layers:
+        yield from _without_effect(model, ["local_rotary_base"], "no_rope_layers")
+    if every and not (model.sliding_window or model.no_rope_layers or model.local_rotary_base):
+        yield "model.global_layer_every has no effect without sliding_window, no_rope_layers or local_rotary_base"
+
+
+def _mtp_problems(model: ModelConfig) -> Iterator[str]:
+    if not model.mtp_num_layers:
+        yield from _without_effect(model, ["mtp_loss_scaling_factor"], "mtp_num_layers")
+    elif model.arch != "transformer" or model.position_embedding_type in ("relative", "kerple"):
+        yield "model.mtp_num_layers needs model.arch=transformer, and no learned position bias; set it to 0"
 
 
 def _moe_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
@@ -79,7 +114,16 @@ def _moe_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
             f"{nearest_divisors(layout.expert, experts)}"
         )
     if not model.moe_layers:
-        yield f"model.moe_frequency={model.moe_frequency} makes no layer a mixture; use at most {model.num_layers}"
+        key = "moe_dense_layers" if model.moe_dense_layers >= model.num_layers else "moe_frequency"
+        most = model.num_layers - (1 if key == "moe_dense_layers" else model.moe_dense_layers)
+        yield f"model.{key}={getattr(model, key)} makes no layer a mixture; use at most {most}"
+    groups, top_groups = model.moe_groups, model.moe_top_groups
+    if experts % groups or (groups > 1 and experts < 2 * groups):
+        yield f"model.moe_groups={groups} must divide model.num_moe_experts={experts} into groups of two or more"
+    elif not top_k * groups / experts <= top_groups <= groups and top_k <= experts:
+        yield f"model.moe_top_groups={top_groups} must be from {math.ceil(top_k * groups / experts)} to {groups}"
+    if groups > 1 and model.router == "sinkhorn":
+        yield "Sinkhorn routing has no groups; set model.moe_router=softmax or sigmoid"
     if top_k > experts:
         yield f"model.moe_top_k={top_k} must be at most model.num_moe_experts={experts}"
     if model.router == "sinkhorn" and (top_k > 1 or model.moe_expert_bias):

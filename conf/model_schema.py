@@ -1,5 +1,6 @@
 """The `model` section: every option with its type, range and default. docs/model.md says what each does."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,7 @@ PRECISIONS = {
 }
 
 PositionType = Literal["learned_absolute", "rope", "alibi", "relative", "kerple", "sandwich", "xpos", "none"]
+BlockType = Literal["pre_ln", "post_ln", "normformer", "parallel", "reordered_norm", "sandwich_norm"]
 LayerType = Literal["encoder", "decoder", "retrieval_decoder"]
 EmbeddingSplit = Literal["vocab", "hidden", "replicated"]
 Portion = Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")]
@@ -33,7 +35,7 @@ class ModelConfig:
     num_attention_heads: Count
     init_method_std: Positive = 0.02
 
-    transformer_block_type: Literal["pre_ln", "post_ln", "normformer", "parallel"] = "pre_ln"
+    transformer_block_type: BlockType = "pre_ln"
     layer_type: LayerType | list[LayerType] = "encoder"
     attention: str = "gqa"
     mlp: str = "dense"
@@ -52,31 +54,52 @@ class ModelConfig:
     kv_channels: Count | None = None
     qkv_bias: bool | None = None
     qk_layernorm: bool = False
+    qk_layernorm_across_heads: bool = False
     headscale: bool = False
+    attention_sinks: bool = False
     normalize_attention_scores: bool = True
+    query_pre_attn_scalar: Positive | None = None
     decoder_attn_mask_type: Literal["causal", "padding"] = "causal"
     sliding_window: Count | None = None
     reset_attention_mask: bool = False
+    global_layer_every: Count | None = None
+    no_rope_layers: Literal["local", "global"] | None = None
+    local_rotary_base: Positive | None = None
 
     position_embedding_type: PositionType = "learned_absolute"
     max_position_embeddings: Count | None = None
     rotary_base: Positive = 10000.0
     rotary_percentage: Portion = 1.0
     rotary_scaling_factor: Positive | None = None
+    rotary_scaling_type: Literal["llama3", "linear", "yarn"] = "llama3"
     rotary_low_freq_factor: Positive = 1.0
     rotary_high_freq_factor: Positive = 4.0
     rotary_original_max_positions: Count = 8192
+    rotary_beta_fast: Positive = 32.0
+    rotary_beta_slow: Positive = 1.0
+    rotary_truncate: bool = True
+    rotary_attention_factor: Positive | None = None
+    rotary_mscale: NonNegative | None = None
+    rotary_mscale_all_dim: NonNegative | None = None
 
     vocab_size: Count | None = None
     share_embeddings_and_output_weights: bool = True
     output_bias: bool = False
     freeze_embedding: bool = False
+    scale_embedding: bool = False
+    mtp_num_layers: Natural = 0
+    mtp_loss_scaling_factor: Positive = 0.1
 
     num_moe_experts: Count = 1
     moe_frequency: Count = 1
+    moe_dense_layers: Natural = 0
     moe_top_k: Count = 1
+    moe_groups: Count = 1
+    moe_top_groups: Count = 1
     moe_router: Literal["softmax", "sigmoid", "sinkhorn"] | None = None
+    moe_router_bias: bool = False
     moe_renormalize: bool = False
+    moe_scaling_factor: Positive = 1.0
     moe_ffn_hidden_size: Count | None = None
     moe_shared_experts: Natural = 0
     moe_dropout: Probability = 0.0
@@ -139,7 +162,24 @@ class ModelConfig:
 
     def is_masked(self, length: int) -> bool:
         """Whether attention over that many tokens needs more than the causal mask."""
-        return self.reset_attention_mask or self.has_attention_bias or (self.sliding_window or length) < length
+        has_window = (self.sliding_window or length) < length
+        return self.reset_attention_mask or self.has_attention_bias or self.attention_sinks or has_window
+
+    def is_global(self, layer: int) -> bool:
+        return self.global_layer_every is not None and (layer + 1) % self.global_layer_every == 0
+
+    def for_layers(self, kind: Literal["local", "global"]) -> "ModelConfig":
+        """With the window and the RoPE of that kind of layer. Where layers do not alternate, all are local."""
+        changes: dict[str, Any] = {"sliding_window": None} if kind == "global" else {}
+        if self.no_rope_layers == kind:
+            changes["position_embedding_type"] = "none"
+        elif kind == "local" and self.local_rotary_base:
+            changes |= {"rotary_base": self.local_rotary_base, "rotary_scaling_factor": None}
+        return replace(self, **changes) if changes else self
+
+    def yarn_magnitude(self, mscale: float = 1.0) -> float:
+        is_yarn = self.rotary_scaling_type == "yarn" and self.rotary_scaling_factor
+        return 1 + 0.1 * mscale * math.log(max(self.rotary_scaling_factor or 1, 1)) * bool(is_yarn)
 
     @property
     def has_dense_mlp(self) -> bool:
@@ -174,7 +214,8 @@ class ModelConfig:
     @property
     def moe_layers(self) -> range:
         """The layers whose MLP is a mixture of experts, numbered from 0."""
-        return range(self.moe_frequency - 1, self.num_layers if self.num_moe_experts > 1 else 0, self.moe_frequency)
+        first = self.moe_dense_layers + self.moe_frequency - 1
+        return range(first, self.num_layers if self.num_moe_experts > 1 else 0, self.moe_frequency)
 
     @property
     def router(self) -> str:
@@ -203,7 +244,15 @@ RETRO_OPTIONS = (
     "enc_cross_attention",
 )
 ROTARY_OPTIONS = tuple(name for name in _OPTIONS if name.startswith("rotary_"))
-SCALING_OPTIONS = ("rotary_low_freq_factor", "rotary_high_freq_factor", "rotary_original_max_positions")
+OPTIONS_BY_SCALING = {
+    "llama3": ("rotary_low_freq_factor", "rotary_high_freq_factor", "rotary_original_max_positions"),
+    "linear": (),
+    "yarn": (
+        *("rotary_original_max_positions", "rotary_beta_fast", "rotary_beta_slow", "rotary_truncate"),
+        *("rotary_attention_factor", "rotary_mscale", "rotary_mscale_all_dim"),
+    ),
+}
+SCALING_OPTIONS = ("rotary_scaling_type", *dict.fromkeys(sum(OPTIONS_BY_SCALING.values(), ())))
 
 # These change no result, so they name no run and may change on a resume.
 COMPUTATION_OPTIONS = (
@@ -241,6 +290,8 @@ TUNABLE_OPTIONS = (
     "rotary_scaling_factor",
     *SCALING_OPTIONS,
     "sliding_window",
+    "local_rotary_base",
+    "mtp_loss_scaling_factor",
     "moe_dropout",
     "moe_capacity_factor",
     "moe_aux_loss_coeff",

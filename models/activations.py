@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, ClassVar
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.conf.parse import Positive
 from shardwright.models.kinds import Part
 from shardwright.registry import ACTIVATIONS
 
@@ -20,6 +21,10 @@ class ActivationKind(Part):
 
     def build(self, model: ModelConfig) -> Function:
         raise NotImplementedError
+
+    def value(self, x: "Tensor") -> "Tensor":
+        """What a gated one makes of the value, before the product."""
+        return x
 
 
 @ACTIVATIONS.register("gelu")
@@ -63,6 +68,23 @@ class ReGlu(SwiGlu):
 @ACTIVATIONS.register("glu")
 class Glu(SwiGlu):
     function = "sigmoid"
+
+
+@ACTIVATIONS.register("clamped-swiglu")
+class ClampedSwiGlu(ActivationKind):
+    """gpt-oss's."""
+
+    parts = 2
+    swiglu_limit: Positive = 7.0
+
+    def build(self, model: ModelConfig) -> Function:
+        return self._gate
+
+    def _gate(self, x: "Tensor") -> "Tensor":
+        return _sigmoid_gelu(x.clamp(max=self.swiglu_limit))
+
+    def value(self, x: "Tensor") -> "Tensor":
+        return x.clamp(-self.swiglu_limit, self.swiglu_limit) + 1
 
 
 def _sigmoid_gelu(x: "Tensor") -> "Tensor":

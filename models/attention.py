@@ -13,9 +13,9 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels.native import for_each_query
 from shardwright.models.attention_mask import AttentionMask
 from shardwright.models.compiling import fused_if
-from shardwright.models.norms import build_norm
+from shardwright.models.norms import Norm, build_norm
 from shardwright.parallel.collectives import heads_for_sequence, sequence_for_heads
-from shardwright.parallel.groups import changed, context_group
+from shardwright.parallel.groups import changed, context_group, own_part, tensor_group
 from shardwright.parallel.layers import ColumnLinear, RowLinear, replicated, split_rows
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices
@@ -27,22 +27,41 @@ class Attention(nn.Module):
 
     layer_scaling: Tensor
 
-    def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> None:
+    def __init__(
+        self,
+        config: ModelParallelConfig,
+        model: ModelConfig,
+        number: int,
+        value_size: int | None = None,
+        scale: float | None = None,
+    ) -> None:
+        """The size of a head's values, and the factor on its scores, are by default those of `model`."""
         super().__init__()
         self.config, self.model, self.head_size = config, model, model.head_size
         self.queries_per_group = model.num_attention_heads // model.query_groups
-        self.scale = self.head_size**-0.5 if model.normalize_attention_scores else 1.0
+        usual = (model.query_pre_attn_scalar or self.head_size) ** -0.5 if model.normalize_attention_scores else 1.0
+        self.scale = scale or usual
         # A tensor, since a number would have each layer compile a graph of its own.
         layer_scaling = number + 1 + model.layer_number_offset if model.apply_query_key_layer_scaling else 1
         self.register_buffer("layer_scaling", torch.tensor(layer_scaling), persistent=False)
         self.softmax = fused_if(model.masked_softmax_fusion, _softmax)
-        for_all_heads = partial(replicated, partial_use=True)
-        self.query_norm, self.key_norm = (
-            build_norm(config, model, self.head_size, for_all_heads) if model.qk_layernorm else nn.Identity()
-            for _ in "qk"
-        )
+        self.query_norm, self.key_norm = map(self._heads_norm, (model.num_attention_heads, model.query_groups))
         self.head_scale = split_rows(config, model.num_attention_heads, init=1) if model.headscale else None
-        self.proj = RowLinear(config, model.num_attention_heads * self.head_size, model.hidden_size, model.bias)
+        width = model.num_attention_heads * (value_size or self.head_size)
+        self.proj = RowLinear(config, width, model.hidden_size, model.bias)
+
+    def _heads_norm(self, heads: int) -> nn.Module:
+        config, model = self.config, self.model
+        if model.qk_layernorm_across_heads:
+            return Norm(config, model, heads * self.head_size, split_rows, tensor_group(config))
+        shared = partial(replicated, partial_use=True)
+        return build_norm(config, model, self.head_size, shared) if model.qk_layernorm else nn.Identity()
+
+    def normalised(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Both are `[seq, batch, ..., size]`."""
+        if not self.model.qk_layernorm_across_heads:
+            return self.query_norm(query), self.key_norm(key)
+        return self.query_norm(query.flatten(2)).view(query.shape), self.key_norm(key.flatten(2)).view(key.shape)
 
     def heads_linear(self, config: ModelParallelConfig, *per_group: int) -> ColumnLinear:
         """A linear layer whose rows go group by group, each with that many heads of each kind."""
@@ -54,13 +73,15 @@ class Attention(nn.Module):
             layer.register_load_state_dict_pre_hook(partial(_regroup_legacy_rows, matrices.parts))
         return layer
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: AttentionMask) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: AttentionMask, sinks: Tensor | None = None
+    ) -> Tensor:
         """All are `[seq, batch, heads, size]`, as is the result."""
         kernel = attention_mask.kernel or partial(explicit_attention, factor=self.layer_scaling, softmax=self.softmax)
         dropout = self.model.attention_dropout if self.training else 0.0
 
         def core(*heads: Tensor) -> Tensor:
-            return kernel(*heads, attention_mask.mask, self.scale, dropout)
+            return kernel(*heads, attention_mask.mask, self.scale, dropout, sinks)
 
         is_recomputed = self.model.activations_checkpoint_granularity == "selective" and torch.is_grad_enabled()
         heads = [part.permute(1, 2, 0, 3) for part in (query, key, value)]
@@ -72,9 +93,12 @@ class Attention(nn.Module):
         return self.proj((mixed if self.head_scale is None else mixed * self.head_scale[:, None]).flatten(2))
 
 
-def _softmax(scores: Tensor, factor: Tensor | int, bias: Tensor | None) -> Tensor:
+def _softmax(scores: Tensor, factor: Tensor | int, bias: Tensor | None, sinks: Tensor | None) -> Tensor:
     exact = scores.to(torch.promote_types(scores.dtype, torch.float32)) * factor
-    return (exact if bias is None else exact + bias).softmax(-1).to(scores.dtype)
+    exact = exact if bias is None else exact + bias
+    if sinks is not None:
+        exact = torch.cat([exact, sinks.to(exact.dtype)[:, None, None].expand(*exact.shape[:3], 1)], -1)
+    return exact.softmax(-1)[..., : scores.shape[-1]].to(scores.dtype)
 
 
 def explicit_attention(
@@ -84,16 +108,17 @@ def explicit_attention(
     bias: Tensor | None,
     scale: float,
     dropout: float,
+    sinks: Tensor | None = None,
     factor: Tensor | int = 1,
     softmax: Callable[..., Tensor] = _softmax,
 ) -> Tensor:
     """Attention's definition. The first three and the result are `[batch, heads, seq, size]`.
 
-    `bias` is added to the scores, and hides a key with -inf. Against overflow, scores are `factor` times too small
-    until they are in fp32.
+    `bias` is added to the scores, and hides a key with -inf. `sinks` has a further score for each head, which takes
+    part in the softmax and has no value. Against overflow, scores are `factor` times too small until they are in fp32.
     """
     scores = (query * (scale / factor)) @ for_each_query(key, query).transpose(2, 3)
-    return F.dropout(softmax(scores, factor, bias), dropout) @ for_each_query(value, query)
+    return F.dropout(softmax(scores, factor, bias, sinks), dropout) @ for_each_query(value, query)
 
 
 def _regroup_legacy_rows(sizes: tuple[int, ...], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
@@ -110,6 +135,7 @@ class SelfAttention(Attention):
     def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> None:
         super().__init__(config, model, number)
         self.qkv, self.context_group = self.heads_linear(config, self.queries_per_group, 1, 1), context_group(config)
+        self.sinks = split_rows(config, model.num_attention_heads, init=0) if model.attention_sinks else None
 
     def forward(self, x: Tensor, attention_mask: AttentionMask) -> Tensor:
         """`[seq, batch, hidden]` to the same."""
@@ -119,14 +145,15 @@ class SelfAttention(Attention):
         """What this tensor rank's heads read, `[seq, batch, heads, size]`."""
         fused = self.qkv(x).unflatten(-1, (-1, self.queries_per_group + 2, self.head_size))
         query, key, value = fused.split([self.queries_per_group, 1, 1], dim=3)
-        query, key = self.query_norm(query), self.key_norm(key)
+        query, key = self.normalised(query, key)
         if attention_mask.rope is not None:
             query, key = attention_mask.rope.apply(query, is_key=False), attention_mask.rope.apply(key, is_key=True)
         # Context ranks trade their slice of the sequence for a share of the heads, and back.
         query, key, value = (heads_for_sequence(part.flatten(2, 3), self.context_group) for part in (query, key, value))
         if attention_mask.cache is not None:
             key, value = attention_mask.cache.extend(self, key, value)
-        return sequence_for_heads(self.attend(query, key, value, attention_mask), self.context_group)
+        sinks = None if self.sinks is None else own_part(self.sinks, self.context_group)
+        return sequence_for_heads(self.attend(query, key, value, attention_mask, sinks), self.context_group)
 
 
 class CrossAttention(Attention):
@@ -147,4 +174,4 @@ class CrossAttention(Attention):
         """Queries, keys and values of whole sequences, each `[length, batch, heads, size]`."""
         query = self.query(x).unflatten(-1, (-1, self.head_size))
         key, value = self.kv(context).unflatten(-1, (-1, 2, self.head_size)).unbind(3)
-        return self.query_norm(query), self.key_norm(key), value
+        return *self.normalised(query, key), value

@@ -26,6 +26,7 @@ class AttentionMask(NamedTuple):
     sees_any: Tensor | None = None  # `[batch, 1, queries, 1]`, where some query may see no key
     cache: KeyValueCache | None = None
     padding_mask: Tensor | None = None  # `[seq, batch]`, of this rank's tokens, where MoE layers are not to route some
+    of_global_layers: "AttentionMask | None" = None  # where layers alternate, and this is that of the local ones
 
 
 def mask_of(model: ModelConfig, length: int, is_learning: bool, has_documents: bool) -> Mask:
@@ -66,6 +67,7 @@ def _dense(
 
 def self_attention_mask(
     positions: Positions,
+    model: ModelConfig,
     count: int,
     device: torch.device,
     dtype: torch.dtype,
@@ -73,11 +75,13 @@ def self_attention_mask(
     documents: Tensor | None,
     cache: KeyValueCache | None,
 ) -> AttentionMask:
-    """For `count` tokens, after those in `cache`. `padding_mask` and `documents` are `[all tokens, batch]`."""
-    config, model = positions.config, positions.model
-    first = cache.length if cache else 0
+    """For `count` tokens after those in `cache`, in the layers that `model` is for.
+
+    `padding_mask` and `documents` are `[all tokens, batch]`.
+    """
+    config, first = positions.config, cache.length if cache else 0
     keys = torch.arange(first + count, device=device)
-    rope = positions.rope(own_part(keys[first:], context_group(config)), 0 if cache else count // 2)
+    rope = positions.rope(own_part(keys[first:], context_group(config)), 0 if cache else count // 2, model)
     by_distance = positions.bias(len(keys), device)
     is_causal = model.decoder_attn_mask_type == "causal"
     window = min(model.sliding_window or len(keys), len(keys))

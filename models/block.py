@@ -20,8 +20,9 @@ from shardwright.registry import ATTENTIONS, MLPS
 class Block(Compilable):
     """Self-attention, cross-attention where the layer has it, and an MLP. Each adds to the residual stream.
 
-    A sublayer's norm comes before it, or with `post_ln` after the sum. `normformer` also normalises what
-    attention adds, and in a `parallel` block all sublayers read the block's input.
+    A sublayer's norm comes before it, or with `post_ln` after the sum. `sandwich_norm` also normalises what a sublayer
+    adds, `reordered_norm` only that, and `normformer` also what attention adds. In a `parallel` block all sublayers
+    read the block's input.
     """
 
     def __init__(
@@ -29,20 +30,23 @@ class Block(Compilable):
     ) -> None:
         super().__init__(wishes_of(config).compile)
         self.config = config  # megatron-core's schedules look for it on every layer
-        self.model, self.kind = model, model.transformer_block_type
+        self.model, self.kind, self.is_global = model, model.transformer_block_type, model.is_global(number)
         self.dropout_add = fused_if(model.bias_dropout_add_fusion, _dropout_add)
 
-        def norm(is_wanted: bool = True) -> nn.Module:
+        def norm(is_wanted: bool) -> nn.Module:
             return build_norm(config, model, model.hidden_size) if is_wanted else nn.Identity()
 
-        self.attention_norm = norm()
+        on_inputs, on_outputs = self.kind != "reordered_norm", self.kind in ("reordered_norm", "sandwich_norm")
+        on_attention = on_outputs or self.kind == "normformer"
+        self.attention_norm = norm(on_inputs)
         self.attention = ATTENTIONS.of(model).build(config, model, number)
-        self.attention_output_norm = norm(self.kind == "normformer")
-        self.cross_attention_norm = norm(cross is not None)
+        self.attention_output_norm = norm(on_attention)
+        self.cross_attention_norm = norm(cross is not None and on_inputs)
         self.cross_attention = cross(config, model, number) if cross else None
-        self.cross_attention_output_norm = norm(cross is not None and self.kind == "normformer")
-        self.mlp_norm = norm()
+        self.cross_attention_output_norm = norm(cross is not None and on_attention)
+        self.mlp_norm = norm(on_inputs)
         self.mlp = MoE(config, model) if number in model.moe_layers else MLPS.of(model).build(config, model)
+        self.mlp_output_norm = norm(on_outputs)
 
     def compute(self, x: Tensor, attention_mask: AttentionMask, context: Any) -> tuple[Tensor, Any, Routing | None]:
         """`[seq, batch, hidden]` to the same, the context for the next layer, and what an MoE router did."""
@@ -53,7 +57,7 @@ class Block(Compilable):
             x, context = self.cross(start, x, context)
         y = self.read(self.mlp_norm, start, x)
         y, routing = self.mlp(y, attention_mask.padding_mask) if isinstance(self.mlp, MoE) else (self.mlp(y), None)
-        return self.add(self.mlp_norm, x, y), context, routing
+        return self.add(self.mlp_norm, x, self.mlp_output_norm(y)), context, routing
 
     def cross(self, start: Tensor, x: Tensor, context: Any) -> tuple[Tensor, Any]:
         """Here the context is its states and their `AttentionMask`."""

@@ -15,7 +15,7 @@ from shardwright.parallel.tables import build_table
 
 
 class Embedding(nn.Module):
-    """Word vectors, plus learned positions if `max_position_embeddings` is given, and then dropout.
+    """Word vectors times `scale`, plus learned positions if `max_position_embeddings` is given, and then dropout.
 
     The weights follow from `torch.initial_seed()` on any layout and in any `split`, or stay zero if
     `config.perform_initialization` is off.
@@ -33,11 +33,12 @@ class Embedding(nn.Module):
         freeze: bool = False,
         init_method_std: float = 0.02,
         make_vocab_size_divisible_by: int = 128,
+        scale: float = 1.0,
     ) -> None:
         super().__init__()
         self.words = build_table(config, split, vocab_size, hidden_size, make_vocab_size_divisible_by)
         self.positions = replicated(config, max_position_embeddings, hidden_size) if max_position_embeddings else None
-        self.context_group, self.dropout = context_group(config), nn.Dropout(dropout)
+        self.context_group, self.dropout, self.scale = context_group(config), nn.Dropout(dropout), scale
         for parameter in self.parameters():
             redeclare(parameter.requires_grad_(not freeze), is_embedding=True, matrices=None)
         if config.perform_initialization:
@@ -55,6 +56,7 @@ class Embedding(nn.Module):
         if len(tokens) % (parts := size_of(self.context_group) * size_of(self.words.sequence_group)):
             raise UserError(f"{parts} ranks cannot split a sequence of {len(tokens)} evenly")
         x = self.words(own_part(tokens, self.context_group))
+        x = x if self.scale == 1 else x * self.scale
         if self.positions is not None:
             rows = self.positions[first_position : first_position + len(tokens)]
             if len(rows) < len(tokens):

@@ -8,9 +8,20 @@ from shardwright.registry import ARCHITECTURES, ATTENTIONS, MLPS
 def training_flops(config: Config) -> float:
     """Per token, of the forward pass and a backward pass of twice its cost."""
     model = config.model
+    return 3.0 * (sum(layer_flops(config, number) for number in range(model.num_layers)) + output_flops(config))
+
+
+def output_flops(config: Config) -> int:
+    """Per token, of the forward pass after the last layer."""
+    model = config.model
     assert model.vocab_size is not None
-    layers = sum(layer_flops(config, number) for number in range(model.num_layers))
-    return 3.0 * (layers + 2 * model.hidden_size * model.vocab_size)
+    return (1 + model.mtp_num_layers) * 2 * model.hidden_size * model.vocab_size + mtp_flops(config)
+
+
+def mtp_flops(config: Config) -> int:
+    """Without their logits."""
+    model = config.model
+    return model.mtp_num_layers * (4 * model.hidden_size**2 + layer_flops(config, model.num_layers - 1))
 
 
 def layer_flops(config: Config, number: int) -> int:

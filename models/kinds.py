@@ -41,6 +41,15 @@ class AttentionKind(Part):
         """Of the forward pass of one token that sees that many."""
         raise NotImplementedError
 
+    def rotary_size(self, model: ModelConfig) -> int:
+        """How many of a head's features the `rope` of its `AttentionMask` rotates."""
+        return model.rotary_size
+
+    def split_widths(self, model: ModelConfig) -> dict[str, int]:
+        """Those of its matmuls that tensor ranks split, by their names in a message. fp8 needs multiples of 16."""
+        heads, groups = (count * model.head_size for count in (model.num_attention_heads, model.query_groups))
+        return {"the width of all heads": heads, "the width of all keys and values": 2 * groups}
+
 
 @ATTENTIONS.register("gqa")
 class Gqa(AttentionKind):
@@ -48,6 +57,7 @@ class Gqa(AttentionKind):
 
     keys: ClassVar[tuple[str, ...]] = (
         *("num_query_groups", "qkv_bias", "qk_layernorm", "headscale", "normalize_attention_scores"),
+        *("qk_layernorm_across_heads", "attention_sinks", "query_pre_attn_scalar"),
         *("sliding_window", "reset_attention_mask", "position_embedding_type", "attention_dropout"),
     )
 
@@ -145,6 +155,11 @@ class LayerNorm1p(LayerNorm):
 @NORMS.register("rmsnorm")
 class RmsNorm(LayerNorm):
     keys, is_centred = (), False
+
+
+@NORMS.register("rmsnorm1p")
+class RmsNorm1p(RmsNorm):
+    gain_offset = 1
 
 
 @NORMS.register("low_precision_layernorm")

@@ -24,18 +24,19 @@ class Activation(NamedTuple):
     function: Callable[[Tensor], Tensor]
     parts: int
     is_fused: bool = True
+    on_value: Callable[[Tensor], Tensor] | None = None
 
     def apply(self, x: Tensor) -> Tensor:
         """Of the first layer's output. With two parts, its halves are the value and then the gate."""
         if self.parts == 1:
             return self.function(x)
         value, gate = x.chunk(2, -1)
-        return value * self.function(gate)
+        return (value if self.on_value is None else self.on_value(value)) * self.function(gate)
 
 
 def activation_of(model: ModelConfig) -> Activation:
     kind = ACTIVATIONS.of(model)
-    return Activation(kind.build(model), kind.parts, model.bias_activation_fusion)
+    return Activation(kind.build(model), kind.parts, model.bias_activation_fusion, kind.value)
 
 
 class FeedForward(nn.Module):

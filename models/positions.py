@@ -11,6 +11,7 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.parallel.groups import context_group, own_part, tensor_group
 from shardwright.parallel.layers import split_rows
 from shardwright.parallel.mcore import ModelParallelConfig
+from shardwright.registry import ATTENTIONS
 
 _BUCKETS, _EXACT_BUCKETS, _LAST_BUCKET_DISTANCE = 32, 16, 128  # T5's
 _XPOS_DISTANCE = 2048  # over which a pair of features fades by its factor
@@ -39,10 +40,39 @@ def rotary_frequencies(size: int, base: float, device: torch.device) -> Tensor:
     return 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
 
 
-def rope(places: Tensor, frequencies: Tensor) -> Rope:
+def rope(places: Tensor, frequencies: Tensor, magnitude: float = 1.0) -> Rope:
     angles = places.view(-1, 1, 1, 1, 1) * frequencies
-    cos, sin = angles.cos(), angles.sin()
+    cos, sin = magnitude * angles.cos(), magnitude * angles.sin()
     return Rope(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+
+
+def scaled(frequencies: Tensor, model: ModelConfig) -> Tensor:
+    """For a longer context: pairs that turn few times in the original one are slowed, and quick ones are kept."""
+    if model.rotary_scaling_factor is None:
+        return frequencies
+    turns = frequencies * model.rotary_original_max_positions / (2 * math.pi)
+    kept = torch.zeros_like(frequencies)
+    if model.rotary_scaling_type == "llama3":  # blends by the turns
+        kept = (turns - model.rotary_low_freq_factor) / (model.rotary_high_freq_factor - model.rotary_low_freq_factor)
+    elif model.rotary_scaling_type == "yarn":  # blends by the pair's number
+        count, most_turns = len(frequencies), model.rotary_original_max_positions / (2 * math.pi)
+        quick, slow = (
+            count * math.log(most_turns / beta, model.rotary_base)
+            for beta in (model.rotary_beta_fast, model.rotary_beta_slow)
+        )
+        quick, slow = (math.floor(quick), math.ceil(slow)) if model.rotary_truncate else (quick, slow)
+        quick, slow = max(quick, 0), min(slow, 2 * count - 1)
+        kept = 1 - (torch.arange(count, device=kept.device) - quick) / (slow - quick or 1e-3)
+    return torch.lerp(frequencies / model.rotary_scaling_factor, frequencies, kept.clamp(0, 1))
+
+
+def _magnitude(model: ModelConfig) -> float:
+    """By which YaRN lengthens the rotated features of both queries and keys."""
+    if model.rotary_scaling_factor is None:
+        return 1.0
+    own, of_all = model.rotary_mscale, model.rotary_mscale_all_dim
+    usual = model.yarn_magnitude(own) / model.yarn_magnitude(of_all) if own and of_all else model.yarn_magnitude()
+    return model.rotary_attention_factor or usual
 
 
 def alibi_slopes(heads: int, device: torch.device | None = None) -> Tensor:
@@ -57,35 +87,29 @@ class Positions(nn.Module):
     def __init__(self, config: ModelParallelConfig, model: ModelConfig) -> None:
         super().__init__()
         self.config, self.model, self.kind = config, model, model.position_embedding_type
-        heads = model.num_attention_heads
+        heads, self.rotary_size = model.num_attention_heads, ATTENTIONS.of(model).rotary_size(model)
         if self.kind == "relative":
             self.table = split_rows(config, heads, _BUCKETS, matrices=None)
         elif self.kind == "kerple":
             self.slope = split_rows(config, heads, init=partial(alibi_slopes, heads))
             self.stretch, self.power = (split_rows(config, heads, init=1) for _ in range(2))
 
-    def rope(self, places: Tensor, middle: int) -> Rope | None:
-        """For the tokens at `places`. xPos scales them by their distance from `middle`, which cancels in a score."""
-        if self.kind not in ("rope", "xpos"):
+    def rope(self, places: Tensor, middle: int, model: ModelConfig) -> Rope | None:
+        """For the tokens at `places`, in the layers that `model` is for.
+
+        xPos scales them by their distance from `middle`, which cancels in a score.
+        """
+        if model.position_embedding_type not in ("rope", "xpos"):
             return None
-        size = self.model.rotary_size
-        frequencies = rotary_frequencies(size, self.model.rotary_base, places.device)
+        size = self.rotary_size
+        frequencies = rotary_frequencies(size, model.rotary_base, places.device)
         if self.kind == "rope":
-            return rope(places, self._slowed(frequencies))
+            return rope(places, scaled(frequencies, model), _magnitude(model))
         places, features = places.view(-1, 1, 1, 1, 1), torch.arange(size, device=places.device)
         angles = places * frequencies.repeat_interleave(2)
         factors = (features // 2 * 2 + 0.4 * size) / (1.4 * size)
         decay = factors ** ((places - middle) / _XPOS_DISTANCE)
         return Rope(angles.cos(), angles.sin() * (features % 2 * 2 - 1), decay)
-
-    def _slowed(self, frequencies: Tensor) -> Tensor:
-        """Llama 3's scaling: slow the features that turn few times in the original context, and blend between."""
-        model, low = self.model, self.model.rotary_low_freq_factor
-        if model.rotary_scaling_factor is None:
-            return frequencies
-        turns = frequencies * model.rotary_original_max_positions / (2 * math.pi)
-        kept = ((turns - low) / (model.rotary_high_freq_factor - low)).clamp(0, 1)
-        return torch.lerp(frequencies / model.rotary_scaling_factor, frequencies, kept)
 
     def bias(self, length: int, device: torch.device) -> Tensor | None:
         """`[heads, distances below length]` in fp32, for the heads that this rank attends with."""

@@ -5,16 +5,15 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from shardwright.conf.schema import Config
-from shardwright.models.flops import layer_flops
+from shardwright.models.flops import layer_flops, output_flops
 
 
 def stage_layers(config: Config) -> list[range]:
     """Stage s runs on pipeline rank s mod `parallel.pipeline`."""
     model, layout = config.model, config.parallel
-    assert model.vocab_size is not None
     costs = [layer_flops(config, number) for number in range(model.num_layers)]
     costs[0] += model.hidden_size  # the embedding, which only looks rows up
-    costs[-1] += 2 * model.hidden_size * model.vocab_size
+    costs[-1] += output_flops(config)
     return [range(*ends) for ends in pairwise(balanced_cuts(tuple(costs), layout.pipeline, layout.virtual_pipeline))]
 
 

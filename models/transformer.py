@@ -37,6 +37,7 @@ class TransformerDecoder(nn.Module):
         self.config, self.model, self.pre_process, self.post_process = config, model, pre_process, post_process
         self.sequence_parts = size_of(sequence_group(config)) * size_of(context_group(config))
         self.positions = Positions(config, model)
+        self._kinds = [model.for_layers("local"), *[model.for_layers("global")] * any(map(model.is_global, layers))]
         self.layers = nn.Sequential(OrderedDict((str(n), until_sharded(config, self.build_block(n))) for n in layers))
         has_final_norm = post_process and model.transformer_block_type != "post_ln"
         self.final_norm = build_norm(config, model, model.hidden_size) if has_final_norm else nn.Identity()
@@ -123,11 +124,14 @@ class TransformerDecoder(nn.Module):
             raise UserError("a cache needs a causal mask, and no sequence or context parallelism")
         for each in (mask, documents, routed):
             check_mask(each, (count + (cache.length if cache else 0), x.shape[1]))
-        found = self_attention_mask(self.positions, count, x.device, self.dtype, mask, documents, cache)
-        if (routed := mask if routed is None else routed) is None:
-            return found
-        own = own_part(own_part(routed[-count:].bool(), context_group(self.config)), sequence_group(self.config))
-        return found._replace(padding_mask=own)
+        own = None
+        if (routed := mask if routed is None else routed) is not None:
+            own = own_part(own_part(routed[-count:].bool(), context_group(self.config)), sequence_group(self.config))
+        inputs = count, x.device, self.dtype, mask, documents, cache
+        local, *others = (
+            self_attention_mask(self.positions, each, *inputs)._replace(padding_mask=own) for each in self._kinds
+        )
+        return local._replace(of_global_layers=others[0]) if others else local
 
     def run_layers(
         self, x: Tensor, attention_mask: AttentionMask, context: Any, loss_weight: Tensor | float
@@ -141,7 +145,7 @@ class TransformerDecoder(nn.Module):
             attention_mask.cache.length += len(x)
         self.tallies = [routing.tally for routing in routings]
         if routings and self.training and (self.model.moe_aux_loss_coeff or self.model.moe_z_loss_coeff):
-            x = _WithLoss.apply(x, loss_weight * sum(routing.loss for routing in routings))
+            x = WithLoss.apply(x, loss_weight * sum(routing.loss for routing in routings))
         return self.final_norm(x).to(self.dtype) if self.post_process else x, context
 
     def _runs(self) -> list[tuple[list[nn.Module], bool]]:
@@ -165,15 +169,16 @@ def _run_blocks(
 ) -> tuple[Tensor, Any, list[Routing]]:
     routings = []
     for block in blocks:
+        own = attention_mask.of_global_layers if block.is_global else attention_mask
         if block.cross_attention is None:  # so that these share one graph, wherever they lie
-            x, _, routing = block(x, attention_mask, None)
+            x, _, routing = block(x, own, None)
         else:
-            x, context, routing = block(x, attention_mask, context)
+            x, context, routing = block(x, own, context)
         routings += [] if routing is None else [routing]
     return x, context, routings
 
 
-class _WithLoss(torch.autograd.Function):
+class WithLoss(torch.autograd.Function):
     """`x`, whose backward pass also starts that of `loss`. So a stage without the main loss can have one."""
 
     @staticmethod

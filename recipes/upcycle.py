@@ -26,6 +26,8 @@ class Upcycle(Recipe):
             return
         if not model.moe_renormalize:
             yield "recipe=upcycle needs weights that sum to 1; use moe=mixtral or deepseek, with model.moe_renormalize"
+        if model.moe_scaling_factor != 1:
+            yield "recipe=upcycle needs weights that sum to 1; set model.moe_scaling_factor=1"
         if model.expert_width != model.ffn_hidden_size:
             yield "recipe=upcycle copies the dense MLP into each expert; set model.moe_ffn_hidden_size=null"
         if model.moe_capacity_factor is not None:
@@ -34,7 +36,7 @@ class Upcycle(Recipe):
             yield f"recipe=upcycle makes experts of model.mlp=dense, and not of {model.mlp}"
 
     def first_weights(self, weights: "Weights") -> None:
-        moes = [moe for stage in weights.stages for moe in stage.decoder.moe_layers().values()]
+        moes = [moe for stage in weights.stages for each in stage.decoders() for moe in each.moe_layers().values()]
         shared, count = [moe.shared for moe in moes if moe.shared], weights.stages[0].decoder.model.num_moe_experts
         copies = [part for piece in weights.of(moe.experts for moe in moes) for part in _in_the_dense_mlp(piece, count)]
         weights.load(weights.apart_from(moes) + copies)

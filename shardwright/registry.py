@@ -97,7 +97,7 @@ class Choice(Registry[type[E]]):
 
 
 ARCHITECTURES: Choice["Architecture"] = Choice("model.arch", "models.kinds", "models.retro.kind")
-ATTENTIONS: Choice["AttentionKind"] = Choice("model.attention", "models.kinds")
+ATTENTIONS: Choice["AttentionKind"] = Choice("model.attention", "models.kinds", "models.mla.kind")
 MLPS: Choice["MlpKind"] = Choice("model.mlp", "models.kinds")
 NORMS: Choice["NormKind"] = Choice("model.normalization", "models.kinds")
 ACTIVATIONS: Choice["ActivationKind"] = Choice("model.activation", "models.activations")

@@ -13,15 +13,26 @@ DEEPSEEK = {
     "moe_expert_bias": True,
     "moe_bias_update_rate": 0.05,
 }
+GROUPED = TOP_2 | {
+    "num_moe_experts": 8,
+    "moe_groups": 4,
+    "moe_top_groups": 2,
+    "moe_top_k": 3,
+    "moe_scaling_factor": 2.5,
+}
+BLOCKS = ("post_ln", "normformer", "parallel", "reordered_norm", "sandwich_norm")
+YARN = ROPE | {"rotary_scaling_type": "yarn", "rotary_scaling_factor": 8, "rotary_original_max_positions": 64}
+ALTERNATING = ROPE | {"global_layer_every": 2}
 EXPLICIT = {"use_flash_attention": False}
 FULL = {"activations_checkpoint_granularity": "full"}
 
 # Each list is one choice, with the default first. Any pick from each list makes a valid model.
 FUNCTION = {
-    "block": [{}, *({"transformer_block_type": kind} for kind in ("post_ln", "normformer", "parallel"))],
+    "block": [{}, *({"transformer_block_type": kind} for kind in BLOCKS)],
     "norm": [
         {},
         {"normalization": "layernorm1p"},
+        {"normalization": "rmsnorm1p"},
         {"normalization": "rmsnorm", "layernorm_epsilon": 0.1},
         {"normalization": "low_precision_layernorm", "fp32_residual_connection": True},
     ],
@@ -30,6 +41,7 @@ FUNCTION = {
         *({"activation": name} for name in ("approx-gelu", "squared-relu", "geglu", "reglu", "swiglu", "glu")),
         *({"activation": f"fast-{name}"} for name in ("geglu", "reglu", "swiglu")),
         {"activation": "gelu", "openai_gelu": True},
+        {"activation": "clamped-swiglu", "options": {"swiglu_limit": 1}},
         {"activation": "geglu", "openai_gelu": True},
     ],
     "bias": [{}, {"bias": False}, {"bias": False, "qkv_bias": True}, {"qkv_bias": False}],
@@ -38,12 +50,18 @@ FUNCTION = {
         {"num_query_groups": 4, "headscale": True},
         {"kv_channels": 12, "qk_layernorm": True},
         {"normalize_attention_scores": False},
+        {"qk_layernorm": True, "qk_layernorm_across_heads": True, "query_pre_attn_scalar": 3},
+        {"attention_sinks": True},
     ],
     "positions": [
         {},
         *({"position_embedding_type": kind} for kind in ("alibi", "relative", "kerple", "sandwich", "xpos", "none")),
-        ROPE | {"rotary_base": 50},
-        ROPE | {"rotary_percentage": 0.5},
+        ALTERNATING | {"rotary_base": 50, "no_rope_layers": "global"},
+        ALTERNATING | {"rotary_percentage": 0.5, "no_rope_layers": "local"},
+        ALTERNATING | {"rotary_scaling_type": "linear", "rotary_scaling_factor": 3, "local_rotary_base": 20},
+        YARN | {"rotary_base": 100, "rotary_mscale": 2, "rotary_mscale_all_dim": 0.5},
+        YARN
+        | {"rotary_beta_fast": 4, "rotary_beta_slow": 0.5, "rotary_truncate": False, "rotary_attention_factor": 1.3},
         ROPE
         | {
             "rotary_scaling_factor": 8,
@@ -65,6 +83,7 @@ FUNCTION = {
         {"num_moe_experts": 4},
         MIXTRAL,
         DEEPSEEK,
+        GROUPED | {"moe_dense_layers": 1, "moe_router_bias": True},
         {"num_moe_experts": 4, "moe_router": "softmax", "moe_frequency": 2, "moe_aux_loss_coeff": 0.1},
         TOP_2 | {"moe_router": "sigmoid", "moe_frequency": 3, "moe_capacity_factor": 0.8, "moe_aux_loss_coeff": 0.1},
     ],
@@ -92,7 +111,7 @@ EMBEDDING = {
         for tied in (True, False)
     ]
     + [
-        {"freeze_embedding": True, "output_bias": True},
+        {"freeze_embedding": True, "output_bias": True, "scale_embedding": True},
         {"freeze_embedding": True, "share_embeddings_and_output_weights": False, "make_vocab_size_divisible_by": 1},
     ]
 }
@@ -102,6 +121,7 @@ RETRO_CHOICES = (
     | COMPUTATION
     | {
         "mask": FUNCTION["mask"][:-1],
+        "heads": FUNCTION["heads"][:-2],
         "layers": [RETRO | {"dec_cross_attention": layers} for layers in ([1, 3], [0, 1, 2], [2], [1], [3])],
         "encoder": [{}, {"version": 2, "enc_num_layers": 1}, {"turn_off_rop": True, "enc_cross_attention": [0, 1]}],
     }

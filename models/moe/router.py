@@ -35,6 +35,7 @@ class Router(nn.Module):
         super().__init__()
         self.model, self.group, experts = model, micro_batch_group(config), model.num_moe_experts
         self.weight = replicated(config, experts, model.hidden_size, partial_use=True, matrices=None)
+        self.bias = replicated(config, experts, partial_use=True, init=0) if model.moe_router_bias else None
         self.register_buffer("expert_bias", torch.zeros(experts) if model.moe_expert_bias else None)
         if self.expert_bias is not None:
             whole = Placement((experts,), (Span(0, 0, experts),), 1, is_copy=tensor_rank(config) > 0)
@@ -44,7 +45,7 @@ class Router(nn.Module):
         """From this rank's `[tokens, hidden]` to the choices and their weights, both `[tokens, experts]`."""
         model = self.model
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            logits = F.linear(x.float(), self.weight.float())
+            logits = F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float())
         is_real = None if padding_mask is None else gathered(padding_mask.int(), self.group).bool()[:, None]
         all_wanted = self._choose(gathered(logits, self.group), is_real)
         counts = all_wanted.sum(0)
@@ -52,7 +53,7 @@ class Router(nn.Module):
         wanted = own_part(all_wanted, self.group)
         chosen = own_part(self._within_capacity(all_wanted, choices), self.group)
         scores, counted = self._scores(logits), wanted.any(1)
-        weights = _summing_to_one(scores * wanted) if model.moe_renormalize else scores
+        weights = (_summing_to_one(scores * wanted) if model.moe_renormalize else scores) * model.moe_scaling_factor
 
         loads = counts * len(counts) / choices  # 1 for each, in balance
         aux_loss = ((_summing_to_one(scores) * loads).sum(1) * counted).sum()
@@ -70,8 +71,17 @@ class Router(nn.Module):
             merit = self._scores(logits) + self.expert_bias
         elif self.model.router == "sinkhorn" and self.training and len(logits):
             merit = sinkhorn(logits, is_real)
+        if self.model.moe_groups > 1:
+            merit = merit.where(self._in_best_groups(self._scores(logits) if merit is logits else merit), -torch.inf)
         best = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, merit.topk(self.model.moe_top_k).indices, True)
         return best if is_real is None else best & is_real
+
+    def _in_best_groups(self, scores: Tensor) -> Tensor:
+        """A group of experts is as good as the sum of its two best (DeepSeek-V3)."""
+        grouped = scores.unflatten(1, (self.model.moe_groups, -1))
+        sums = grouped.topk(2).values.sum(2)
+        best = torch.zeros_like(sums, dtype=torch.bool).scatter_(1, sums.topk(self.model.moe_top_groups).indices, True)
+        return best[..., None].expand_as(grouped).flatten(1)
 
     def _within_capacity(self, wanted: Tensor, choices: Tensor) -> Tensor:
         """A full expert turns away the later positions, so that no token's fate depends on those after it."""

@@ -42,6 +42,9 @@ class Retro(Architecture):
             yield from without_effect(model, "model.version", "model.turn_off_rop=true")
         elif model.retrieval_rotary_size % 2:
             yield f"RoPE rotates pairs of a head's {model.head_size} features; set an even model.kv_channels"
+        for key in ("attention_sinks", "qk_layernorm_across_heads"):
+            if getattr(model, key):
+                yield f"model.arch=retro does not define model.{key} for its neighbours; set it to false"
         if layout.context > 1:
             yield (
                 "model.arch=retro cannot use parallel.context, since tokens read the neighbours of a chunk that lies "

@@ -45,7 +45,7 @@ def find_weights(source: str) -> Checkpoint:
 def _with_balancing(model: ModelConfig, folder: Path) -> ModelConfig:
     """transformers' loss is a mean over the layers, and is the top-k when experts are even. Its default is 0.001."""
     weight = read_json(folder / CONFIG).get("router_aux_loss_coef", 0.001)
-    if not model.moe_layers or not isinstance(weight, int | float) or not weight > 0:
+    if not model.moe_layers or model.moe_expert_bias or not isinstance(weight, int | float) or not weight > 0:
         return model
     return replace(model, moe_aux_loss_coeff=weight * model.moe_top_k / len(model.moe_layers))
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from shardwright.convert.hf_config import CONFIG
+from shardwright.convert.quantized import dequantized
 from shardwright.convert.safetensors_file import read_safetensors, write_safetensors
 from shardwright.convert.tensors import Lazy, first_few
 from shardwright.convert.torch_pickle import read_pickle
@@ -27,6 +29,10 @@ _LAYOUTS = (
 
 def read_weights(folder: Path) -> dict[str, Lazy]:
     """Check the files against each other, and load no data."""
+    return dequantized(_as_stored(folder), folder / CONFIG)
+
+
+def _as_stored(folder: Path) -> dict[str, Lazy]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the one that holds the model's weights and config.json.")
     names = sorted(path.name for path in folder.iterdir())

@@ -15,6 +15,7 @@ def best_device() -> torch.device:
 
 def load_model(stored: StoredModel, device: torch.device, precision: str = "fp32") -> LanguageModel:
     """In evaluation mode. How its run chose to compute it, on its own layout and kernels, is left behind."""
+    stored = stored.without_mtp()
     config = ModelParallelConfig(params_dtype=DTYPES[precision], perform_initialization=False)
     with device:
         module = LanguageModel(config, stored.model.plainly_computed(), end_id=stored.tokenizer.end_id)

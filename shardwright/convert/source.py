@@ -47,13 +47,22 @@ class StoredModel:
 
     @property
     def _least_context(self) -> int:
-        """transformers wants more than the length that a rotary scaling starts from."""
-        return self.model.rotary_original_max_positions + 1 if self.model.rotary_scaling_factor else 1
+        """transformers wants more than the length that a scaling starts from, and for YaRN its factor times that."""
+        model, original = self.model, self.model.rotary_original_max_positions
+        least = {"llama3": original + 1, "linear": 1, "yarn": round(original * (model.rotary_scaling_factor or 1))}
+        return least[model.rotary_scaling_type] if model.rotary_scaling_factor else 1
 
     @property
     def is_from_transformers(self) -> bool:
         """Whether its folder is one that transformers loads."""
         return self.checkpoint.family is not None and is_hugging_face(self.checkpoint.path)
+
+    def without_mtp(self) -> "StoredModel":
+        """The layers of multi-token prediction only help to train the rest."""
+        config = self.checkpoint.config
+        model = replace(config.model, mtp_num_layers=0, mtp_loss_scaling_factor=ModelConfig.mtp_loss_scaling_factor)
+        tensors = {name: lazy for name, lazy in self.tensors.items() if not name.startswith("mtp_layers.")}
+        return replace(self, checkpoint=replace(self.checkpoint, config=replace(config, model=model)), tensors=tensors)
 
     def with_context(self, context: int) -> "StoredModel":
         if self.model.arch == "retro":
@@ -61,7 +70,7 @@ class StoredModel:
         if (learned := self.model.max_position_embeddings) and context != learned:
             raise UserError(f"this model has learned {learned:,} positions, which are its context. Omit --context.")
         if context < self._least_context:
-            raise UserError(f"--context must be above {self._least_context - 1}, where the rotary scaling starts.")
+            raise UserError(f"--context must be above {self._least_context - 1}, for this model's rotary scaling.")
         return replace(self, chosen_context=context)
 
 

@@ -1,4 +1,4 @@
-"""The well-known ways in which a byte-level BPE splits text, by llama.cpp's names for them."""
+"""The well-known ways in which a BPE splits text: a byte-level one's, by llama.cpp's names, and SentencePiece's."""
 
 import json
 from typing import Any
@@ -15,6 +15,31 @@ _SPLITTERS: dict[tuple[tuple[str | None, ...], bool], str] = {
     ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
     ((_WORDS.replace("DIGITS", r"\p{N}"), "bytes"), False): "qwen2",
 }
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+_SPACE = "\u2581"
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_PREPEND_AND_REPLACE = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": _SPACE}, _REPLACE]}
+
+
+def sentencepiece_adds_space(definition: dict[str, Any]) -> bool | None:
+    """Whether it puts a space before a text. None unless it encodes as SentencePiece's BPE with byte fallback does."""
+    model, normalizer, first = definition["model"], definition.get("normalizer"), definition.get("pre_tokenizer")
+    if not model.get("byte_fallback") or "merges" not in model or not set(BYTE_TOKENS) <= model["vocab"].keys():
+        return None
+    # SentencePiece joins any two tokens that make a third, so each such pair must be a merge.
+    vocabulary, merges = model["vocab"], set(map(tuple, model["merges"]))
+    pairs = ((token[:cut], token[cut:]) for token in {"".join(pair) for pair in merges} for cut in range(1, len(token)))
+    if any(pair not in merges for pair in pairs if pair[0] in vocabulary and pair[1] in vocabulary):
+        return None
+    if first is None:
+        return normalizer == _PREPEND_AND_REPLACE if normalizer in (_PREPEND_AND_REPLACE, _REPLACE) else None
+    is_plain = (first["type"], first.get("replacement"), first.get("split"), normalizer) == (
+        "Metaspace",
+        _SPACE,
+        False,
+        None,
+    )
+    return first["prepend_scheme"] != "never" if is_plain else None
 
 
 def _step(step: dict[str, Any]) -> str | None:

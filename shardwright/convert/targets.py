@@ -9,8 +9,8 @@ import torch
 
 from shardwright.convert.destination import check_destination, check_replaceable
 from shardwright.convert.extras import IDS, described, stop_ids, usable
-from shardwright.convert.families import QWEN
-from shardwright.convert.hf_config import choose_family
+from shardwright.convert.families.qwen import QWEN
+from shardwright.convert.hf_config import choose_family, obstacles
 from shardwright.convert.hf_folder import SHARD_BYTES
 from shardwright.convert.mindspore_ckpt import write_ckpt
 from shardwright.convert.publish import published
@@ -22,6 +22,7 @@ from shardwright.convert.tensors import with_progress
 from shardwright.convert.to_hf import as_released, tokenizer_warnings, write_release, write_retro_release
 from shardwright.convert.weight_store import write_store
 from shardwright.errors import UserError, missing_extra
+from shardwright.registry import FAMILIES
 from shardwright.stored.checkpoint import describe
 
 
@@ -44,13 +45,19 @@ def convert(source: str, destination: Path, target: str, options: Options) -> li
     stored = open_model(source, options.base)  # before a new folder can make a name look like a path
     if stored.model.arch == "retro" and target in ("gguf", "mindspore"):
         raise UserError(f"--to {target} cannot express model.arch=retro. Add --base for its transformer alone.")
+    notes, has_family = [], any(not obstacles(stored.model, family) for family in FAMILIES.values())
+    if stored.model.mtp_num_layers and target != "shardwright" and not (target == "hf" and has_family):
+        stored, notes = (
+            stored.without_mtp(),
+            ["The layers of multi-token prediction are left out: it has no place for them"],
+        )
     if options.context:
         stored = stored.with_context(options.context)
     if options.overwrite:
         check_replaceable(destination, stored.checkpoint.path)
     with published(destination, options.overwrite) as partial:
         kind, *lines = _WRITERS[target](stored, partial, options)
-    return [*lines, f"Wrote {destination}: {kind}"]
+    return [*lines, *notes, f"Wrote {destination}: {kind}"]
 
 
 def _context_line(stored: StoredModel) -> str:

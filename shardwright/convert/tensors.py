@@ -34,6 +34,7 @@ class Lazy:
     dtype: torch.dtype
     load: Callable[[], torch.Tensor]
     read_rows: ReadRows | None = None  # where a part costs less than the whole
+    is_exact: bool = False  # it is never cast
 
     @classmethod
     def of_rows(cls, shape: tuple[int, ...], dtype: torch.dtype, read_rows: ReadRows) -> "Lazy":
@@ -55,7 +56,7 @@ class Lazy:
 
     def written_as(self, dtype: torch.dtype | None) -> torch.dtype:
         """Only floating-point tensors are cast, and None casts nothing."""
-        return dtype if dtype is not None and self.dtype.is_floating_point else self.dtype
+        return dtype if dtype is not None and self.dtype.is_floating_point and not self.is_exact else self.dtype
 
     def size(self, dtype: torch.dtype | None = None) -> int:
         """In bytes."""

@@ -1,4 +1,4 @@
-"""A dense Llama-style model as one file for llama.cpp."""
+"""A Llama-style model, dense or MoE, as one file for llama.cpp."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.convert.families import GGUF_FAMILIES
+from shardwright.convert.families.gguf import GGUF_FAMILIES
 from shardwright.convert.gguf_tokenizer import add_tokenizer
 from shardwright.convert.hf_config import choose_family
 from shardwright.convert.rearrange import to_family
@@ -35,15 +35,19 @@ def write_gguf(stored: StoredModel, path: Path, dtype: str) -> str:
         model = replace(model, sliding_window=None)  # it hides nothing
     family = choose_family(model, GGUF_FAMILIES, "GGUF")
     tensors = to_family(stored.tensors, model, family, stored.checkpoint.path)
+    shapes: dict[str, tuple[int, ...]] = {}
     if family.name == "llama":
         for name, lazy in tensors.items():
             if ".attn_q." in name or ".attn_k." in name:
                 tensors[name] = Lazy(lazy.shape, lazy.dtype, partial(_pair_neighbours, lazy, model.head_size))
+    for name in [name for name in tensors if "_exps." in name]:  # `[experts, outputs, inputs]`
+        rows, columns = tensors[name].shape
+        shapes[name] = model.num_moe_experts, rows // model.num_moe_experts, columns
     if model.rotary_scaling_factor:
         tensors["rope_freqs.weight"] = Lazy((model.head_size // 2,), torch.float32, partial(_slowdowns, model))
 
     wanted, file_type = _FILE_TYPES[dtype]
-    kinds = {name: _kind(lazy, wanted) for name, lazy in tensors.items()}
+    kinds = {name: _TYPES.F32 if "_inp." in name else _kind(lazy, wanted) for name, lazy in tensors.items()}
     with closing(gguf.GGUFWriter(path, family.name)) as writer, with_progress(tensors) as shown:
         writer.add_name(path.stem)
         writer.add_file_type(file_type)
@@ -51,7 +55,7 @@ def write_gguf(stored: StoredModel, path: Path, dtype: str) -> str:
         add_tokenizer(writer, stored.tokenizer, stored.extras, tensors["token_embd.weight"].shape[0])
         for name, lazy in tensors.items():
             size = math.prod(gguf.quant_shape_to_byte_shape(lazy.shape, kinds[name]))
-            writer.add_tensor_info(name, lazy.shape, np.dtype(np.float32), size, kinds[name])
+            writer.add_tensor_info(name, shapes.get(name, lazy.shape), np.dtype(np.float32), size, kinds[name])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -69,7 +73,11 @@ def _add_shape(writer: gguf.GGUFWriter, model: ModelConfig, context: int) -> Non
     writer.add_context_length(context)
     writer.add_block_count(model.num_layers)
     writer.add_embedding_length(model.hidden_size)
-    writer.add_feed_forward_length(model.ffn_hidden_size)
+    writer.add_feed_forward_length(model.expert_width if model.moe_layers else model.ffn_hidden_size)
+    if model.moe_layers:
+        writer.add_expert_count(model.num_moe_experts)
+        writer.add_expert_used_count(model.moe_top_k)
+        writer.add_expert_feed_forward_length(model.expert_width)
     writer.add_head_count(model.num_attention_heads)
     writer.add_head_count_kv(model.query_groups)
     writer.add_key_length(model.head_size)
@@ -85,14 +93,11 @@ def _pair_neighbours(lazy: Lazy, head_size: int) -> torch.Tensor:
 
 
 def _slowdowns(model: ModelConfig) -> torch.Tensor:
-    """By how much Llama 3's scaling divides each rotary frequency."""
-    from shardwright.models.positions import Positions, rotary_frequencies  # takes seconds
-    from shardwright.parallel.mcore import ModelParallelConfig
+    """By how much the scaling divides each rotary frequency."""
+    from shardwright.models.positions import rotary_frequencies, scaled  # takes seconds
 
     plain = rotary_frequencies(model.head_size, model.rotary_base, torch.device("cpu"))
-    rope = Positions(ModelParallelConfig(), model).rope(torch.ones(1), 0)  # from one token to the next
-    assert rope is not None
-    return plain / torch.atan2(rope.signed_sin, rope.cos).flatten()[len(plain) :]
+    return plain / scaled(plain, model)
 
 
 def _kind(lazy: Lazy, wanted: gguf.GGMLQuantizationType) -> gguf.GGMLQuantizationType:

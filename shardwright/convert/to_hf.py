@@ -10,7 +10,9 @@ import torch
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.extras import GENERATION, stop_ids, usable, write_templates
-from shardwright.convert.families import LLAMA, QWEN2, Family
+from shardwright.convert.families import Family
+from shardwright.convert.families.llama import LLAMA
+from shardwright.convert.families.qwen import QWEN2
 from shardwright.convert.hf_config import CONFIG, choose_family, obstacles, write_config
 from shardwright.convert.hf_folder import write_weights
 from shardwright.convert.layout import lay_out
@@ -66,9 +68,9 @@ def write_release(stored: StoredModel, family: Family, folder: Path, dtype: torc
     tokenizer = stored.tokenizer
     kind = _main_dtype(tensors, dtype)
     start_id = [*tokenizer.start_ids, tokenizer.end_id][0]
-    ids = {"bos_token_id": start_id, "eos_token_id": tokenizer.end_id} | extras.ids
+    ids = {"bos_token_id": start_id, "eos_token_id": tokenizer.end_id, "pad_token_id": None} | extras.ids
     write_json(folder / CONFIG, write_config(stored.model, family, stored.context) | ids | {"torch_dtype": kind})
-    generation = {"pad_token_id": tokenizer.end_id} | ids | extras.generation
+    generation = ids | {"pad_token_id": extras.ids.get("pad_token_id", tokenizer.end_id)} | extras.generation
     stops = generation["eos_token_id"]
     if stored.checkpoint.counters.step and tokenizer.end_id not in (stops if isinstance(stops, list) else [stops]):
         generation["eos_token_id"] = stop_ids(extras, tokenizer)  # training has ended its documents with that

@@ -94,6 +94,9 @@ def _their_logits(folder: Path, tokens: torch.Tensor) -> tuple[torch.Tensor, lis
         folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
     model, report = loaded
+    last = range(config.num_hidden_layers, config.num_hidden_layers + getattr(config, "num_nextn_predict_layers", 0))
+    of_mtp = tuple(f"model.layers.{number}." for number in last)  # which its causal model does not load
+    report["unexpected_keys"] = [name for name in report["unexpected_keys"] if not name.startswith(of_mtp)]
     problems = [f"{kind}: {sorted(names)}" for kind, names in report.items() if names]
     return model(tokens.T, use_cache=False, return_dict=True).logits[0], problems
 

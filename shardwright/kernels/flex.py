@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 TILE = 128
 _SMALLEST_HEAD = 16
@@ -21,11 +21,15 @@ class Tiles(NamedTuple):
     by_distance: Tensor | None  # `[heads, distances]`, added to the scores
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, scale: float, dropout: float) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, scale: float, dropout: float, sinks: Tensor | None = None
+) -> Tensor:
     assert not dropout
-    size, bias = query.shape[-1], tiles.by_distance
-    if size < _SMALLEST_HEAD:
-        query, key, value = (F.pad(part, (0, _SMALLEST_HEAD - size)) for part in (query, key, value))
+    size, bias = value.shape[-1], tiles.by_distance
+    query, key, value = (
+        F.pad(part, (0, _SMALLEST_HEAD - part.shape[-1])) if part.shape[-1] < _SMALLEST_HEAD else part
+        for part in (query, key, value)
+    )
     options: dict[str, Any] = {"BACKEND": "TRITON"}  # for short sequences it would choose its kernel for decoding
     if bias is not None:
         options["num_stages"] = 2  # with 3, its tiles of the bias overflow an H100's shared memory
@@ -39,7 +43,11 @@ def attention(query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, scale: fl
         scale,
         enable_gqa=key.shape[1] < query.shape[1],
         kernel_options=options,
+        return_aux=None if sinks is None else AuxRequest(lse=True),
     )
+    if sinks is not None:  # the keys keep this share of a softmax that has the sink too
+        mixed, sums = mixed
+        mixed = (mixed * (sums.lse - sinks[:, None]).sigmoid()[..., None]).to(mixed.dtype)
     return mixed[..., :size]
 
 

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from shardwright.convert.hf_config import obstacles
@@ -20,7 +21,9 @@ _COMMANDS = {
 def next_steps(start: Start) -> Iterator[str]:
     run, model, plugins = start.folder, start.config.model, start.config.plugins
     has_validation = start.dataset.validation and RECIPES.of(start.config).reads_corpora
-    can_export = model.arch == "retro" or any(not obstacles(model, family) for family in FAMILIES.values())
+    can_export = model.arch == "retro" or any(
+        not obstacles(replace(model, mtp_num_layers=0), family) for family in FAMILIES.values()
+    )
     script = Path(sys.argv[0])
     for label, command in _COMMANDS.items():
         if (label == "Evaluate" and not has_validation) or (label == "Export" and not can_export):

@@ -67,6 +67,17 @@ def _rows(config: ModelParallelConfig, group: Group, shape: tuple[int, ...], **d
     return parameter
 
 
+class ReplicatedLinear(nn.Module):
+    """A linear layer without a bias that every tensor rank holds whole, and applies to the residual stream."""
+
+    def __init__(self, config: ModelParallelConfig, inputs: int, outputs: int, **declared: Any) -> None:
+        super().__init__()
+        self.weight = replicated(config, outputs, inputs, **declared)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, buffered(self.weight))
+
+
 class _SplitLinear(nn.Module):
     weight: Tensor
     bias: Tensor | None

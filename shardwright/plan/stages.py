@@ -19,8 +19,8 @@ def kinds_of(model: ModelConfig) -> list[int]:
     """For each layer, the number of the first that is built and called like it."""
     moe_layers, retrieving, firsts = model.moe_layers, model.retrieval_layers, dict[object, int]()
     return [
-        firsts.setdefault((number in moe_layers, number in retrieving, number in retrieving[:1]), number)
-        for number in range(model.num_layers)
+        firsts.setdefault((n in moe_layers, model.is_global(n), n in retrieving, n in retrieving[:1]), n)
+        for n in range(model.num_layers)
     ]
 
 

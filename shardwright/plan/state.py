@@ -1,6 +1,7 @@
 """The bytes of a rank's weights, gradients and optimizer state: exact, with the buckets' padding."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -123,6 +124,7 @@ def _parameters(sizes: Sizes, traces: Traces, layers: range) -> Iterator[_Held]:
     model, modules, frozen = sizes.model, traces.parameters(sizes.config), traces.frozen(sizes.config)
     is_first, is_last, last = 0 in layers, layers.stop == model.num_layers, len(layers) + 1
     is_tied, kinds = model.share_embeddings_and_output_weights, kinds_of(model)
+    at_both = is_tied or model.mtp_num_layers > 0  # whether both ends of the model read the word table
 
     def of(module: str, segment: int, like: str = "", is_shared: bool = False) -> list[_Held]:
         found = modules[like or module]
@@ -131,7 +133,7 @@ def _parameters(sizes: Sizes, traces: Traces, layers: range) -> Iterator[_Held]:
     *positions, table = of("embedding", 0)
     if is_first:
         yield from positions
-        yield table._replace(segments=(0, last) if is_tied and is_last else (0,), is_shared=is_tied and not is_last)
+        yield table._replace(segments=(0, last) if at_both and is_last else (0,), is_shared=at_both and not is_last)
     yield from of("decoder.positions", 0, is_shared=True)
     for segment, number in enumerate(layers, 1):
         yield from of(f"decoder.layers.{number}", segment, like=f"decoder.layers.{kinds[number]}")
@@ -143,3 +145,7 @@ def _parameters(sizes: Sizes, traces: Traces, layers: range) -> Iterator[_Held]:
         if not (is_tied and is_first):
             yield table._replace(segments=(last,), is_shared=True) if is_tied else own
         yield from bias
+        yield from [table._replace(segments=(last,), is_shared=True)] * (at_both and not is_tied and not is_first)
+        for each in modules["mtp_layers"]:  # the trace has another number for their layer
+            name = re.sub(r"layers\.\d+", f"layers.{model.num_layers - 1}", each.name)
+            yield _Held(each, (last,), f"mtp_layers.{name}" in frozen, False)

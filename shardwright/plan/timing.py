@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwright.models.flops import layer_flops
+from shardwright.models.flops import layer_flops, mtp_flops
 from shardwright.models.kinds import score_flops
 from shardwright.plan.cluster import REACHED, Cluster, Collective
 from shardwright.plan.memory import Rank
@@ -72,8 +72,9 @@ def _micro_batch(
         moe_layers += passes * (number in model.moe_layers)
     flops *= sizes.tokens / layout.tensor
     if rank.stages[-1].is_last:
-        flops += 6 * sizes.table_tokens * sizes.table_rows * sizes.table_columns
-        moved += 16 * sizes.table_tokens * sizes.table_rows  # the logits, in fp32
+        logits = (1 + model.mtp_num_layers) * sizes.table_tokens * sizes.table_rows
+        flops += 6 * logits * sizes.table_columns + 3 * mtp_flops(sizes.config) * sizes.tokens / layout.tensor
+        moved += 16 * logits  # in fp32
     # Each micro-batch, however small, reads and writes the fp32 sum of every weight's gradient. Full sharding also
     # clears that, and adds up a rank's share.
     moved += (rank.state.dense + rank.state.experts) * (12 if layout.shard == "full" else 8)

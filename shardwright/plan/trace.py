@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed._tools.fake_collectives  # which lets collectives take such tensors
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import AuxOutput
 from torch.overrides import TorchFunctionMode
 
 from shardwright.conf.model_schema import ModelConfig
@@ -124,7 +125,8 @@ def _described(name: str, parameter: Tensor) -> Parameter:
 def _one_stage(config: Config) -> Config:
     """With no more layers than it takes to have each kind."""
     model, layout = config.model, config.parallel
-    count = max(kinds_of(model)) + 1
+    kinds = kinds_of(model)
+    count = 1 + (kinds.index(kinds[-1], max(kinds)) if model.mtp_num_layers else max(kinds))  # MTP's are like the last
     is_selective = model.activations_checkpoint_granularity == "selective"
     model = replace(
         model,
@@ -209,31 +211,35 @@ class _AsOnAGpu(TorchFunctionMode):
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
-    return _FusedAttention.apply(query, key, value, attn_mask)
+    return _FusedAttention.apply(query, key, value, attn_mask)[0]
 
 
-def _flex(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-    return _FusedAttention.apply(query, key, value, None)
+def _flex(query: Tensor, key: Tensor, value: Tensor, *_: Any, return_aux: object, **__: Any) -> Any:
+    mixed, sums = _FusedAttention.apply(query, key, value, None)
+    return mixed if return_aux is None else (mixed, AuxOutput(sums))
 
 
 class _FusedAttention(torch.autograd.Function):
     """What flash, cuDNN and flex attention have in common: they keep their inputs, their result, and a sum a row."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         mixed, sums = _attention(query, key, value, bias)
         ctx.save_for_backward(query, key, value, bias, mixed, sums)
-        return mixed
+        ctx.set_materialize_grads(False)
+        return mixed, sums
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         grads = _attention_backward(grad, *ctx.saved_tensors)
         return *grads[:3], grads[4] if ctx.needs_input_grad[3] else None
 
 
 @torch.library.custom_op("traced::attention", mutates_args=())
 def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(query), query.new_empty(query.shape[:3], dtype=torch.float32)
+    batch, heads, length, _ = query.shape
+    mixed = query.new_empty(length, batch, heads, value.shape[3]).permute(1, 2, 0, 3)  # in the queries' order
+    return mixed, query.new_empty(batch, heads, length, dtype=torch.float32)
 
 
 @torch.library.custom_op("traced::attention_backward", mutates_args=())

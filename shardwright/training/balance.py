@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.models.language_model import LanguageModel
 from shardwright.models.moe.router import Router
 from shardwright.models.transformer import TransformerDecoder
 
@@ -16,11 +17,13 @@ IMBALANCE = "moe_imbalance"
 class Balance:
     """`sums` has a `Routing.tally` for each MoE layer of the whole model. A rank adds its share to it."""
 
-    def __init__(self, model: ModelConfig, decoders: Sequence[TransformerDecoder], device: torch.device) -> None:
+    def __init__(self, model: ModelConfig, stages: Sequence[LanguageModel], device: torch.device) -> None:
         self._model, self._routers = model, dict[int, Router]()
-        self.sums = torch.zeros(len(model.moe_layers), 3 + model.num_moe_experts, dtype=torch.float64, device=device)
-        for decoder in decoders:
-            routers = {model.moe_layers.index(number): moe.router for number, moe in decoder.moe_layers().items()}
+        mtp = range(model.num_layers, model.num_layers + model.mtp_num_layers)  # whose layers are numbered on
+        self._layers = [*model.moe_layers, *(mtp if model.num_layers - 1 in model.moe_layers else ())]
+        self.sums = torch.zeros(len(self._layers), 3 + model.num_moe_experts, dtype=torch.float64, device=device)
+        for depth, decoder in (each for stage in stages for each in enumerate(stage.decoders())):
+            routers = {self._layers.index(number + depth): moe.router for number, moe in decoder.moe_layers().items()}
             self._routers |= routers
             if routers:  # on the decoder, which recomputation does not call again
                 decoder.register_forward_hook(partial(self._count, min(routers)))
@@ -32,7 +35,7 @@ class Balance:
         """Per layer, from all ranks' `sums`, flattened."""
         metrics: dict[str, float] = {}
         width = self.sums.shape[1]
-        for row, layer in enumerate(self._model.moe_layers):
+        for row, layer in enumerate(self._layers):
             aux_loss, z_loss, dropped, *choices = sums[row * width : (row + 1) * width]
             total = sum(choices) or 1
             tokens = total / self._model.moe_top_k

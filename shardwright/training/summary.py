@@ -102,7 +102,7 @@ def describe_kernels(config: Config, device: torch.device) -> str:
     model, train = config.model, config.train
     at = target(wishes_in(train), device, dtype_of(train))
     is_packed = random_batch(config, np.zeros((1, 1), int)).documents is not None
-    mask = mask_of(model, train.seq_length, RECIPES.of(config).trains_all, is_packed)
+    mask = mask_of(model, train.seq_length, is_learning := RECIPES.of(config).trains_all, is_packed)
     widths = model.hidden_size, model.expert_width
     # Each with its facts, and the name of its definition where that is worth saying.
     operations: list[tuple[Operation, tuple[object, ...], str]] = [
@@ -120,5 +120,8 @@ def describe_kernels(config: Config, device: torch.device) -> str:
     }
     if (better := choose("attention", at, model, mask, False)) and better.name != names["attention"]:
         names["attention"] += f" (model.attention_dropout=0 would allow {better.name})"
+    of_global = mask_of(model.for_layers("global"), train.seq_length, is_learning, is_packed)
+    if model.global_layer_every and of_global != mask and (kernel := choose("attention", at, model, of_global, False)):
+        names["attention"] += f" and {kernel.name} in global layers"
     names["optimizer"] = OPTIMIZERS.of(config.optim).describe(names["optimizer"])
     return ", ".join(filter(None, names.values()))

@@ -34,7 +34,7 @@ class StepResult(NamedTuple):
     loss: float
     grad_norm: float  # before clipping
     tokens: int
-    metrics: dict[str, float]  # of MoE layers and of fp16
+    metrics: dict[str, float]  # of MoE layers, MTP and fp16
 
     @property
     def is_finite(self) -> bool:
@@ -70,7 +70,7 @@ class Trainer:
         frozen = frozen_names(config) if config.optim.groups or not self.recipe.trains_all else ()
         for name, parameter in (each for stage in self.stages for each in stage.named_parameters()):
             parameter.requires_grad &= (placement_of(parameter).name or name) not in frozen
-        self.balance = Balance(model, [stage.decoder for stage in self.stages], world.device)
+        self.balance = Balance(model, self.stages, world.device)
         self.pipeline = Pipeline(world, self.stages)
         self.optimizer = ShardedOptimizer(self.pipeline, config.optim)
 
@@ -96,12 +96,12 @@ class Trainer:
         return result
 
     def _attempt(self, step: int, batch: Batch[Tensor], scale: float) -> StepResult:
-        sums = self.balance.sums.zero_()
+        sums, mtp = self.balance.sums.zero_(), self.stages[-1].mtp_totals.zero_()
         totals = self.pipeline.forward_backward(batch, (self._seed, step), scale, self._counted_share(batch))
-        shares = torch.cat([totals, self.optimizer.squared_norm()[None], sums.flatten()])
-        loss, counted, squared_norm, *tallies = _sum_over_ranks(shares)
-        sums.copy_(shares[3:].view_as(sums))
-        metrics = self.balance.metrics(tallies)
+        shares = torch.cat([totals, mtp, self.optimizer.squared_norm()[None], sums.flatten()])
+        loss, counted, mtp_loss, mtp_counted, squared_norm, *tallies = _sum_over_ranks(shares)
+        sums.copy_(shares[5:].view_as(sums))
+        metrics = self.balance.metrics(tallies) | ({"mtp_loss": mtp_loss / mtp_counted} if mtp_counted else {})
         return StepResult(loss / max(counted, 1), math.sqrt(squared_norm), round(counted), metrics)
 
     def _counted_share(self, batch: Batch[Tensor]) -> Tensor | float:

@@ -59,9 +59,13 @@ def _model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:
     head_size = 16 if model.rotary_percentage == 1 else model.head_size
     stages = layout.pipeline * layout.virtual_pipeline
     layers = max(stages, 2) + (model.num_layers % stages > 0)  # uneven, if it was
+    dense, frequency = min(model.moe_dense_layers, 1), min(model.moe_frequency, 2)
+    layers, experts = max(layers, dense + frequency), round_up(min(model.num_moe_experts, 8), layout.expert)
+    has_groups = model.moe_groups > 1 and experts % 2 == 0
     return replace(
         model,
         num_layers=layers,
+        global_layer_every=model.global_layer_every and 2,
         layer_type="encoder",
         dec_cross_attention=sorted({(layers - 1) // 2, layers - 1}) if model.arch == "retro" else None,
         hidden_size=heads * head_size,
@@ -70,9 +74,12 @@ def _model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:
         kv_channels=model.kv_channels and head_size,
         ffn_hidden_size=48 * layout.tensor,
         moe_ffn_hidden_size=model.moe_ffn_hidden_size and 24 * layout.tensor,
-        num_moe_experts=round_up(min(model.num_moe_experts, 8), layout.expert),
-        moe_top_k=min(model.moe_top_k, 4),
-        moe_frequency=min(model.moe_frequency, 2),
+        num_moe_experts=experts,
+        moe_top_k=min(model.moe_top_k, 4, experts // (1 + has_groups)),
+        moe_groups=1 + has_groups,
+        moe_top_groups=1,
+        moe_frequency=frequency,
+        moe_dense_layers=dense,
         vocab_size=min(model.vocab_size or _VOCABULARY, _VOCABULARY),
         max_position_embeddings=None,
     )

@@ -20,7 +20,31 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0, "origina
 LLAMA3 |= {"low_freq_factor": 1.5, "high_freq_factor": 3.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 7}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 24}
+FOUR = GROUPED | {"num_hidden_layers": 4}
+GEMMA3 = FOUR | {"sliding_window": 7, "sliding_window_pattern": 3, "query_pre_attn_scalar": 5, "pad_token_id": None}
+GEMMA3["rope_parameters"] = {
+    "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+}
+GPT_OSS = FOUR | {"sliding_window": 7, "num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 7.0}
+DEEPSEEK = SIZES | {"num_key_value_heads": 8, "q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 6}
+DEEPSEEK |= {"qk_rope_head_dim": 8, "v_head_dim": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 24}
+DEEPSEEK |= {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "rms_norm_eps": 0.01}
+TODAYS = {
+    "smollm3": ("smollm3", FOUR | {"no_rope_layer_interval": 3, "pad_token_id": None}),
+    "olmo2": ("olmo2", FOUR | {"pad_token_id": None}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gpt_oss": ("gpt_oss", GPT_OSS | {"rope_parameters": YARN | {"truncate": False, "beta_fast": 2.0}}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        DEEPSEEK | {"num_hidden_layers": 4, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.5}},
+    ),
+}
 CASES = {
+    **TODAYS,
+    "plain deepseek_v3": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False}),
+    "qwen3 with yarn": ("qwen3", GROUPED | {"rope_parameters": YARN | {"attention_factor": 1.2}}),
     "llama": ("llama", GROUPED | {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
     "tied llama": ("llama", SIZES | {"tie_word_embeddings": True, "hidden_act": "gelu_pytorch_tanh"}),
     "mistral": ("mistral", GROUPED | {"sliding_window": 7}),
@@ -49,6 +73,9 @@ def save_model(case, folder, tokenizer, dtype=torch.float32, **changes):
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data.normal_(float(is_gain), 0.25, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.uniform_(0, 0.3, generator=generator)
     model.to(dtype).save_pretrained(folder)
     shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
     return folder

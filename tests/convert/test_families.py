@@ -127,8 +127,8 @@ def test_a_wrong_tensor_is_refused_by_name(change, message, own_copy, refused):
     ("case", "change", "message"),
     [
         ("llama", {"model_type": "falcon"}, "'falcon'. The families that convert are llama, mistral"),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'rope_scaling.rope_type is "yarn"'),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4}}, '"linear"'),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4}}, 'rope_scaling.rope_type is "dynamic"'),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "lacks its original_max_position"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "lacks its factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("llama", {"mlp_bias": False}, "mlp_bias differs from attention_bias"),

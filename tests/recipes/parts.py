@@ -6,7 +6,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import nn
 
-from shardwright.convert.families import LLAMA
+from shardwright.convert.families.llama import LLAMA
 from shardwright.data.batch import IGNORED
 from shardwright.models.activations import ActivationKind
 from shardwright.models.kinds import AttentionKind, MlpKind, NormKind

@@ -1,0 +1,1 @@
+"""Multi-head latent attention (MLA), as in DeepSeek-V3."""

@@ -1,0 +1,20 @@
+"""The model families, each as one table that serves import and export. No torch here."""
+
+from shardwright.convert.families.deepseek_v3 import DEEPSEEK_V3
+from shardwright.convert.families.gemma3 import GEMMA3
+from shardwright.convert.families.gpt2 import GPT2, GPT_NEOX
+from shardwright.convert.families.gpt_oss import GPT_OSS
+from shardwright.convert.families.llama import LLAMA, MISTRAL, MIXTRAL
+from shardwright.convert.families.olmo2 import OLMO2
+from shardwright.convert.families.qwen import QWEN2, QWEN3, QWEN3_MOE
+from shardwright.convert.families.smollm3 import SMOLLM3
+from shardwright.convert.families.table import Family
+from shardwright.registry import FAMILIES
+
+__all__ = ["Family"]
+
+# An export takes the first that fits.
+for _family in (LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, GPT_NEOX, MIXTRAL, QWEN3_MOE):
+    FAMILIES.add(_family.name, _family)
+for _family in (SMOLLM3, OLMO2, GEMMA3, GPT_OSS, DEEPSEEK_V3):
+    FAMILIES.add(_family.name, _family)
