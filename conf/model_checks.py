@@ -114,8 +114,11 @@ def _moe_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
             f"{nearest_divisors(layout.expert, experts)}"
         )
     if not model.moe_layers:
-        key = "moe_dense_layers" if model.moe_dense_layers >= model.num_layers else "moe_frequency"
-        most = model.num_layers - (1 if key == "moe_dense_layers" else model.moe_dense_layers)
+        key, most = (
+            ("moe_dense_layers", model.num_layers - 1)
+            if model.moe_dense_layers
+            else ("moe_frequency", model.num_layers)
+        )
         yield f"model.{key}={getattr(model, key)} makes no layer a mixture; use at most {most}"
     groups, top_groups = model.moe_groups, model.moe_top_groups
     if experts % groups or (groups > 1 and experts < 2 * groups):

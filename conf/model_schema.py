@@ -92,7 +92,7 @@ class ModelConfig:
 
     num_moe_experts: Count = 1
     moe_frequency: Count = 1
-    moe_dense_layers: Natural = 0
+    moe_dense_layers: Natural | None = None
     moe_top_k: Count = 1
     moe_groups: Count = 1
     moe_top_groups: Count = 1
@@ -214,7 +214,7 @@ class ModelConfig:
     @property
     def moe_layers(self) -> range:
         """The layers whose MLP is a mixture of experts, numbered from 0."""
-        first = self.moe_dense_layers + self.moe_frequency - 1
+        first = self.moe_frequency - 1 if self.moe_dense_layers is None else self.moe_dense_layers
         return range(first, self.num_layers if self.num_moe_experts > 1 else 0, self.moe_frequency)
 
     @property

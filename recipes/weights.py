@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from shardwright.convert.find import is_hugging_face
+from shardwright.convert.find import is_foreign
 from shardwright.convert.source import fill, read_tensors
 from shardwright.models.init import Initializer
 from shardwright.parallel.placement import Piece, placed_tensors, placement_of
@@ -32,7 +32,7 @@ class Weights:
     def load(self, pieces: list[Piece]) -> None:
         """From the tensors of their names in `init_from`. All ranks call this together."""
         assert self.origin
-        if is_hugging_face(path := self.origin.path):
+        if is_foreign(path := self.origin.path):
             on_all_ranks(lambda: fill(pieces, read_tensors(path)))
         else:
             state.load(path, {"weight": pieces})

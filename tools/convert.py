@@ -1,4 +1,4 @@
-"""Convert a model between our checkpoints and Hugging Face's format, or write it for llama.cpp or MindSpore."""
+"""Convert a model between our checkpoints, Hugging Face's and Megatron-LM's, or write it for llama.cpp or MindSpore."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,8 @@ from shardwright.cores import spin_briefly
 from shardwright.errors import reported
 
 FLOATS = ("float32", "bfloat16", "float16")
-DTYPES = {"hf": FLOATS, "gguf": ("float32", "float16", "q8_0"), "mindspore": FLOATS, "shardwright": FLOATS}
+DTYPES = {"hf": FLOATS, "gguf": ("float32", "float16", "q8_0"), "mindspore": FLOATS}
+DTYPES |= {"megatron": FLOATS, "shardwright": FLOATS}
 
 
 def main() -> None:

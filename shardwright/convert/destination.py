@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from shardwright.convert.hf_config import CONFIG
+from shardwright.convert.megatron.folder import RELEASE
 from shardwright.errors import UserError
 from shardwright.files import read_json
 from shardwright.stored.checkpoint import DESCRIPTION
@@ -30,7 +31,7 @@ def check_replaceable(destination: Path, source: Path) -> None:
     names = {each.name for each in path.iterdir()} if path.is_dir() else set()
     if not names:
         return
-    if not ("tokenizer.json" in names and names & {CONFIG, DESCRIPTION}):
+    if not ("tokenizer.json" in names and names & {CONFIG, DESCRIPTION, RELEASE}) or any(path.glob("iter_*")):
         raise UserError(f"--overwrite replaces only a model's folder, and {destination} is none. Choose another name.")
     if git := next(path.rglob(".git"), None):
         raise UserError(f"replacing {destination} would remove {git}. Convert to a new folder, and copy the files in.")

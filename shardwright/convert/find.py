@@ -7,8 +7,10 @@ from pathlib import Path
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, TrainConfig
 from shardwright.convert.extras import read_extras
-from shardwright.convert.hf_config import CONFIG, read_config
+from shardwright.convert.hf_config import CONFIG, model_of, read_config
 from shardwright.convert.hub import download, download_settings, is_hub_name
+from shardwright.convert.megatron.family import MEGATRON
+from shardwright.convert.megatron.folder import is_megatron, iteration_of, read_arguments
 from shardwright.convert.retro_release import is_retro_release, read_release_config
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError
@@ -18,13 +20,22 @@ from shardwright.stored.extras import Extras
 
 
 def is_hugging_face(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and not (folder / DESCRIPTION).exists() and not list_checkpoints(folder)
+    is_another = (folder / DESCRIPTION).exists() or list_checkpoints(folder) or is_megatron(folder)
+    return (folder / CONFIG).is_file() and not is_another
+
+
+def is_foreign(folder: Path) -> bool:
+    return is_megatron(folder) or is_hugging_face(folder)
 
 
 def find_weights(source: str) -> Checkpoint:
-    """A run folder, a checkpoint, or a Hugging Face folder or name, which stands as a checkpoint of weights only."""
+    """A run folder or a checkpoint. Megatron-LM's, or a Hugging Face folder or name, stands as one of weights only."""
     is_name = is_hub_name(source)
     path = download(source) if is_name else Path(absolute(source))
+    if is_megatron(path):
+        model, context = model_of(read_arguments(iteration_of(path)), MEGATRON, str(path))
+        config = Config(init_from=str(path), model=model, train=TrainConfig(seq_length=context))
+        return Checkpoint(path, config, Counters(), {}, has_optimizer=False, extras=Extras(path.name, context))
     if is_hugging_face(path) and is_retro_release(path / CONFIG):
         config = replace(read_release_config(path / CONFIG), init_from=source if is_name else str(path))
         return Checkpoint(path, config, Counters(), {}, has_optimizer=False)
@@ -36,8 +47,8 @@ def find_weights(source: str) -> Checkpoint:
     if not list_checkpoints(path) and not (path / DESCRIPTION).exists():
         raise UserError(
             f"there is no checkpoint at {path}. Give a run folder, one of its {FOLDER}/step_*, a Hugging Face folder "
-            f"with its {CONFIG}, or a Hugging Face name as OWNER/NAME. A checkpoint of Megatron-LM or NeMo comes in by "
-            "way of Hugging Face: export it with their tools first."
+            f"with its {CONFIG}, a Hugging Face name as OWNER/NAME, or a checkpoint of Megatron-LM. One of NeMo comes "
+            "in by way of Hugging Face: export it with its tools first."
         )
     return open_checkpoint(path)
 

@@ -51,6 +51,14 @@ def read_config(path: Path) -> tuple[Family, ModelConfig, int]:
             f"{path} has the model_type {config.get('model_type')!r}. The families that convert are "
             f"{', '.join(FAMILIES)}."
         )
+    model, context = model_of(config, family, str(path))
+    if model.mtp_num_layers and not _has_tensor(path.parent, MTP_PROJECTION.format(n=model.num_layers) + ".weight"):
+        model = replace(model, mtp_num_layers=0)  # transformers saves the number without the layers
+    return family, model, context
+
+
+def model_of(config: dict[str, Any], family: Family, where: str) -> tuple[ModelConfig, int]:
+    """And the length of its context."""
     values = _flat(config := family.reading(config))
     options, problems = _options(values, family)
     quantization = config.get("quantization_config")
@@ -64,7 +72,7 @@ def read_config(path: Path) -> tuple[Family, ModelConfig, int]:
     context = options.get("max_position_embeddings") or config.get("max_position_embeddings", 2048)
     if type(context) is not int or context < 1:
         problems.append(f"max_position_embeddings (or n_positions) must be a whole number, not {context!r}")
-    heading = f"{path} has settings that shardwright lacks, or wrong ones. Mend them, or choose another model"
+    heading = f"{where} has settings that shardwright lacks, or wrong ones. Mend them, or choose another model"
     refuse(heading, problems)
     try:
         model = parse(ModelConfig, options)
@@ -73,9 +81,7 @@ def read_config(path: Path) -> tuple[Family, ModelConfig, int]:
     if model.vocab_size is None:
         refuse(heading, ["vocab_size is missing"])
     refuse(heading, list(model_problems(model, ParallelConfig())))
-    if model.mtp_num_layers and not _has_tensor(path.parent, MTP_PROJECTION.format(n=model.num_layers) + ".weight"):
-        model = replace(model, mtp_num_layers=0)  # transformers saves the number without the layers
-    return family, replace(model, options=with_defaults(model, *PARTS)), context
+    return replace(model, options=with_defaults(model, *PARTS)), context
 
 
 def _has_tensor(folder: Path, name: str) -> bool:
@@ -154,12 +160,13 @@ def _function(model: ModelConfig) -> ModelConfig:
         spelled["local_rotary_base"] = model.local_rotary_base or model.rotary_base
     if model.moe_layers:
         spelled |= {"moe_router": model.router, "moe_ffn_hidden_size": model.expert_width}
+        spelled["moe_dense_layers"] = model.moe_layers.start
         if not model.has_dense_mlp:
             spelled["ffn_hidden_size"] = model.expert_width
     return replace(model, **spelled)
 
 
-def _values(model: ModelConfig, family: Family) -> dict[str, Any]:
+def table_values(model: ModelConfig, family: Family) -> dict[str, Any]:
     """Every key, so that no release of transformers is left to assume one. They mean `model` only if it fits."""
     options, values = flatten(asdict(_function(model))), {}
     for key, rule in family.keys.items():
@@ -175,7 +182,7 @@ def _values(model: ModelConfig, family: Family) -> dict[str, Any]:
 
 def write_config(model: ModelConfig, family: Family, context: int) -> dict[str, Any]:
     """In the spelling of transformers 4, which 5 reads too. 4 would pass over 5's `rope_parameters` in silence."""
-    values = _values(model, family)
+    values = table_values(model, family)
     scaling = {key.removeprefix(_SCALING): values.pop(key) for key in list(values) if key.startswith(_SCALING)}
     if scaling:
         kept = {key: scaling[key] for key in _scaling_keys(scaling["rope_type"]) if scaling[key] is not None}
@@ -186,7 +193,7 @@ def write_config(model: ModelConfig, family: Family, context: int) -> dict[str, 
 
 def obstacles(model: ModelConfig, family: Family) -> list[str]:
     """The options that would not come back from the family's config. So an option is refused until a table has it."""
-    ours, back = _function(model), _function(ModelConfig(**_options(_values(model, family), family)[0]))
+    ours, back = _function(model), _function(ModelConfig(**_options(table_values(model, family), family)[0]))
     found = [
         f"model.{name}={spell(getattr(ours, name))} (it has {spell(getattr(back, name))})"
         for name in (option.name for option in fields(ModelConfig))

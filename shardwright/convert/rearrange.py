@@ -30,7 +30,9 @@ def _turned(tensors: Mapping[str, Lazy], layout: Layout) -> dict[str, Lazy]:
     return {name: lazy.transposed() if name in layout.transposed else lazy for name, lazy in tensors.items()}
 
 
-def from_family(theirs: Mapping[str, Lazy], model: ModelConfig, family: Family, where: Path) -> dict[str, Lazy]:
+def from_family(
+    theirs: Mapping[str, Lazy], model: ModelConfig, family: Family, where: Path, settings: str = "config.json"
+) -> dict[str, Lazy]:
     layout = lay_out(model, family.links)
     head, words = (
         f"{link.theirs}.weight" for ours in ("output", "embedding.words") for link in family.links if link.ours == ours
@@ -42,7 +44,7 @@ def from_family(theirs: Mapping[str, Lazy], model: ModelConfig, family: Family, 
     blanks = {name: Lazy(shape, torch.float32, partial(torch.empty, shape)) for name, shape in layout.theirs.items()}
     blanks = family.packing(_turned(blanks, layout), model)
     shapes = {name: lazy.shape for name, lazy in blanks.items() if not re.fullmatch(family.buffers, name)}
-    check_tensors(theirs, shapes, f"the weights in {where} do not fit its config.json. Give a whole, unquantized model")
+    check_tensors(theirs, shapes, f"the weights in {where} do not fit its {settings}. Give a whole, unquantized model")
     if copy is not None and not _are_equal(copy, theirs[words]):
         raise UserError(
             f"{head} in {where} differs from {words}, to which config.json ties it. Set tie_word_embeddings to "

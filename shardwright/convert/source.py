@@ -1,4 +1,4 @@
-"""A model's weights under our names, whether they lie in a checkpoint or in a Hugging Face folder."""
+"""A model's weights under our names, whether they lie in our checkpoint, Megatron-LM's or a Hugging Face folder."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +12,8 @@ from shardwright.conf.schema import Config, RetrievalConfig
 from shardwright.convert.find import extras_of, find_weights, is_hugging_face
 from shardwright.convert.hf_config import CONFIG, read_config
 from shardwright.convert.hf_folder import read_weights
+from shardwright.convert.megatron.folder import is_megatron, iteration_of
+from shardwright.convert.megatron.read import read_megatron
 from shardwright.convert.rearrange import check_tensors, from_family
 from shardwright.convert.retro_release import is_retro_release, read_release_config
 from shardwright.convert.tensors import Lazy
@@ -123,6 +125,8 @@ def _read_retro_release(folder: Path) -> dict[str, Lazy]:
 
 
 def read_tensors(folder: Path) -> dict[str, Lazy]:
+    if is_megatron(folder):
+        return read_megatron(iteration_of(folder), find_weights(str(folder)).config.model)
     if not is_hugging_face(folder):
         return read_store(folder)
     if is_retro_release(folder / CONFIG):

@@ -12,6 +12,7 @@ from shardwright.convert.extras import IDS, described, stop_ids, usable
 from shardwright.convert.families.qwen import QWEN
 from shardwright.convert.hf_config import choose_family, obstacles
 from shardwright.convert.hf_folder import SHARD_BYTES
+from shardwright.convert.megatron.write import write_megatron
 from shardwright.convert.mindspore_ckpt import write_ckpt
 from shardwright.convert.publish import published
 from shardwright.convert.qwen_vl import to_mindspore
@@ -41,9 +42,9 @@ class Options:
 
 
 def convert(source: str, destination: Path, target: str, options: Options) -> list[str]:
-    check_destination(destination, target in ("hf", "shardwright"), options.overwrite)
+    check_destination(destination, target in ("hf", "megatron", "shardwright"), options.overwrite)
     stored = open_model(source, options.base)  # before a new folder can make a name look like a path
-    if stored.model.arch == "retro" and target in ("gguf", "mindspore"):
+    if stored.model.arch == "retro" and target in ("gguf", "megatron", "mindspore"):
         raise UserError(f"--to {target} cannot express model.arch=retro. Add --base for its transformer alone.")
     notes, has_family = [], any(not obstacles(stored.model, family) for family in FAMILIES.values())
     if stored.model.mtp_num_layers and target != "shardwright" and not (target == "hf" and has_family):
@@ -116,6 +117,11 @@ def _to_mindspore(stored: StoredModel, path: Path, options: Options) -> list[str
     ]
 
 
+def _to_megatron(stored: StoredModel, folder: Path, options: Options) -> list[str]:
+    write_megatron(stored, folder, options.torch_dtype)
+    return ["a torch_dist checkpoint of weights, for Megatron-LM's --load", *_dropped(stored)]
+
+
 def _to_shardwright(stored: StoredModel, folder: Path, options: Options) -> list[str]:
     folder.mkdir()
     with with_progress(stored.tensors) as shown:
@@ -127,6 +133,7 @@ def _to_shardwright(stored: StoredModel, folder: Path, options: Options) -> list
 _WRITERS: dict[str, Callable[[StoredModel, Path, Options], list[str]]] = {
     "hf": _to_hf,
     "gguf": _to_gguf,
+    "megatron": _to_megatron,
     "mindspore": _to_mindspore,
     "shardwright": _to_shardwright,
 }

@@ -2,10 +2,11 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -51,6 +52,10 @@ class Lazy:
         """Those rows, in blocks."""
         return self.read_rows(start, stop) if self.read_rows else [self.load()[start:stop]]
 
+    def part(self, start: int, stop: int) -> "Lazy":
+        """Those rows."""
+        return Lazy.of_rows((stop - start, *self.shape[1:]), self.dtype, lambda a, b: self.rows(start + a, start + b))
+
     def transposed(self) -> "Lazy":
         return Lazy(self.shape[::-1], self.dtype, lambda: self.load().T)
 
@@ -61,6 +66,27 @@ class Lazy:
     def size(self, dtype: torch.dtype | None = None) -> int:
         """In bytes."""
         return math.prod(self.shape) * self.written_as(dtype).itemsize
+
+
+def joined_rows(parts: Sequence[Lazy]) -> Lazy:
+    def read_rows(start: int, stop: int) -> Iterator[torch.Tensor]:
+        for part, first in zip(parts, firsts, strict=False):
+            if start < first + part.shape[0] and first < stop:
+                yield from part.rows(max(start - first, 0), min(stop - first, part.shape[0]))
+
+    firsts = [0, *accumulate(part.shape[0] for part in parts)]
+    return Lazy.of_rows((firsts[-1], *parts[0].shape[1:]), parts[0].dtype, read_rows)
+
+
+def joined_columns(parts: Sequence[Lazy]) -> Lazy:
+    if len(parts) == 1:
+        return parts[0]
+
+    def load() -> torch.Tensor:
+        return torch.cat([part.load() for part in parts], 1, out=own_pages(shape, parts[0].dtype))
+
+    shape = parts[0].shape[0], sum(part.shape[1] for part in parts)
+    return Lazy(shape, parts[0].dtype, load)
 
 
 def cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -8,6 +8,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -100,23 +101,49 @@ def _rows(pieces: list[_StoredPiece], start: int, stop: int) -> Iterator[torch.T
         yield parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
-def write_store(folder: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None) -> None:
+class StoreWriter:
     """PyTorch's own writer would keep a piece of every tensor in memory."""
-    index = dcp.Metadata({}, storage_data={})
-    with (folder / _FILE).open("wb") as file:
+
+    def __init__(self, file: io.BufferedWriter) -> None:
+        self._file, self._index = file, dcp.Metadata({}, storage_data={})
+
+    @classmethod
+    @contextmanager
+    def into(cls, folder: Path) -> Iterator["StoreWriter"]:
+        with (folder / _FILE).open("wb") as file:
+            yield (writer := cls(file))
+        (folder / INDEX).write_bytes(pickle.dumps(writer._index))
+
+    def add(
+        self, key: str, lazy: Lazy, dtype: torch.dtype | None, place: tuple[int, ...] = (), counts: tuple[int, ...] = ()
+    ) -> None:
+        """With `place`, it lies there along the first axes, of lengths `counts`, of the tensor `key`."""
+        written, row = lazy.written_as(dtype), 0
+        empty = dcp.TensorStorageMetadata(TensorProperties(written), torch.Size([*counts, *lazy.shape]), [])
+        chunks = self._index.state_dict_metadata.setdefault(key, empty).chunks  # type: ignore[union-attr]
+        for block in lazy.rows(0, lazy.shape[0]):
+            for values in block.split(max(PIECE_ELEMENTS // math.prod(lazy.shape[1:]), 1)):
+                offsets, start = torch.Size([*place, *[row, 0][: values.ndim]]), self._file.tell()
+                piece = cast(key.removeprefix(_KIND), values, written)[(None,) * len(place)]
+                _save(piece, self._file)
+                chunks.append(dcp.ChunkStorageMetadata(offsets, piece.shape))
+                self._index.storage_data[MetadataIndex(key, offsets)] = self._since(start)
+                row += len(values)
+
+    def add_object(self, key: str, value: object) -> None:
+        start = self._file.tell()
+        torch.save(value, self._file)
+        self._index.state_dict_metadata[key] = dcp.BytesStorageMetadata()
+        self._index.storage_data[MetadataIndex(key)] = self._since(start)
+
+    def _since(self, start: int) -> _StorageInfo:
+        return _StorageInfo(_FILE, start, self._file.tell() - start)
+
+
+def write_store(folder: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None) -> None:
+    with StoreWriter.into(folder) as store:
         for name, lazy in tensors.items():
-            chunks, written, row = [], lazy.written_as(dtype), 0
-            for block in lazy.rows(0, lazy.shape[0]):
-                for values in block.split(max(PIECE_ELEMENTS // math.prod(lazy.shape[1:]), 1)):
-                    offsets, start = torch.Size([row, 0][: values.ndim]), file.tell()
-                    _save(cast(name, values, written), file)
-                    chunks.append(dcp.ChunkStorageMetadata(offsets, values.shape))
-                    place = _StorageInfo(_FILE, start, file.tell() - start)
-                    index.storage_data[MetadataIndex(_KIND + name, offsets)] = place
-                    row += len(values)
-            stored = dcp.TensorStorageMetadata(TensorProperties(written), torch.Size(lazy.shape), chunks)
-            index.state_dict_metadata[_KIND + name] = stored
-    (folder / INDEX).write_bytes(pickle.dumps(index))
+            store.add(_KIND + name, lazy, dtype)
 
 
 def _save(values: torch.Tensor, file: io.BufferedWriter) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from shardwright.conf.checks import check
 from shardwright.conf.identity import changes, follows_the_device
 from shardwright.conf.schema import Config, with_sizes
-from shardwright.convert.find import extras_of, find_weights, is_hugging_face
+from shardwright.convert.find import extras_of, find_weights, is_foreign
 from shardwright.data.blend import Blend
 from shardwright.data.resolve import Dataset
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
@@ -25,7 +25,7 @@ def starting_checkpoint(config: Config) -> Checkpoint | None:
     origin = str(run_folder(config)) if list_checkpoints(run_folder(config)) else config.resume_from
     if origin is None:
         return find_weights(config.init_from) if config.init_from else None
-    checkpoint = None if is_hugging_face(Path(origin)) else open_checkpoint(Path(origin))
+    checkpoint = None if is_foreign(Path(origin)) else open_checkpoint(Path(origin))
     if checkpoint is None or not checkpoint.has_optimizer:
         raise UserError(
             f"{origin} holds only weights, and no optimizer state to go on with. Start a new run from it with "
@@ -93,7 +93,7 @@ def _with_extra_data(start: Start, say: Callable[[str], None]) -> Start:
 
 
 def _tokenizer_of(checkpoint: Checkpoint, config: Config) -> Tokenizer | None:
-    if not is_hugging_face(checkpoint.path) or has_tokenizer(str(checkpoint.path)):
+    if not is_foreign(checkpoint.path) or has_tokenizer(str(checkpoint.path)):
         tokenizer = checkpoint.load_tokenizer()
         if config.data.tokenizer and load_tokenizer(config.data.tokenizer).digest != tokenizer.digest:
             raise UserError(f"data.tokenizer is not the tokenizer of {checkpoint.path}. Set data.tokenizer=null.")

@@ -59,8 +59,8 @@ def _model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:
     head_size = 16 if model.rotary_percentage == 1 else model.head_size
     stages = layout.pipeline * layout.virtual_pipeline
     layers = max(stages, 2) + (model.num_layers % stages > 0)  # uneven, if it was
-    dense, frequency = min(model.moe_dense_layers, 1), min(model.moe_frequency, 2)
-    layers, experts = max(layers, dense + frequency), round_up(min(model.num_moe_experts, 8), layout.expert)
+    dense, frequency = model.moe_dense_layers and 1, min(model.moe_frequency, 2)
+    experts = round_up(min(model.num_moe_experts, 8), layout.expert)
     has_groups = model.moe_groups > 1 and experts % 2 == 0
     return replace(
         model,

@@ -4,6 +4,7 @@ import warnings
 from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
+from queue import Queue
 
 import torch
 import torch.distributed as dist
@@ -34,6 +35,8 @@ GPT = {
     "add_bias_linear": True,
     "add_qkv_bias": True,
     "qk_layernorm": False,
+    "bias_gelu_fusion": False,
+    "window_size": None,
     "untie_embeddings_and_output_weights": False,
     "use_rope_scaling": False,
     "rope_scaling_factor": 8.0,
@@ -61,9 +64,12 @@ LLAMA = GPT | {
 }
 MODELS = {
     "gpt": GPT,
+    "fused gpt": GPT | {"bias_gelu_fusion": True},
     "llama": LLAMA,
+    "mistral": LLAMA | {"window_size": (6, 0)},
     "qwen": LLAMA | {"add_qkv_bias": True, "qk_layernorm": True, "rotary_percent": 0.5, "use_rope_scaling": True},
     "mixtral": LLAMA | {"num_experts": 4, "moe_ffn_hidden_size": 48},
+    "alternating": LLAMA | {"num_experts": 4, "moe_layer_freq": 2, "moe_router_pre_softmax": True},
     "sparse": LLAMA
     | {
         "num_experts": 4,
@@ -77,12 +83,19 @@ MODELS = {
 }
 _SAME_IN_THE_CONFIG = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "kv_channels", "normalization"),
-    *("add_bias_linear", "add_qkv_bias", "qk_layernorm", *(name for name in GPT if name.startswith("moe_"))),
+    *(
+        "add_bias_linear",
+        "add_qkv_bias",
+        "qk_layernorm",
+        "window_size",
+        *(name for name in GPT if name.startswith("moe_")),
+    ),
 )
 
 
 def _on_a_cpu(layout):
     from megatron.core import parallel_state as state
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer.moe import moe_utils
 
@@ -90,7 +103,10 @@ def _on_a_cpu(layout):
     CudaRNGStatesTracker.fork = lambda *_: nullcontext()
     vars(moe_utils).setdefault("te_general_gemm", None)
     torch.cuda.current_device, torch.cuda.synchronize = lambda: "cpu", lambda *_: None
+    filesystem_async._process_memory = lambda: 0  # for a log line; without psutil, its writers would hang
+    filesystem_async._get_write_results_queue = Queue  # which saves each rank a new interpreter
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+    torch.compiler.set_stance("force_eager")
     state.destroy_model_parallel()  # theirs splits an expert over the tensor ranks, and ours does not
     state.initialize_model_parallel(layout.tensor, layout.pipeline, expert_model_parallel_size=layout.expert)
 
@@ -107,6 +123,7 @@ def _stage(args):
         layernorm_epsilon=args.norm_epsilon,
         gated_linear_unit=args.swiglu,
         activation_func=F.silu if args.swiglu else F.gelu,
+        bias_activation_fusion=args.bias_gelu_fusion,
         num_moe_experts=args.num_experts,
         tensor_model_parallel_size=state.get_tensor_model_parallel_world_size(),
         pipeline_model_parallel_size=state.get_pipeline_model_parallel_world_size(),
@@ -181,7 +198,9 @@ def _save(world, layout, folder, names):
             (folder / name / kind / "iter_0000007").mkdir(parents=True, exist_ok=True)
             (folder / name / kind / "latest_checkpointed_iteration.txt").write_text("7")
         dist.barrier()
-        dist_checkpointing.save(common | {"model": stage.sharded_state_dict()}, str(folder / name / "torch_dist/iter_0000007"))
+        dist_checkpointing.save(
+            common | {"model": stage.sharded_state_dict()}, str(folder / name / "torch_dist/iter_0000007")
+        )
         (own := folder / name / "torch/iter_0000007" / rank).mkdir()
         torch.save(common | {"model": stage.state_dict_for_save_checkpoint()}, own / "model_optim_rng.pt")
         logits[name] = _logits(stage)

@@ -175,11 +175,6 @@ def test_missing_and_damaged_files_are_refused(own_copy, convert, refused):
     assert "__0_0.distcp is missing or truncated" in refused("ours", "hf")
 
 
-def test_a_megatron_checkpoint_is_sent_by_way_of_hugging_face(refused):
-    Path("megatron/iter_0000100/mp_rank_00").mkdir(parents=True)
-    assert "Megatron-LM or NeMo comes in by way of Hugging Face" in refused("megatron")
-
-
 def test_a_model_s_code_never_runs(own_copy, convert, refused):
     folder = own_copy("llama")
     (folder / "custom.py").write_text("import os; os.mkdir('made')")

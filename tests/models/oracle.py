@@ -45,7 +45,7 @@ DEFAULTS = {
     "global_layer_every": None,
     "no_rope_layers": None,
     "local_rotary_base": None,
-    "moe_dense_layers": 0,
+    "moe_dense_layers": None,
     "moe_groups": 1,
     "moe_top_groups": 1,
     "moe_router_bias": False,
@@ -95,8 +95,8 @@ class Oracle:
         return x if self.transformer_block_type == "post_ln" else self.norm(x, "final_norm")
 
     def mlp_of(self, layer):
-        place = layer + 1 - self.moe_dense_layers
-        return self.mixture if self.num_moe_experts > 1 and place > 0 and place % self.moe_frequency == 0 else self.mlp
+        place = layer - (self.moe_frequency - 1 if self.moe_dense_layers is None else self.moe_dense_layers)
+        return self.mixture if self.num_moe_experts > 1 and place >= 0 and place % self.moe_frequency == 0 else self.mlp
 
     def block(self, x, name, parts):
         """A part may also return where it acts."""

@@ -1,0 +1,90 @@
+"""The words that a shell script passes to `pretrain_*.py`, found by reading it. Nothing in it is run.
+
+What only running it could tell, such as `$1` or a variable that an `if` sets, stays in its word as `$NAME`.
+"""
+
+import ast
+import operator
+import re
+from collections.abc import Iterator, Mapping
+
+_PIECE = r"""\$\(\(.*?\)\)+|\$\((?:[^()]|\([^()]*\))*\)|\$\{(?:[^{}]|\{[^{}]*\})*\}|`[^`]*`|\$[\w@*]\w*"""
+_QUOTED = rf"""(?:"(?:{_PIECE}|\\.|[^"\\])*"|'[^']*'|\\.)"""
+_TOKEN = re.compile(rf"""\\\n|#[^\n]*|[\n;&|()]|(?:{_PIECE}|(?!\\\n){_QUOTED}|[^\s;&|()"'`\\])+""", re.DOTALL)
+_ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
+_PROGRAM = re.compile(r"(.*/)?pretrain\w*\.py")
+_OPENERS, _CLOSERS = ("if", "case", "for", "while", "until", "{"), ("fi", "esac", "done", "}")
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
+
+
+def training_words(script: str, given: Mapping[str, str]) -> list[list[str]]:
+    """For each different call of a training program. The variables that are `given` hold, whatever the script sets."""
+    variables, depth, calls = {name: [value] for name, value in given.items()}, 0, []
+    for words, is_conditional in _commands(script):
+        depth += (words[0] in _OPENERS) - (words[0] in _CLOSERS)
+        while words and words[0] in ("then", "else", "do", "{", "export", "readonly", "local", "declare", "-a"):
+            words = words[1:]
+        if words and (assigned := _ASSIGNMENT.fullmatch(words[0])) and (len(words) == 1 or not assigned[3]):
+            name, adds, first = assigned.groups()
+            value = [each for word in [first, *words[1:]] if word for each in _expanded(word, variables)]
+            value = [f"${name}"] if depth or is_conditional else value
+            if name not in given:
+                variables[name] = variables.get(name, []) + value if adds else value
+        elif words and words[0] != "echo":
+            words = [each for word in words for each in _expanded(word, variables)]
+            calls += [words[at + 1 :] for at, word in enumerate(words) if _PROGRAM.fullmatch(word)]
+    ends = (next((at for at, word in enumerate(call) if re.match(r"\d?[<>]", word)), None) for call in calls)
+    return [list(call) for call in dict.fromkeys(tuple(call[:end]) for call, end in zip(calls, ends, strict=True))]
+
+
+def _commands(script: str) -> Iterator[tuple[list[str], bool]]:
+    """The words of each, with an array's after its `NAME=`, and whether `&&` or `||` comes before it."""
+    words: list[str] = []
+    in_array = is_conditional = False
+    for token in [*_TOKEN.findall(script), "\n"]:
+        if token == "(" and words and words[-1].endswith("="):
+            in_array = True
+        elif token in "\n;&|()":
+            in_array = in_array and token != ")"
+            if words and not in_array:
+                yield words, is_conditional
+                words, is_conditional = [], token in "&|"
+        elif token != "\\\n" and not token.startswith("#"):
+            words.append(token)
+
+
+def _expanded(word: str, variables: Mapping[str, list[str]]) -> list[str]:
+    """A word that holds flags falls into them, since scripts keep whole command lines in strings."""
+    if (whole := re.fullmatch(r'"?\$\{?(\w+)(\[[@*]\])?\}?"?', word)) and whole[1] in variables:
+        return variables[whole[1]]
+    text = _substituted(word, variables)
+    return text.split() if re.search(r"(^|\s)--\w|\.py\s|^\s*[\d.]+\s+\S", text) else [text]
+
+
+def _substituted(text: str, variables: Mapping[str, list[str]]) -> str:
+    def value(match: re.Match[str]) -> str:
+        piece = match[0]
+        if piece[0] in "\"'\\":
+            inner = piece[1:] if piece[0] == "\\" else piece[1:-1]
+            return _substituted(inner, variables) if piece[0] == '"' else inner.replace("\n", "")
+        if piece.startswith("$(("):
+            return _calculated(_substituted(piece[3:-2], variables), variables)
+        if not (named := re.fullmatch(r"\$\{?([\w@*]+)(?:\[[@*]\])?(?::?[-=](.*?))?\}?", piece, re.DOTALL)):
+            return "$(...)"
+        if named[1] in variables:
+            return " ".join(variables[named[1]])
+        return f"${named[1]}" if named[2] is None else _substituted(named[2], variables)
+
+    return re.sub(f"{_PIECE}|{_QUOTED}", value, text, flags=re.DOTALL)
+
+
+def _calculated(expression: str, variables: Mapping[str, list[str]]) -> str:
+    def value(node: ast.expr) -> int:
+        if isinstance(node, ast.BinOp):
+            return int(_OPERATORS[type(node.op)](value(node.left), value(node.right)))
+        return int(variables[node.id][0] if isinstance(node, ast.Name) else ast.unparse(node))
+
+    try:
+        return str(value(ast.parse(expression.strip(), mode="eval").body))
+    except (SyntaxError, LookupError, ValueError, ZeroDivisionError):
+        return "$(({}))".format("".join(expression.split()))
