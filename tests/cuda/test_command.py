@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,14 @@ def rehearse(call, *arguments):
     return call(verify.main, "--rehearse", *arguments)
 
 
+@pytest.fixture
+def shared_mock(monkeypatch, h100):
+    """In place of a new one, in which nothing has been compiled."""
+    monkeypatch.setattr(command, "mock_gpu", lambda *_: nullcontext(h100))
+
+
 def test_it_reports_each_stage_and_leaves_no_trace_of_the_mock(call, monkeypatch, tmp_path):
+    monkeypatch.delenv("TORCHINDUCTOR_FORCE_FILTER_REDUCTION_CONFIGS")  # with all the tuning that a user gets
     for name in ("TMPDIR", "HOME", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", None)
@@ -52,7 +60,7 @@ def test_it_builds_no_model_where_the_mock_does_not_load(call, monkeypatch, tmp_
     assert "Set TMPDIR" in rehearse(call, "+exp=tiny").err
 
 
-def test_packed_examples_and_a_plugin_compile_and_never_stall(call, monkeypatch):
+def test_packed_examples_and_a_plugin_compile_and_never_stall(call, monkeypatch, shared_mock):
     monkeypatch.syspath_prepend(ROOT)
     plugin = ["plugins=[examples.gated_attention]", "model.attention=gated"]
     result = rehearse(call, "+exp=tiny_moe", "recipe=finetune", *plugin, "model.num_layers=2", "parallel.data=2")
@@ -106,7 +114,7 @@ def planted(fault, config, rank):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_fault_in_a_block_is_named(call, monkeypatch, fault, settings, message):
+def test_a_fault_in_a_block_is_named(call, monkeypatch, shared_mock, fault, settings, message):
     monkeypatch.setattr(command, "_in_child", partial(planted, fault))
     result = rehearse(call, "+exp=tiny", "model.num_layers=1", *settings)
     assert result.code == 1
@@ -114,7 +122,7 @@ def test_a_fault_in_a_block_is_named(call, monkeypatch, fault, settings, message
     assert re.search(message, result.err), result.err
 
 
-def test_counts_from_a_few_micro_batches_are_those_of_the_whole_step(call):
+def test_counts_from_a_few_micro_batches_are_those_of_the_whole_step(call, shared_mock):
     """Two are run whole, and from three on they are extrapolated."""
 
     def counts(micro_batches):
