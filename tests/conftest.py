@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 import sys
 from functools import partial
 
@@ -12,7 +13,7 @@ from hypothesis import HealthCheck, settings
 from shardwright.data.tokenizer import train_tokenizer
 from shardwright.launch import command, run
 from shardwright.launch.local import warm_up
-from tests.support import SMALL_RUN, Result, make_documents, pretrain_after
+from tests.support import ROOT, SMALL_RUN, Result, make_documents, pretrain_after
 
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as a launch sets it, which is too late for the warm process
 # Every rank and command would compile the source anew.
@@ -36,6 +37,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("device") == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.setdefault("CXX", str(ROOT / "tests/quick-g++"))
+        # Or each rank that compiles starts interpreters of its own: for a pool, and to try each instruction set.
+        os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="1")
     elif config.getoption("markexpr") != "gpu":
         raise pytest.UsageError("--device=cuda is for `-m gpu` alone; the other tests fork their ranks")
     elif not torch.cuda.is_available():
@@ -44,8 +48,17 @@ def pytest_configure(config):
         )
 
 
+def pytest_collection():
+    gc.disable()  # imports leave little garbage, and a full collection of them takes half a second
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("longest"))
+
+
 def pytest_collection_finish():
-    gc.freeze()  # a full collection of all that has been imported takes half a second
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -107,6 +120,26 @@ def train(call, text, tmp_path):
         return result._replace(out=result.out + (log.read_text()[before:] if log.exists() else ""))
 
     return train
+
+
+@pytest.fixture(scope="session")
+def _kept_runs():
+    return {}
+
+
+@pytest.fixture
+def trained(train, _kept_runs, tmp_path, tmp_path_factory):
+    """As `train`, but a copy if an earlier test has asked for the same. For runs that depend on nothing else."""
+
+    def trained(name, *overrides):
+        key = name, overrides
+        if key in _kept_runs:
+            shutil.copytree(_kept_runs[key], tmp_path / name)
+        else:
+            train(name, *overrides)
+            _kept_runs[key] = shutil.copytree(tmp_path / name, tmp_path_factory.mktemp("kept") / name)
+
+    return trained
 
 
 @pytest.fixture

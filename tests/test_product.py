@@ -14,6 +14,7 @@ from tests.support import ROOT, SMALL_RUN, column, install, python, status
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_the_tiny_experiment_learns_far_more_than_token_frequencies(tmp_path):
     result = python(ROOT / "train.py", "+exp=tiny", "data.cache_dir=cache", cwd=tmp_path)
     assert (result.code, result.err) == (0, "")

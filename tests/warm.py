@@ -1,14 +1,13 @@
 """What the process that ranks are forked from imports, so that no rank does."""
 
 import gc
+from importlib import import_module
 
-import hypothesis  # noqa: F401
-
-import shardwright.recipes.weights
-import shardwright.training.loop  # noqa: F401
-import tests.observe  # noqa: F401
-from shardwright.registry import PARTS, RECIPES
-
-for registry in (*PARTS, RECIPES):
+gc.disable()
+for name in ("hypothesis", "shardwright.recipes.weights", "shardwright.training.loop", "tests.observe"):
+    import_module(name)
+registries = import_module("shardwright.registry")
+for registry in (*registries.PARTS, registries.RECIPES):
     len(registry)
 gc.freeze()  # or a rank's first full collection would walk, and so copy, all of this
+gc.enable()

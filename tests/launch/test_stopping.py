@@ -48,8 +48,8 @@ def assert_saved_its_last_step():
         (Path("run/STOP").touch, "its STOP file", 0),
     ],
 )
-def test_one_rank_stops_all_and_the_run_goes_on_bit_for_bit(train, tamper, action, cause, code):
-    train("whole", *LAYOUT)
+def test_one_rank_stops_all_and_the_run_goes_on_bit_for_bit(train, trained, tamper, action, cause, code):
+    trained("whole", *LAYOUT)
     tamper(partial(at_step, 3, action, only_rank=1))
     assert train("run", *LAYOUT, ok=None).code == code
     assert (status("run"), reason(), checkpoints("run")) == (("stopped", 3), cause, ["step_00000003"])

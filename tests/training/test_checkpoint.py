@@ -38,10 +38,10 @@ LAST = "run/checkpoints/step_00000001"
 
 
 @pytest.fixture
-def assert_recovers(train, tamper):
+def assert_recovers(train, trained, tamper):
     """Leaves `run` stopped at step 1 of 2. Checks that it then ends as if nothing had happened."""
-    train("whole", *SETTINGS)
-    train("run", *SETTINGS, "train.stop_at=1")
+    trained("whole", *SETTINGS)
+    trained("run", *SETTINGS, "train.stop_at=1")
 
     def assert_recovers():
         tamper(None)
@@ -146,8 +146,8 @@ def edit_description(**changes):
         (lambda: os.truncate(f"{LAST}/checkpoint.json", 50), "is damaged"),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_runs_no_code(train, damage, message):
-    train("run", *SETTINGS, "train.stop_at=1")
+def test_a_damaged_checkpoint_is_named_and_runs_no_code(train, trained, damage, message):
+    trained("run", *SETTINGS, "train.stop_at=1")
     damage()
     assert message in train("run", *SETTINGS, ok=False).err
     assert not Path("made").exists()

@@ -87,9 +87,9 @@ def test_skipped_steps_leave_the_other_batches_where_they_were(train):
     ],
     ids=" ".join,
 )
-def test_the_validation_loss_is_the_same_on_any_layout(train, layout):
+def test_the_validation_loss_is_the_same_on_any_layout(train, trained, layout):
     frozen = ["optim.lr=0", "train.steps=1", "model.init_method_std=0.3"]
-    train("one", *frozen)
+    trained("one", *frozen)
     train("other", *frozen, *layout)
     assert column("other", "val_loss") == pytest.approx(column("one", "val_loss"), abs=1e-5)
 

@@ -50,6 +50,7 @@ def loss_on_values(run, facts, shuffled=False):
     return F.cross_entropy(logits[KEY - 1 :].flatten(0, 1), tokens[KEY:].flatten()).item()
 
 
+@pytest.mark.longest
 def test_facts_come_from_the_database_and_change_with_it(call, train):
     words = [
         "<eos>",
@@ -117,8 +118,10 @@ def test_a_retrofit_of_smollm2_trains_and_leaves_its_base_alone(train):
     assert (logits[:, 0] - theirs).abs().max() < 1e-4 * theirs.abs().max()
 
 
+@pytest.mark.longest
 def test_the_tiny_experiment_builds_its_database_and_learns(tmp_path):
-    result = python(ROOT / "train.py", "+exp=tiny_retro", "train.steps=700", "data.cache_dir=cache", cwd=tmp_path)
+    short = ["train.steps=700", "eval.every=1000"]
+    result = python(ROOT / "train.py", "+exp=tiny_retro", *short, "data.cache_dir=cache", cwd=tmp_path)
     assert (result.code, result.err) == (0, "")
     assert "recall" in result.out
     assert column(tmp_path / "runs/tiny_retro", "val_loss")[-1] < column(tmp_path / "runs/tiny_retro")[0] - 3.5
