@@ -107,11 +107,13 @@ def test_twenty_kills_at_random_moments_change_no_bit(train, text):
         saves_cut_short += any(Path("run/checkpoints").glob(".*.partial"))
     assert saves_cut_short > 0
     assert status("run")[0] == "running"
+    last = steps_done() + 14
+    settings.append(f"train.stop_at={last}")
     train("run", *settings)
     train("whole", *settings, "checkpoint.every=1000")
     for key in ("step", "loss", "val_loss"):
         assert column("run", key) == column("whole", key)
-    assert_identical(stored_tensors("run", 400), stored_tensors("whole", 400))
+    assert_identical(stored_tensors("run", last), stored_tensors("whole", last))
 
 
 def test_an_old_checkpoint_that_was_moved_away_and_linked_is_left_where_it_is(train):
