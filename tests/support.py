@@ -135,11 +135,11 @@ def pretrain_after(function, world, start):
     return train_rank(world, start)
 
 
-def wait_until(condition):
+def wait_until(condition, pause=0.05):
     deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def rows(run):

@@ -45,16 +45,17 @@ def job_of(result):
 
 def outcome(slurm, job):
     """The job's last state and its number of restarts."""
-    wait_until(lambda: job not in slurm.run("squeue", "--noheader", "--format=%i").split())
+    wait_until(lambda: job not in slurm.run("squeue", "--noheader", "--format=%i").split(), pause=1)
     facts = dict(word.partition("=")[::2] for word in slurm.run("scontrol", "show", "job", job).split())
     return facts["JobState"], int(facts["Restarts"])
 
 
 def test_a_signalled_job_requeues_itself_and_ends_as_an_uninterrupted_run(slurm, submit, train):
     name = """a b;$(touch made) `touch made` "#%j'"""
-    settings = ["train.steps=600", "parallel.pipeline=2", "model.hidden_dropout=0.1", "eval.every=50"]
+    settings = ["train.steps=120", "parallel.pipeline=2", "model.hidden_dropout=0.1", "eval.every=10"]
     place = "run.dir='" + name.replace("'", "\\'") + "'"
-    job = job_of(submit(*settings, *ON_TWO_NODES, place, "launcher.setup=['export SECRET=hunter2']"))
+    secret = "launcher.setup=['export SECRET=hunter2']"
+    job = job_of(submit(*settings, *ON_TWO_NODES, place, secret, with_fault("dawdle")))
     assert slurm.run("squeue", "--noheader", f"--jobs={job}", "--format=%j") == name
     assert f"in the queue already, as job {job}" in submit(*settings, *ON_TWO_NODES, place).err
     done = 0
@@ -68,7 +69,7 @@ def test_a_signalled_job_requeues_itself_and_ends_as_an_uninterrupted_run(slurm,
     train("whole", *settings)
     for key in ("step", "loss", "val_loss"):
         assert column(name, key) == column("whole", key)
-    assert_identical(stored_tensors(name, 600), stored_tensors("whole", 600))
+    assert_identical(stored_tensors(name, 120), stored_tensors("whole", 120))
     assert Path(name, "slurm.log").read_text().count("Layout  2 × CPU rank") == 3
     assert sorted(path.name for path in Path().iterdir()) == [name, "whole"]
     assert [path.name for path in Path(name).rglob("*.*") if b"hunter2" in path.read_bytes()] == ["job.sh"]

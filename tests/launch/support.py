@@ -46,10 +46,24 @@ def read_a_dead_disk():
     time.sleep(1000)
 
 
+def dawdle(world):
+    """Slow steps leave a test the time to act, and other tests the cores."""
+    from shardwright.training.trainer import Trainer
+
+    step = Trainer.step
+
+    def slowly(*arguments):
+        time.sleep(0.25)
+        return step(*arguments)
+
+    Trainer.step = slowly
+
+
 def hold_saves(world):
-    """A save shows that it has begun with the file `saving`, and goes on once there is a file `release`."""
+    """Steps dawdle. A save shows that it has begun with the file `saving`, and goes on once there is `release`."""
     from shardwright.training import tensor_store
 
+    dawdle(world)
     save = tensor_store.save
 
     def held(*arguments):
@@ -65,6 +79,7 @@ FAULTS = {
     "hang": partial(at_step, 3, read_a_dead_disk, only_rank=1),
     "kill": partial(at_step, 3, partial(signal.raise_signal, signal.SIGKILL), only_rank=1),
     "freeze": partial(at_step, 3, partial(signal.raise_signal, signal.SIGSTOP), only_rank=1),
+    "dawdle": dawdle,
     "hold_saves": hold_saves,
 }
 
