@@ -33,13 +33,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 train: $(INSTALLED)
 	$(BIN)/python train.py +exp=tiny
 
-# The quick tests run in this many processes, with a thread each.
+# The quick and the slow tests run in this many processes, with a thread each.
 WORKERS ?= 2
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal -m "not (slow or cuda or gpu or cluster or s3 or runtimes or versions)"
 
+# Each process takes a test at a time, and the longest come first.
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -q -m slow
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist load --maxschedchunk 1 -m slow
 
 cuda-torch: .cuda/.torch-$(CUDA_TORCH)
 
