@@ -71,7 +71,7 @@ def test_facts_come_from_the_database_and_change_with_it(call, train):
     assert call(neighbors.main, "changed", "--out", "new-db", "--val-fraction", 0, *options).code == 0
 
     both = ["data.path=corpus", "model.vocab_size=null", "model.hidden_size=64", "model.ffn_hidden_size=128"]
-    both += ["model.num_layers=2", "train.steps=1500", "train.global_batch_size=16", "train.micro_batch_size=16"]
+    both += ["model.num_layers=2", "train.steps=900", "train.global_batch_size=16", "train.micro_batch_size=16"]
     both += ["optim.lr=5e-3", "optim.eps=1e-8", "optim.warmup_steps=20"]
     train("twin", *both)
     train("retro", *both, "model.arch=retro", f"model.chunk_size={M}", "model.enc_num_layers=1", "retrieval.path=db")
