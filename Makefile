@@ -14,14 +14,14 @@ READERS ?= .venv-readers
 CUDA_TORCH := 2.11.0
 
 # What megatron-core's release can change: its groups, schedules, buffers and optimizer, and what is saved of those.
-ON_MEGATRON := tests/parallel tests/stored tests/data/test_indexed.py tests/kernels/test_apex.py \
+ON_MEGATRON := tests/parallel tests/stored tests/convert/test_megatron.py tests/data/test_indexed.py tests/kernels/test_apex.py \
 	tests/models/test_embedding.py tests/models/test_mlp.py tests/models/test_transformers.py \
 	tests/training/test_checkpoint.py tests/training/test_precision.py tests/training/test_resume.py \
 	tests/launch/test_plan.py::test_state_is_exact_for_models_with_every_option_between_them \
 	tests/launch/test_plan.py::test_state_is_exact_where_the_gradients_fill_several_buckets
 
 .PHONY: install cuda-torch gpu-kit train test test-slow test-cuda test-gpu test-cluster test-s3 test-runtimes test-versions lint format
-.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro
+.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer
 
 install: $(INSTALLED)
 
@@ -105,6 +105,10 @@ bench-data: $(INSTALLED)
 
 bench-convert: $(INSTALLED)
 	$(BIN)/python -m benchmarks.convert
+
+bench-optimizer: $(INSTALLED)
+	$(BIN)/python -m benchmarks.optimizer
+	$(BIN)/python -m benchmarks.sharding
 
 bench-retro: $(INSTALLED)
 	$(BIN)/python -m benchmarks.retro

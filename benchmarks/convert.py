@@ -36,7 +36,7 @@ MODEL = ModelConfig(
 )
 PEAK = "from benchmarks.measure import peak_megabytes; print(peak_megabytes())"
 CONVERT = f"from shardwright.tools.convert import main; main(); {PEAK}"
-IMPORTS = f"import shardwright.convert.targets; {PEAK}"
+IMPORTS = f"import shardwright.convert.targets, shardwright.models.language_model; {PEAK}"
 
 
 def make_model(folder: Path) -> dict[str, Lazy]:
@@ -61,11 +61,11 @@ def timed(*command: object) -> tuple[float, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--dir", help="on the disk to measure; it needs 12 GB")
+    parser.add_argument("--dir", help="on the disk to measure; it needs 16 GB")
     args = parser.parse_args()
     print(machine("torch", "safetensors"))
     with tempfile.TemporaryDirectory(dir=args.dir) as scratch:
-        original, ours, out = (Path(scratch, name) for name in ("original", "ours", "out"))
+        original, ours, theirs, out = (Path(scratch, name) for name in ("original", "ours", "theirs", "out"))
         sizes = [lazy.size() / 1e6 for lazy in make_model(original).values()]
         python = [sys.executable, "-c"]
         commands = {
@@ -73,10 +73,13 @@ def main() -> None:
             "hf to shardwright": [*python, CONVERT, original, ours, "--to=shardwright"],
             "shardwright to hf": [*python, CONVERT, ours, out, "--to=hf", "--no-verify"],
             "shardwright to gguf": [*python, CONVERT, ours, out / "model.gguf", "--to=gguf"],
+            "shardwright to megatron": [*python, CONVERT, ours, theirs, "--to=megatron"],
+            "megatron to shardwright": [*python, CONVERT, theirs, out, "--to=shardwright"],
         }
         seconds, peaks = defaultdict(list), defaultdict(list)
         for _ in range(args.turns):
-            shutil.rmtree(ours, ignore_errors=True)
+            for folder in (ours, theirs):
+                shutil.rmtree(folder, ignore_errors=True)
             for name, command in commands.items():
                 took, output = timed(*command)
                 seconds[name].append(took)
@@ -88,7 +91,7 @@ def main() -> None:
     for name, times in seconds.items():
         ratio = statistics.median(one / copy for one, copy in zip(times, seconds["cp and sync"], strict=True))
         line = (
-            f"{name:21}{statistics.median(times):5.1f} s ({min(times):.1f} to {max(times):.1f}), {ratio:.2f} × the copy"
+            f"{name:25}{statistics.median(times):5.1f} s ({min(times):.1f} to {max(times):.1f}), {ratio:.2f} × the copy"
         )
         if peak := max(peaks[name], default=0):
             line += f"; {peak:.0f} MB: the interpreter and {(peak - float(interpreter)) / max(sizes):.2f} × that tensor"

@@ -7,7 +7,7 @@ gc.disable()
 for name in ("hypothesis", "shardwright.recipes.weights", "shardwright.training.loop", "tests.observe"):
     import_module(name)
 registries = import_module("shardwright.registry")
-for registry in (*registries.PARTS, registries.RECIPES):
+for registry in (*registries.PARTS, registries.RECIPES, registries.OPTIMIZERS):
     len(registry)
 gc.freeze()  # or a rank's first full collection would walk, and so copy, all of this
 gc.enable()

@@ -33,6 +33,8 @@ def main() -> None:
         flags = Flags(calls[0])
         try:
             keys = experiment(flags, str(args.script))
+        except UserError:
+            raise
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise UserError(f"a flag in {args.script} has a value of the wrong kind ({error}). Mend it.") from None
     sections = {

@@ -39,7 +39,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, extras: Extras,
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
     else:  # which merges the pair that makes the token of the highest score
         ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(model["merges"])])}
-        writer.add_token_scores([-float(ranks.get(token, len(model["merges"]))) for token in tokens])
+        writer.add_token_scores([-float(ranks.get(token or "", len(model["merges"]))) for token in tokens])
         writer.add_add_space_prefix(bool(adds_space))
         for byte in BYTE_TOKENS:
             kinds[model["vocab"][byte]] = gguf.TokenType.BYTE

@@ -95,7 +95,7 @@ def _has_tensor(folder: Path, name: str) -> bool:
 
 def _moe_problems(options: Mapping[str, Any], family: Family) -> Iterator[str]:
     """In the config's own words, where our checks would name options that it lacks."""
-    if options.get("num_moe_experts") == 1:
+    if options.get("num_moe_experts") == 1 and options.get("moe_router"):
         key = next(key for key, rule in family.keys.items() if rule[0] == "num_moe_experts")
         yield f"{key} is 1, and a mixture needs at least 2"
     elif options.get("moe_top_k") == 1 and options.get("moe_renormalize"):

@@ -21,7 +21,7 @@ def dequantized(tensors: Mapping[str, Lazy], config: Path) -> dict[str, Lazy]:
     result = dict(tensors)
     for name, lazy in tensors.items():
         if lazy.dtype == torch.float8_e4m3fn:
-            scales, block = result.pop(f"{name}_scale_inv", None), settings.get("weight_block_size")
+            scales, block = result.pop(f"{name}_scale_inv", None), settings.get("weight_block_size", [])
             is_whole = isinstance(block, list) and len(block) == len(lazy.shape) == 2 and min(block) > 0
             if not is_whole or not scales or scales.shape != tuple(map(_blocks, lazy.shape, block)):
                 raise UserError(

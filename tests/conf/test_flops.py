@@ -17,6 +17,8 @@ from tests.options import DEEPSEEK, MIXTRAL, RETRO, name
 from tests.support import GPT2, LLAMA, small_config
 
 SEQ, BATCH, NEIGHBORS = 16, 3, 3
+MLA = {"attention": "mla", "num_query_groups": None}
+MLA["options"] = {"q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 4}
 # The counter does not know the CPU's fused attention, and padded rows of the vocabulary are not the model's work.
 COUNTABLE = {"use_flash_attention": False, "make_vocab_size_divisible_by": 1}
 # The operators that the counter does not know, by the shapes of their arguments.
@@ -34,6 +36,7 @@ MATMULS = {
         LLAMA | {"kv_channels": 12},
         LLAMA | MIXTRAL,
         GPT2 | DEEPSEEK | {"moe_frequency": 2},
+        LLAMA | MIXTRAL | MLA | {"moe_dense_layers": 1, "mtp_num_layers": 2},
         LLAMA | RETRO,
         GPT2 | RETRO | MIXTRAL | {"enc_num_layers": 3, "enc_cross_attention": [0, 2]},
     ],

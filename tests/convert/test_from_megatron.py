@@ -61,8 +61,8 @@ def test_the_words_are_those_that_bash_passes(script):
     assert training_words(script, {"1": "my data", "2": "tok"}) == [words[last + 1 :]]
 
 
-def test_the_experiment_has_its_values_and_megatrons_defaults_and_trains(translate, call, corpus, tokenizer):
-    result = translate(ARRAYS, f"1={corpus}", f"2={tokenizer}")
+def test_the_experiment_has_its_values_and_megatrons_defaults_and_trains(translate, call, text, tokenizer):
+    result = translate(ARRAYS, f"1={text}", f"2={tokenizer}")
     found = yaml.safe_load(result.out)
     assert found["model"] == {
         **{"num_layers": 4, "hidden_size": 48, "ffn_hidden_size": 128, "num_attention_heads": 4, "num_query_groups": 2},
@@ -75,12 +75,12 @@ def test_the_experiment_has_its_values_and_megatrons_defaults_and_trains(transla
         **{"weight_decay": 0.01, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "clip_grad": 1.0},
     }
     assert (found["parallel"], found["data"]["val_fraction"]) == ({"tensor": 2, "sequence": True}, 0.1)
-    for text in (result.out, result.err):
+    for shown in (result.out, result.err):
         assert (
             "no equal:\n#   --lr-decay-iters: the rate decays over all of train.steps\n#   --rampup-batch-size\n"
-            in text
+            in shown
         )
-        assert "not needed:\n#   --moe-grouped-gemm --use-distributed-optimizer" in text
+        assert "not needed:\n#   --moe-grouped-gemm --use-distributed-optimizer" in shown
     Path("mine/exp").mkdir(parents=True)
     Path("mine/exp/theirs.yaml").write_text(result.out)
     trained = call(command.main, "--config-dir", "mine", "+exp=theirs", "run.dir=run", "data.cache_dir=cache")

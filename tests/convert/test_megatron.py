@@ -36,7 +36,8 @@ def saved(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture
-def copy(saved):
+def copy(saved, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     return lambda name, kind: Path(shutil.copytree(saved()[0] / name / kind, "copy"))
 
 
@@ -72,15 +73,23 @@ def test_ours_give_our_logits_there_and_come_back_bit_for_bit(saved, original, t
         [Path(f"out{n}/release").resolve() for n in range(len(sources))], tensor=2, pipeline=2, data=1
     )
     for number, source in enumerate(sources):
-        assert difference(found[number], wanted := our_logits(source, TOKENS)) < 1e-5, source
+        wanted = our_logits(source, TOKENS)
+        assert difference(found[number][..., : wanted.shape[-1]], wanted) < 1e-5, source
         assert our_logits(f"out{number}", TOKENS).equal(wanted)
 
 
 def test_a_run_starts_from_one_and_a_release_is_made_of_one(copy, train, convert):
     folder = copy("llama", "torch_dist")
     assert "LlamaForCausalLM" in convert(folder, "release", "hf")
-    train("theirs", f"init_from={folder}", "train.steps=1", "parallel.tensor=2")
-    train("ours", "init_from=release", "train.steps=1")
+    short = [
+        "model.hidden_size=32",
+        "model.ffn_hidden_size=48",
+        "model.num_layers=4",
+        "model.vocab_size=512",
+        "train.steps=1",
+    ]
+    train("theirs", *short, f"init_from={folder}", "parallel.tensor=2")
+    train("ours", *short, "init_from=release")
     assert column("theirs") == pytest.approx(column("ours"), rel=1e-5)
 
 

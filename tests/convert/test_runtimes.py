@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from shardwright.tools import evaluate, generate
 from tests.convert.families import CASES, TOKENS, difference, our_logits, reload, save_model
@@ -74,7 +74,9 @@ def test_transformers_4_reads_every_family_as_we_do(original, convert, ours):
         assert [token for token in text if token] == wanted["prompt_ids"] + wanted["new_ids"], case
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral without window", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "case", ["llama", "mistral without window", "qwen2", "qwen3", "mixtral", "renormalized qwen3_moe"]
+)
 def test_llama_cpp_continues_every_architecture_as_we_do(case, convert, ours, tokenizer, tmp_path):
     source = save_model(case, tmp_path / "source", tokenizer, vocab_size=300)
     convert(source, "model.gguf", "gguf", "--dtype=f32")
@@ -98,6 +100,29 @@ def test_llama_cpp_splits_text_as_llama_3_and_qwen_do(digits, whole_words, conve
     convert(source, "model.gguf", "gguf")
     text = MIXED + (ROOT / "docs/training.md").read_text()
     assert llama_ids("model.gguf", text) == backend.encode(text).ids
+
+
+def test_llama_cpp_splits_text_as_sentencepiece_does(convert, tokenizer, tmp_path):
+    """The tokenizer is as transformers converts Llama 2's: every split of a token into two others is a merge."""
+    spaces = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    learner, text = Tokenizer(models.BPE()), (ROOT / "docs/training.md").read_text()
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator([text], trainers.BpeTrainer(vocab_size=700, show_progress=False))
+    pieces = [piece for piece in sorted(learner.get_vocab(), key=learner.token_to_id) if "\n" not in piece]
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    vocabulary = {name: number for number, name in enumerate(names)}
+    splits = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece))]
+    merges = [pair for pair in splits if pair[0] in vocabulary and pair[1] in vocabulary]
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    backend.pre_tokenizer = spaces
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_special_tokens(names[:3])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    source = save_model("llama", tmp_path / "source", tokenizer, vocab_size=len(names), bos_token_id=1, eos_token_id=2)
+    backend.save(str(source / "tokenizer.json"))
+    (source / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    convert(source, "model.gguf", "gguf")
+    assert llama_ids("model.gguf", MIXED + text) == backend.encode(MIXED + text).ids
 
 
 def test_llama_cpp_runs_smollm2_in_every_type(convert, ours):

@@ -119,7 +119,7 @@ def test_a_run_with_mtp_resumes_and_its_release_gives_the_losses_of_transformers
     assert files["model.layers.4.embed_tokens.weight"].equal(files["model.embed_tokens.weight"])
 
     main = reload("release").requires_grad_(True)
-    main._keys_to_ignore_on_load_unexpected = [r"model\.layers\.[45]\..*"]  # it looks only for the published layer 61
+    main._keys_to_ignore_on_load_unexpected = [r"model\.layers\.[34]\..*"]  # it looks only for the published layer 61
     mtp = MtpModel.from_pretrained(main).requires_grad_(True)
     hidden, losses = main.model(TOKENS).last_hidden_state, []
     main_loss = summed_loss(main.lm_head(hidden), LABELS)

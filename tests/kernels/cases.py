@@ -60,12 +60,13 @@ def plain_attention(function, is_definition, query, key, value):
     return torch.stack([function(query, key, value, mask, 0.1, 0.0) for mask in masks])
 
 
-def masked_attention(function, is_definition, query, key, value, bias):
-    return function(query, key, value, bias + hidden(distances(query) % 3 != 1, bias), 0.1, 0.0)
+def masked_attention(function, is_definition, query, key, value, bias, sinks):
+    mask = bias + hidden(distances(query) % 3 != 1, bias)
+    return torch.stack([function(query, key, value, mask, 0.1, 0.0, each) for each in (None, sinks + 2)])
 
 
-def attention_by_rule(function, is_definition, query, key, value, by_distance):
-    """A window, two documents and a learned bias, over two tiles and a part of a third."""
+def attention_by_rule(function, is_definition, query, key, value, by_distance, sinks):
+    """A window, two documents, a learned bias and sinks, over two tiles and a part of a third."""
     distance, length = distances(query), query.shape[2]
     documents = (torch.arange(length, device=query.device)[:, None] >= 200).int()
     if is_definition:
@@ -74,7 +75,7 @@ def attention_by_rule(function, is_definition, query, key, value, by_distance):
     else:
         tiles = torch.compiler.disable(flex.block_mask)(length, 0, 149, documents, query.device)  # as in a run
         mask = flex.Tiles(tiles, by_distance.float())
-    return function(query, key, value, mask, 0.1, 0.0)
+    return function(query, key, value, mask, 0.1, 0.0, sinks + 2)
 
 
 def linear(function, is_definition, x, weight):
@@ -117,9 +118,9 @@ CASES = {
     "Apex's persistent norm": Case(NORM, layer_norm),
     "Apex's fused norm": Case(NORM, both_norms),
     "PyTorch's norm": Case(NORM, both_norms),
-    "flex attention": Case(heads(1, 265) | {"by_distance": (4, 265)}, attention_by_rule, gpu=(8, 0)),
+    "flex attention": Case(heads(1, 265) | {"by_distance": (4, 265), "sinks": (4,)}, attention_by_rule, gpu=(8, 0)),
     "SDPA": Case(heads(2, 40), plain_attention),
-    "SDPA with a dense mask": Case(heads(2, 64) | {"bias": (1, 4, 64, 64)}, masked_attention),
+    "SDPA with a dense mask": Case(heads(2, 64) | {"bias": (1, 4, 64, 64), "sinks": (4,)}, masked_attention),
     "torchao's fp8 matmul": FP8,
     "torchao's fp8 matmul (emulated)": FP8._replace(gpu=None),
     "grouped matmul": EXPERTS,

@@ -1,7 +1,7 @@
 """Mixtures and context parallelism: the ways in which other trainers got them wrong."""
 
 import sys
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -170,8 +170,6 @@ def test_the_logged_load_and_the_bias_follow_the_counts():
 
 
 def with_experts_reduced_as_dense_weights():
-    pipeline.replicas_of = partial(lambda original, _: original(torch.empty(0)), pipeline.replicas_of)
-    sys.modules["shardwright.optim.adamw"].replicas_of = pipeline.replicas_of
     layers.expert_rows = sys.modules["shardwright.models.moe.layer"].expert_rows = lambda config, *shape, **declared: (
         layers._rows(config, layers.expert_group(config), shape, **declared)
     )

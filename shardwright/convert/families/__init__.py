@@ -14,7 +14,6 @@ from shardwright.registry import FAMILIES
 __all__ = ["Family"]
 
 # An export takes the first that fits.
-for _family in (LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, GPT_NEOX, MIXTRAL, QWEN3_MOE):
-    FAMILIES.add(_family.name, _family)
-for _family in (SMOLLM3, OLMO2, GEMMA3, GPT_OSS, DEEPSEEK_V3):
+_DENSE = (LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, GPT_NEOX, SMOLLM3, OLMO2, GEMMA3)
+for _family in (*_DENSE, MIXTRAL, QWEN3_MOE, GPT_OSS, DEEPSEEK_V3):
     FAMILIES.add(_family.name, _family)

@@ -7,25 +7,24 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families.table import Choice, Family, Json, Key, Link, layer, only
 
 # Arguments that change what the model computes and that do not convert, with the values that leave it plain.
-NEUTRAL: Json = dict.fromkeys(
-    """rotary_interleaved apply_residual_connection_post_layernorm qk_l2_norm attention_output_gate quick_geglu use_mup
+_SWITCHES = """
+    rotary_interleaved apply_residual_connection_post_layernorm qk_l2_norm attention_output_gate quick_geglu use_mup
     multi_latent_attention is_hybrid_model enable_mhc_connections moe_shared_expert_gate moe_apply_probs_on_input
-    moe_shortcut_connection moe_num_hash_layers glu_linear_offset retro_add_retriever""".split(),
-    False,
-) | dict.fromkeys(
-    """attn_logit_softcapping softmax_scale activation_func_clamp_value activation_func_tanh_clamp_scale no_rope_freq
+    moe_shortcut_connection moe_num_hash_layers glu_linear_offset retro_add_retriever"""
+_VALUES = """
+    attn_logit_softcapping softmax_scale activation_func_clamp_value activation_func_tanh_clamp_scale no_rope_freq
     activation_func_tanh_clamp_scale_linear window_attn_skip_freq experimental_attention_variant linear_attention_freq
     hybrid_override_pattern hybrid_layer_pattern heterogeneous_layers_config_path spec mtp_num_layers moe_latent_size
     heterogeneous_layers_config_encoded_json wide_residual_num_streams moe_router_num_groups
-    moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size""".split()
-) | {"softmax_type": "vanilla"}  # fmt: skip
-_ACTIVATIONS = {
+    moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size"""
+NEUTRAL: Json = dict.fromkeys(_SWITCHES.split(), False) | dict.fromkeys(_VALUES.split()) | {"softmax_type": "vanilla"}
+_ACTIVATIONS: dict[str, Json] = {
     "gelu": {"activation": "gelu", "openai_gelu": False},
     "openai_gelu": {"activation": "gelu", "openai_gelu": True},
     "swiglu": {"activation": "swiglu"},
     "squared_relu": {"activation": "squared-relu"},
 }
-_ROUTERS = {
+_ROUTERS: dict[str | None, Json] = {
     None: {"moe_router": None},
     "softmax": {"moe_router": "softmax", "moe_renormalize": True},
     "pre_softmax": {"moe_router": "softmax", "moe_renormalize": False},
@@ -48,7 +47,7 @@ _KEYS: dict[str, Key | Choice] = {
     ),
     "rotary_base": Key("rotary_base", 10000),
     "rotary_percent": Key("rotary_percentage", 1.0),
-    "rope_scaling": Choice(_SCALINGS, None),
+    "rope_scaling_type": Choice(_SCALINGS, None),
     "rope_scaling_factor": Key("rotary_scaling_factor"),
     "window_size": Key("sliding_window"),
     "normalization": Choice(_NORMS, "LayerNorm"),
@@ -113,7 +112,7 @@ def _positions(args: Json) -> Json:
     factors = {"llama3": args.get("rope_scaling_factor", 8.0) if args.get("use_rope_scaling") else None}
     factors["linear"] = args.get("rotary_seq_len_interpolation_factor")
     scaling = " and ".join(name for name, factor in factors.items() if factor) or None
-    found |= {"rope_scaling": scaling, "rope_scaling_factor": factors["llama3"] or factors["linear"]}
+    found |= {"rope_scaling_type": scaling, "rope_scaling_factor": factors["llama3"] or factors["linear"]}
     return found | {key: value for key, value in args.items() if key.startswith("rotary_")}
 
 
@@ -143,7 +142,7 @@ def _moe(args: Json) -> Json:
 def _writing(values: Json, model: ModelConfig) -> Json:
     activation, scaling, score = (
         values.pop("activation"),
-        values.pop("rope_scaling"),
+        values.pop("rope_scaling_type"),
         values["moe_router_score_function"],
     )
     is_1p, factor, pattern = values["normalization"].endswith("1p"), values["rope_scaling_factor"], moe_pattern(model)
@@ -161,6 +160,7 @@ def _writing(values: Json, model: ModelConfig) -> Json:
         "rotary_seq_len_interpolation_factor": factor if scaling == "linear" else None,
         "window_size": model.sliding_window and (model.sliding_window - 1, 0),
         "num_experts": model.num_moe_experts if model.moe_layers else None,
+        "moe_router_topk": model.moe_top_k if model.moe_layers else 2,  # which is checked even without experts
         "moe_layer_freq": pattern if 0 < sum(pattern) < len(pattern) else 1,
         "moe_router_score_function": "sigmoid" if str(score).startswith("sigmoid") else "softmax",
         "moe_router_pre_softmax": score == "pre_softmax",

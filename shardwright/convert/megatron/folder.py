@@ -68,13 +68,11 @@ def _chunk(iteration: Path, offsets: tuple[int, ...], sizes: tuple[int, ...], pl
 
 def read_arguments(iteration: Path) -> dict[str, Any]:
     """The `args` of its training run."""
-    if ranks := rank_files(iteration):
-        common = read_saved(ranks[min(ranks)])
-    elif (iteration / COMMON).is_file():
-        common = read_saved(iteration / COMMON)
+    chunks = {} if (ranks := rank_files(iteration)) else read_chunks(iteration)
+    if ranks or (iteration / COMMON).is_file():
+        common = read_saved(ranks[min(ranks)] if ranks else iteration / COMMON)
     else:
-        objects = read_chunks(iteration).get(_COMMON_OBJECT)
-        common = read_saved(*objects[0][2:])[0] if objects else None
+        common = read_saved(*chunks[_COMMON_OBJECT][0][2:])[0] if _COMMON_OBJECT in chunks else None
     args = common.get("args") if isinstance(common, dict) else None
     if not (isinstance(args, Inert) and isinstance(args.state, dict)):
         raise UserError(
@@ -84,7 +82,10 @@ def read_arguments(iteration: Path) -> dict[str, Any]:
     if common.get("checkpoint_version") not in (2.0, 3.0):
         version = common.get("checkpoint_version")
         raise UserError(f"{iteration} has the checkpoint_version {version}. Load and save it in a later Megatron-LM.")
-    return {key: value for key, value in args.state.items() if _is_plain(value)}
+    found = {key: value for key, value in args.state.items() if _is_plain(value)}
+    if words := chunks.get("embedding.word_embeddings.weight"):  # which may have fewer rows: their loader pads it
+        found["padded_vocab_size"] = max(chunk.offsets[0] + chunk.sizes[0] for chunk in words)
+    return found
 
 
 def _is_plain(value: object) -> bool:

@@ -1,10 +1,11 @@
 """A Megatron-LM checkpoint's tensors, whole and under our names, from `torch_dist` or from `mp_rank_*` folders."""
 
+import mmap
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from shardwright.convert.rearrange import from_family
 from shardwright.convert.tensors import Lazy, joined_columns, joined_rows
 from shardwright.errors import UserError
 
+Check = Callable[[Storage], None]  # which reads a storage for its checksum, once
 _DTYPES = {"FloatStorage": torch.float32, "BFloat16Storage": torch.bfloat16, "HalfStorage": torch.float16}
 # From the names of Transformer Engine's layers, of its grouped experts, and of the models before megatron-core.
 _RENAMES = {
@@ -67,10 +69,11 @@ def _renamed(name: str) -> str:
     return name
 
 
-def _mapped(storage: Storage) -> torch.Tensor:
-    return torch.from_file(str(storage.path), shared=False, size=storage.start + storage.size, dtype=torch.uint8)[
-        storage.start :
-    ]
+def _mapped(storage: Storage, dtype: torch.dtype) -> torch.Tensor:
+    before = storage.start % mmap.ALLOCATIONGRANULARITY
+    with storage.path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), before + storage.size, access=mmap.ACCESS_COPY, offset=storage.start - before)
+    return torch.frombuffer(pages, dtype=dtype, offset=before)
 
 
 def _check(storage: Storage) -> None:
@@ -83,14 +86,14 @@ def _check(storage: Storage) -> None:
         raise UserError(f"{storage.path} is damaged after byte {storage.start:,}. Copy it again.")
 
 
-def _lazy(name: str, saved: object, check: Any, place: tuple[int, ...] = ()) -> Lazy:
+def _lazy(name: str, saved: object, check: Check, place: tuple[int, ...] = ()) -> Lazy:
     """The tensor, or what lies at `place` along its first axes."""
     if not isinstance(saved, SavedTensor) or saved.storage.kind not in _DTYPES:
         raise UserError(f"{name} is no tensor in fp32, bf16 or fp16. Save the checkpoint with plain weights.")
 
     def load() -> torch.Tensor:
         check(saved.storage)
-        return _mapped(saved.storage).view(dtype)[saved.offset :].as_strided(saved.shape, saved.stride)[place]
+        return _mapped(saved.storage, dtype)[saved.offset :].as_strided(saved.shape, saved.stride)[place]
 
     dtype = _DTYPES[saved.storage.kind]
     return Lazy(tuple(saved.shape[len(place) :]), dtype, load)
@@ -114,7 +117,7 @@ def _read_distributed(iteration: Path) -> dict[str, Lazy]:
     return tensors
 
 
-def _unstacked(key: str, chunk: Chunk, check: Any) -> Iterator[tuple[str, tuple[int, ...], Lazy]]:
+def _unstacked(key: str, chunk: Chunk, check: Check) -> Iterator[tuple[str, tuple[int, ...], Lazy]]:
     template = re.sub(r"^decoder\.layers\.(?!\d)", "decoder.layers.{}.", key.replace("{", "").replace("}", ""))
     template = re.sub(r"\.experts\.experts\.(?!\d)", ".experts.{}.", template)
     axes, saved = template.count("{}"), read_saved(*chunk[2:])

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.conf.schema import round_up
 from shardwright.convert.hf_config import choose_family, table_values
 from shardwright.convert.megatron.family import MEGATRON
 from shardwright.convert.megatron.folder import BACKENDS, COMMON, RELEASE, TRACKER
@@ -31,6 +32,7 @@ def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None)
             store.add_object(key, [None])
     args = MEGATRON.writing(table_values(model, MEGATRON), model)
     args |= dict.fromkeys(("seq_length", "max_position_embeddings"), stored.context)
+    args["padded_vocab_size"] = round_up(args["padded_vocab_size"], 128)
     torch.save({"args": Namespace(**args), "checkpoint_version": 3.0, "iteration": 0}, release / COMMON)
     backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
     write_json(release / BACKENDS, backends | {f"{key}_version": 1 for key in backends})
