@@ -1,5 +1,6 @@
 """The oracle for Megatron-LM's checkpoints: megatron-core's own `GPTModel`, on real ranks, with its own saving."""
 
+import sys
 import warnings
 from argparse import Namespace
 from contextlib import nullcontext
@@ -95,7 +96,8 @@ _SAME_IN_THE_CONFIG = (
 
 def _on_a_cpu(layout):
     from megatron.core import parallel_state as state
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
+    from megatron.core.dist_checkpointing.strategies import torch as saving  # noqa: F401
+    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer.moe import moe_utils
 
@@ -103,8 +105,10 @@ def _on_a_cpu(layout):
     CudaRNGStatesTracker.fork = lambda *_: nullcontext()
     vars(moe_utils).setdefault("te_general_gemm", None)
     torch.cuda.current_device, torch.cuda.synchronize = lambda: "cpu", lambda *_: None
-    filesystem_async._process_memory = lambda: 0  # for a log line; without psutil, its writers would hang
-    filesystem_async._get_write_results_queue = Queue  # which saves each rank a new interpreter
+    if writer := sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async"):  # of 0.16
+        writer._process_memory = lambda: 0  # for a log line; without psutil, its processes would hang
+        writer._get_write_results_queue = Queue  # which saves each rank a new interpreter
+    RotaryEmbedding._get_cached_emb = lambda self, *args: self._get_emb_and_scale(*args[:2])  # 0.21 caches by GPU
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.compiler.set_stance("force_eager")
     state.destroy_model_parallel()  # theirs splits an expert over the tensor ranks, and ours does not
@@ -130,6 +134,7 @@ def _stage(args):
         expert_model_parallel_size=state.get_expert_model_parallel_world_size(),
         pipeline_dtype=torch.float32,
         use_cpu_initialization=True,
+        moe_token_dispatcher_type="allgather",
     )
     return GPTModel(
         config,
