@@ -8,7 +8,8 @@ from shardwright.conf.launch_checks import launch_problems
 from shardwright.conf.model_checks import model_problems
 from shardwright.conf.model_schema import PRECISIONS
 from shardwright.conf.schema import Config, DataConfig, OptimConfig, as_list, step_range
-from shardwright.errors import refuse
+from shardwright.conf.stages import in_stages, name_of
+from shardwright.errors import UserError, refuse
 from shardwright.registry import ARCHITECTURES, ATTENTIONS, OPTIMIZERS, PARTS, RECIPES, choice_problems
 
 _HEADING = "the config is not valid"
@@ -32,6 +33,19 @@ def check(config: Config) -> None:
         *launch_problems(config),
     ]
     refuse(_HEADING, problems)
+
+
+def check_stages(config: Config) -> None:
+    """As `check`, for the config of each stage."""
+    for number, each in enumerate(in_stages(config)):
+        try:
+            check(each)
+            own = each.stages[number].get("optim", {}) if each.stages else {}
+            refuse(_HEADING, list(_optim_problems(OptimConfig(**own))) if number else [])
+        except UserError as error:
+            if not (number and each.stages):
+                raise
+            refuse(f"{name_of(each.stages[number], number)} is not valid", error.problems)
 
 
 def check_choices(config: Config) -> None:
@@ -85,21 +99,29 @@ def _layout_problems(config: Config) -> Iterator[str]:
 
 
 def _batch_problems(config: Config) -> Iterator[str]:
-    parallel, batch = config.parallel, config.train.global_batch_size
+    parallel, train = config.parallel, config.train
+    name = "train.ramp_batch_size" if train.ramp_batch_size else "train.global_batch_size"
+    batch = train.ramp_batch_size or train.global_batch_size
+    if (train.ramp_batch_size is None) != (train.ramp_steps is None):
+        yield "a ramp of the batch size needs both train.ramp_batch_size and train.ramp_steps"
+    elif train.ramp_steps and (train.global_batch_size % batch or batch == train.global_batch_size):
+        yield f"{name}={batch} must be below train.global_batch_size={train.global_batch_size}, and divide it"
+    elif train.ramp_steps and config.stages and train.ramp_steps > config.stages[0].get("steps", math.inf):
+        yield f"train.ramp_steps={train.ramp_steps} must end within the first stage"
     factors = {"train.micro_batch_size": config.train.micro_batch_size or 1, "parallel.data": parallel.data or 1}
     if parallel.virtual_pipeline > 1:
         factors["interleaved parallel.pipeline"] = parallel.pipeline
     unit = math.prod(factors.values())
     if batch % unit == 0:
         return
-    fixes = [f"for train.global_batch_size, {nearest_multiples(batch, unit)}"]
+    fixes = [f"for {name}, {nearest_multiples(batch, unit)}"]
     for key in ("train.micro_batch_size", "parallel.data"):
         if batch % (others := unit // factors[key]) == 0:
             is_another = key == "train.micro_batch_size" and config.model.depends_on_micro_batch
             warning = ", but changes this mixture's results and so starts another run" if is_another else ""
             fixes.append(f"for {key}, {nearest_divisors(factors[key], batch // others)}{warning}")
     rule = " × ".join(f"{key}={size}" for key, size in factors.items())
-    yield f"train.global_batch_size={batch} must be a multiple of {rule}; {'; '.join(fixes)}"
+    yield f"{name}={batch} must be a multiple of {rule}; {'; '.join(fixes)}"
 
 
 def _run_problems(config: Config) -> Iterator[str]:
@@ -116,6 +138,13 @@ def _run_problems(config: Config) -> Iterator[str]:
             yield f"train.profile={train.profile} lies past the last step, which is {last}"
         elif all(map(train.skips, profiled)):
             yield f"train.profile={train.profile} names only steps that train.skip_steps passes over"
+    if train.on_spike != "rollback":
+        for key in ("train.spike_steps", "train.max_rollbacks"):
+            yield from without_effect(train, key, f"train.on_spike={train.on_spike}")
+    elif train.spike_steps > train.max_nonfinite_steps:
+        yield "train.max_nonfinite_steps would end the run before a rollback; raise it to train.spike_steps"
+    if config.eval.tasks and config.model.arch != "transformer":
+        yield "eval.tasks needs model.arch=transformer, since a task has no neighbours to retrieve"
     if config.init_from and config.resume_from:
         yield "give init_from (weights only) or resume_from (the whole state), not both"
 

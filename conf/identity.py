@@ -14,7 +14,13 @@ from shardwright.conf.schema import DEFAULT_PRECISIONS, Config, as_list
 
 _RESULT_SECTIONS: tuple[str, ...] = ("seed", "recipe", "recipe_options", "init_from", "resume_from")
 _RESULT_SECTIONS += ("model", "moe", "data", "retrieval", "optim")
-_BATCHES = ("train.global_batch_size", "train.seq_length", "train.skip_steps")
+_BATCHES = (
+    "train.global_batch_size",
+    "train.seq_length",
+    "train.skip_steps",
+    "train.ramp_batch_size",
+    "train.ramp_steps",
+)
 _WITHOUT_RESULT = (*(f"model.{name}" for name in COMPUTATION_OPTIONS), "data.cache_dir", "data.workers")
 # These say where something lies. Files may move, so `launch/start.py` has its own rules for them.
 _LOCATIONS = ("init_from", "resume_from", "data.path", "data.val_path", "data.tokenizer", "retrieval.path")

@@ -84,7 +84,10 @@ class RetrievalConfig:
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     steps: Count = 1000
+    tokens: Count | None = None
     global_batch_size: Count = 8
+    ramp_batch_size: Count | None = None
+    ramp_steps: Count | None = None
     micro_batch_size: Count | None = None
     seq_length: Count = 128
     precision: Literal["fp32", "bf16", "fp16", "fp8"] | None = None
@@ -94,11 +97,36 @@ class TrainConfig:
     stop_at: Count | None = None
     skip_steps: list[Count | StepRange] | None = None
     max_nonfinite_steps: Count = 5
+    on_spike: Literal["continue", "rollback"] = "continue"
+    spike_steps: Count = 5
+    max_rollbacks: Count = 3
     peak_tflops: Positive | None = None
     profile: Count | StepRange | None = None
 
     def skips(self, step: int) -> bool:
         return any(step in step_range(entry) for entry in self.skip_steps or ())
+
+    def samples_through(self, step: int) -> int:
+        """In the steps up to that one. A ramp adds `ramp_batch_size` at even intervals, last after `ramp_steps`."""
+        unit = self.ramp_batch_size or self.global_batch_size
+        rises = self.global_batch_size // unit - 1
+        befores = (-(-rise * (self.ramp_steps or 0) // rises) for rise in range(1, rises + 1))
+        return unit * (step + sum(max(step - before, 0) for before in befores))
+
+    def samples_of(self, step: int, after: tuple[int, int]) -> range:
+        """Their numbers, in a run that has had these settings `after` a step and a count of samples."""
+        shift = after[1] - self.samples_through(after[0])
+        return range(shift + self.samples_through(step - 1), shift + self.samples_through(step))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageLength:
+    """What an entry of `stages` has beside the sections that it changes."""
+
+    name: str | None = None
+    steps: Count | None = None
+    tokens: Count | None = None
+    schedule_steps: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,11 +154,13 @@ class OptimConfig:
     beta2: Probability = 0.95
     eps: Positive = 1e-8
     clip_grad: NonNegative = 1.0
+    z_loss: NonNegative = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     every: Count = 1000
+    tasks: str | list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +199,7 @@ class Config:
     retrieval: RetrievalConfig = field(default_factory=RetrievalConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    stages: list[dict[str, Any]] | None = None  # see stages.py
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)

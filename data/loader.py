@@ -28,15 +28,16 @@ class Loader:
     workers: int = 1
     prepare: Callable[[Batch[np.ndarray]], Batch[np.ndarray]] = lambda sample: sample
 
-    def numbers(self, first: int) -> np.ndarray:
-        """This rank's `[micro-batches, batch]` of the global batch that starts with sample `first`.
+    def numbers(self, first: int | range) -> np.ndarray:
+        """This rank's `[micro-batches, batch]` of the global batch that starts with sample `first`, or of that range.
 
         The batch is cut into micro-batches first and those are dealt, so each is the same on any layout.
         """
-        batch = np.arange(first, first + self.global_batch_size).reshape(-1, self.micro_batch_size)
+        samples = first if isinstance(first, range) else range(first, first + self.global_batch_size)
+        batch = np.arange(samples.start, samples.stop).reshape(-1, self.micro_batch_size)
         return batch[self.data_rank :: self.data_size]
 
-    def batches(self, samples: Samples, firsts: Iterable[int]) -> Generator[Batch[np.ndarray], None, None]:
+    def batches(self, samples: Samples, firsts: Iterable[int | range]) -> Generator[Batch[np.ndarray], None, None]:
         """For each first sample, this rank's micro-batches."""
 
         def read(numbers: np.ndarray) -> list[Batch[np.ndarray]]:

@@ -40,6 +40,7 @@ class LanguageModel(Stage):
         end_id: int | None = None,
         loss: Loss | None = None,
         stages: Sequence[range] | None = None,
+        z_loss: float = 0.0,
     ) -> None:
         super().__init__(config, *stage_of(config, vp_stage))
         first, last, tied = self.pre_process, self.post_process, model.share_embeddings_and_output_weights
@@ -80,7 +81,7 @@ class LanguageModel(Stage):
         self._words = [words] if words and ends_with_words else []  # in a list, since a submodule may have its weight
         if last:
             table = words if words and tied else build_table(config, model.embedding_split, *shape, multiple)
-            self.output = OutputLayer(table, model.output_bias)
+            self.output = OutputLayer(table, model.output_bias, z_loss)
             self.mtp_words = None if first or tied else words
         self.mtp_layers = nn.ModuleList(MtpLayer(config, model) for _ in range(model.mtp_num_layers * last))
         self.mtp_totals = torch.zeros(2, dtype=torch.float64)  # this rank's share of its losses, and of their labels
@@ -107,8 +108,10 @@ class LanguageModel(Stage):
             modules[decoder.final_norm] = [decoder.final_norm, self.output, *self._words, self.mtp_layers]
         return {start: list(nn.ModuleList(each).parameters()) for start, each in modules.items()}
 
-    def forward(self, batch: Batch[Tensor], scale: float = 1.0, counted_share: Tensor | float = 1.0) -> Tensor:
-        """From a micro-batch to the summed loss, or to hidden states before the last stage."""
+    def forward(
+        self, batch: Batch[Tensor], scale: float = 1.0, counted_share: Tensor | float = 1.0, by_sample: bool = False
+    ) -> Tensor:
+        """From a micro-batch to the summed loss or, `by_sample`, its scores. Earlier stages give hidden states."""
         self.decoder.set_input_tensor(self.received)
         # The step's gradient is divided by its counted labels. So weighted, the balancing losses become a mean.
         weight = scale * counted_share * batch.real_tokens if self.decoder.model.moe_layers else 0.0
@@ -117,6 +120,8 @@ class LanguageModel(Stage):
             return hidden
         group = context_group(self.config)
         prediction = Prediction(self.output, hidden, own_part(batch.labels, group), group, scale)
+        if by_sample:
+            return prediction.scores()
         loss = self.loss(prediction, batch) if self.loss and self.training else prediction.cross_entropy()
         if self.mtp_layers and self.training:  # like the balancing losses, it is no part of the loss that is logged
             loss = WithLoss.apply(loss, self._mtp_loss(hidden, batch, scale, weight))

@@ -24,14 +24,22 @@ LOWEST = torch.finfo(torch.float32).min  # not -inf: a rank may hold only paddin
 class ChunkCrossEntropy(Compilable):
     """Cross-entropy over a vocabulary of which this rank has `real_rows` tokens from `first_token`.
 
-    The ranks of `group` have the other tokens. Those of `column_group` have the other features.
+    The ranks of `group` have the other tokens. Those of `column_group` have the other features. The gradient,
+    and not the loss, also has that of `z_loss` times the squared log of the sum of exponentials.
     """
 
     def __init__(
-        self, first_token: int, real_rows: int, group: Group, column_group: Group = None, is_compiled: bool = False
+        self,
+        first_token: int,
+        real_rows: int,
+        group: Group,
+        column_group: Group = None,
+        is_compiled: bool = False,
+        z_loss: float = 0.0,
     ) -> None:
         super().__init__(is_compiled)
         self.first_token, self.real_rows, self.group, self.column_group = first_token, real_rows, group, column_group
+        self.z_loss = z_loss
 
     def compute(self, logits: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of each token whose label this rank has, and `scale` times the gradient of all ranks' losses.
@@ -55,8 +63,9 @@ class ChunkCrossEntropy(Compilable):
         log_probability = label_score - log_total
 
         # Probabilities, less 1 at the label. They are scaled before the cast, since most lie below fp16's range.
-        gradient = exponentials.mul_((-log_total).exp() * scale).to(logits.dtype)
-        at_label = (log_probability.exp() - is_here.float()) * scale
+        rise = 1 + 2 * self.z_loss * (top + log_total) if self.z_loss else 1.0
+        gradient = exponentials.mul_((-log_total).exp() * scale * rise).to(logits.dtype)
+        at_label = (log_probability.exp() * rise - is_here.float()) * scale
         return -log_probability.where(is_here, 0)[:, 0], gradient.scatter_(1, rows, at_label.to(logits.dtype))
 
 

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardwright.data.batch import IGNORED
 from shardwright.kernels.table import wishes_of
 from shardwright.models.loss import ChunkCrossEntropy, output_loss
 from shardwright.parallel.groups import Group, own_part
@@ -15,12 +17,12 @@ from shardwright.parallel.tables import EmbeddingTable
 class OutputLayer(nn.Module):
     """Multiplies by `table`, which is an embedding's if they are tied, and is split as that is."""
 
-    def __init__(self, table: EmbeddingTable, bias: bool = False) -> None:
+    def __init__(self, table: EmbeddingTable, bias: bool = False, z_loss: float = 0.0) -> None:
         super().__init__()
         self._table = (table,)  # not a submodule, so that its weight is `weight` here
         self.weight, self.bias = table.weight, table.new_bias() if bias else None
         groups, is_compiled = (table.row_group, table.column_group), wishes_of(table.config).compile
-        self.entropy = ChunkCrossEntropy(table.first_token, table.real_rows, *groups, is_compiled)
+        self.entropy = ChunkCrossEntropy(table.first_token, table.real_rows, *groups, is_compiled, z_loss)
 
     def forward(self, hidden: Tensor) -> Tensor:
         """`[seq, ..., hidden]` to the logits of the whole vocabulary, and of all tensor ranks' tokens, on each."""
@@ -64,6 +66,15 @@ class Prediction(NamedTuple):
     def logits(self) -> Tensor:
         """`[seq, batch, vocabulary]` in fp32, whole on every tensor rank."""
         return self.output(self.hidden).float()
+
+    def scores(self) -> Tensor:
+        """`[batch, 2]` in fp64: the log-probability of a sample's labels, and how many are not the likeliest token."""
+        is_counted = self.labels != IGNORED
+        logits, labels = self.output(self.hidden)[is_counted].float(), self.labels[is_counted]
+        scores = self.hidden.new_zeros((*self.labels.shape, 2), dtype=torch.float64)
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        scores[is_counted] = torch.stack([-losses, logits.argmax(1) != labels], 1).double()
+        return scores.sum(0)
 
     def own(self, values: Tensor) -> Tensor:
         """Of a micro-batch's `[seq, batch]`, the part that goes with `labels`."""

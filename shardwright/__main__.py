@@ -13,6 +13,7 @@ COMMANDS = {
     "batch": ("shardwright.tools.batch", "print the text that a step of a run trained on"),
     "evaluate": ("shardwright.tools.evaluate", "print a model's loss, perplexity and bits per byte on a corpus"),
     "generate": ("shardwright.tools.generate", "continue a text with a model"),
+    "average": ("shardwright.tools.average", "average the weights of several checkpoints"),
     "convert": ("shardwright.tools.convert", "convert to or from Hugging Face and Megatron-LM, or to GGUF"),
     "from_megatron": ("shardwright.tools.from_megatron", "turn a Megatron-LM launch script into an experiment file"),
     "convert_qwen_vl": ("shardwright.tools.convert_qwen_vl", "convert Qwen-VL to a MindSpore .ckpt, or back"),

@@ -4,7 +4,7 @@ import gc
 from importlib import import_module
 
 gc.disable()
-for name in ("hypothesis", "shardwright.recipes.weights", "shardwright.training.loop", "tests.observe"):
+for name in ("hypothesis", "shardwright.recipes.weights", "shardwright.training.campaign", "tests.observe"):
     import_module(name)
 registries = import_module("shardwright.registry")
 for registry in (*registries.PARTS, registries.RECIPES, registries.OPTIMIZERS):

@@ -38,6 +38,7 @@ def main() -> None:
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise UserError(f"a flag in {args.script} has a value of the wrong kind ({error}). Mend it.") from None
     sections = {
+        "These change the model, and the one below lacks them": flags.changing,
         "Left out; to read a variable, give it as NAME=VALUE": flags.unread,
         "These have no equal": flags.without_equal(),
         "These are not needed": [" ".join(flags.needless())],

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shardwright.convert.hf_config import CONFIG
-from shardwright.convert.megatron.folder import RELEASE
+from shardwright.convert.megatron.folder import INDEX, RELEASE, TRACKER
 from shardwright.errors import UserError
 from shardwright.files import read_json
 from shardwright.stored.checkpoint import DESCRIPTION
@@ -31,7 +31,8 @@ def check_replaceable(destination: Path, source: Path) -> None:
     names = {each.name for each in path.iterdir()} if path.is_dir() else set()
     if not names:
         return
-    if not ("tokenizer.json" in names and names & {CONFIG, DESCRIPTION, RELEASE}) or any(path.glob("iter_*")):
+    is_megatrons = TRACKER in names and (path / RELEASE / INDEX).is_file() and not any(path.glob("iter_*"))
+    if not ("tokenizer.json" in names and (names & {CONFIG, DESCRIPTION} if TRACKER not in names else is_megatrons)):
         raise UserError(f"--overwrite replaces only a model's folder, and {destination} is none. Choose another name.")
     if git := next(path.rglob(".git"), None):
         raise UserError(f"replacing {destination} would remove {git}. Convert to a new folder, and copy the files in.")

@@ -1,12 +1,13 @@
 """Writing a model in each format. A function returns what to tell, and its output appears whole or not at all."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from shardwright.convert.average import averaged
 from shardwright.convert.destination import check_destination, check_replaceable
 from shardwright.convert.extras import IDS, described, stop_ids, usable
 from shardwright.convert.families.qwen import QWEN
@@ -59,6 +60,14 @@ def convert(source: str, destination: Path, target: str, options: Options) -> li
     with published(destination, options.overwrite) as partial:
         kind, *lines = _WRITERS[target](stored, partial, options)
     return [*lines, *notes, f"Wrote {destination}: {kind}"]
+
+
+def write_average(sources: Sequence[str], destination: Path) -> None:
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise UserError(f"{destination} exists already. Choose another name.")
+    stored = averaged([open_model(source) for source in sources])
+    with published(destination, False) as partial:
+        _to_shardwright(stored, partial, Options())
 
 
 def _context_line(stored: StoredModel) -> str:
@@ -118,8 +127,12 @@ def _to_mindspore(stored: StoredModel, path: Path, options: Options) -> list[str
 
 
 def _to_megatron(stored: StoredModel, folder: Path, options: Options) -> list[str]:
-    write_megatron(stored, folder, options.torch_dtype)
-    return ["a torch_dist checkpoint of weights, for Megatron-LM's --load", *_dropped(stored)]
+    flags = write_megatron(stored, folder, options.torch_dtype)
+    return [
+        "a torch_dist checkpoint of weights, for Megatron-LM's --load",
+        f"Its flags: --finetune {flags}",
+        *_dropped(stored),
+    ]
 
 
 def _to_shardwright(stored: StoredModel, folder: Path, options: Options) -> list[str]:

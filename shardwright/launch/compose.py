@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from shardwright.conf.identity import run_name
 from shardwright.conf.parse import REQUIRED, defaults, flatten, parse, unknown_key
 from shardwright.conf.schema import Config
+from shardwright.conf.stages import with_length
 from shardwright.convert.hub import is_hub_name
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError, refuse
@@ -45,6 +46,10 @@ def read_config(composed: DictConfig, details: Any, varied: Sequence[str] | None
     optim = replace(config.optim, options=with_defaults(config.optim, OPTIMIZERS))
     config = replace(config, model=model, optim=optim, recipe_options=with_defaults(config, RECIPES))
     given = set(map(key_of, details.overrides.task))
+    if "train.steps" in given and (config.stages or config.train.tokens):
+        instead = "change a stage's length, as in stages.0.steps=N" if config.stages else "set train.tokens=null"
+        raise UserError(f"train.steps has no effect here, since the run's length is given otherwise; {instead}")
+    config = with_length(config)
     fixed = given - set(varied or ())
     presets = {group: preset for group, preset in details.runtime.choices.items() if group in fixed}
     if "~moe" in details.overrides.task:
@@ -79,8 +84,17 @@ def _with_absolute_paths(config: Config) -> Config:
         tokenizer=full(data.tokenizer) if is_file else data.tokenizer,
     )
     config = replace(config, retrieval=replace(config.retrieval, path=full(config.retrieval.path)))
+    stages = [dict(stage) for stage in config.stages or ()]
+    for stage in stages:
+        if isinstance(own := stage.get("data"), dict) and all(isinstance(x, str) for x in _listed(own.get("path"))):
+            stage["data"] = own | {"path": full(own["path"])}
+    config = replace(config, stages=stages or None, eval=replace(config.eval, tasks=full(config.eval.tasks)))
     weights = config.init_from if is_hub_name(config.init_from or "") else full(config.init_from)
     return replace(config, data=data, init_from=weights, resume_from=full(config.resume_from))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def explain(error: Exception) -> str:

@@ -35,12 +35,16 @@ def inherit_model(config: Config, given: Collection[str]) -> Config:
     if checkpoint is None or not (config.init_from or config.resume_from):
         return config
     wanted, theirs = config.model, checkpoint.config.model
+    if goes_on and checkpoint.config.stages and config.stages:  # whose first has the run's own model
+        theirs = replace(theirs, **checkpoint.config.stages[0]["model"])
     if config.resume_from and _has_shape_of(wanted, theirs):
         return config
     if adds := RECIPES.of(config).adds:
         wanted = replace(wanted, **adds.implied)
     # The weights were trained for their own tunable options, so a preset's must not replace those.
     own = [*COMPUTATION_OPTIONS, *TRAINING_OPTIONS, *(name for name in TUNABLE_OPTIONS if _is_given(name, given))]
+    if config.init_from and _is_given("mtp_num_layers", given) and not wanted.mtp_num_layers:  # the rest needs none
+        own += ["mtp_num_layers", "mtp_loss_scaling_factor"]
     for recipe, addition in [(name, each.adds) for name, each in RECIPES.items() if each.adds and config.init_from]:
         if addition is adds:
             if addition.is_in(theirs) and not list_checkpoints(run_folder(config)):

@@ -4,8 +4,9 @@ import math
 import os
 from dataclasses import replace
 
-from shardwright.conf.checks import check
+from shardwright.conf.checks import check_stages
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config
+from shardwright.conf.stages import in_stages
 from shardwright.errors import UserError
 
 
@@ -74,10 +75,11 @@ def fit_to_machine(config: Config, gpus: int, ranks: int | None) -> Config:
     precision = train.precision or DEFAULT_PRECISIONS[str(run.device)]
     train = replace(train, precision=precision, compile=gpus > 0 if train.compile is None else train.compile)
     if train.micro_batch_size is None:  # the fewest that give every stage one, unless that would change results
-        size, left_over = divmod(train.global_batch_size, layout.world_size // replica * layout.pipeline)
+        batch = math.gcd(train.ramp_batch_size or 0, *(each.train.global_batch_size for each in in_stages(config)))
+        size, left_over = divmod(batch, layout.world_size // replica * layout.pipeline)
         train = replace(train, micro_batch_size=1 if left_over or config.model.depends_on_micro_batch else size)
     config = replace(config, run=run, parallel=layout, train=train)
-    check(config)
+    check_stages(config)
     return config
 
 

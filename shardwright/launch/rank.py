@@ -36,9 +36,9 @@ _SHARE_IT = "Put it on a file system that all hosts share."
 
 def train_rank(world: "World", start: Start) -> stopping.Stop | None:
     from shardwright.recipes.weights import build_trainer  # in the ranks; their parent needs no megatron-core
-    from shardwright.training.loop import Loop
+    from shardwright.training.campaign import run_campaign
 
-    return Loop(build_trainer(world, start), start, next_steps(start)).run()
+    return run_campaign(world, start, build_trainer, next_steps(start))
 
 
 def run_as_rank(config: Config) -> stopping.Stop | None:

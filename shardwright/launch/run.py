@@ -57,7 +57,7 @@ def _run_here(config: Config) -> Stop | None:
     order_kernels(config)
     on_gpus = count_gpus() > 0
     if not on_gpus:
-        warm_up(["shardwright.recipes.weights", "shardwright.training.loop"])  # while the data is prepared
+        warm_up(["shardwright.recipes.weights", "shardwright.training.campaign"])  # while the data is prepared
     start = plan_start(config, say)
     folder = RunFolder(start.folder)
     if not start.has_work:

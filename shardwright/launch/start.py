@@ -6,10 +6,12 @@ from pathlib import Path
 
 from shardwright.conf.checks import check
 from shardwright.conf.identity import changes, follows_the_device
-from shardwright.conf.schema import Config, with_sizes
+from shardwright.conf.schema import Config, as_list, with_sizes
+from shardwright.conf.stages import KEYS, in_stages, name_of, stage_changes, stage_ends, stage_of
 from shardwright.convert.find import extras_of, find_weights, is_foreign
 from shardwright.data.blend import Blend
 from shardwright.data.resolve import Dataset
+from shardwright.data.tasks import read_tasks
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from shardwright.errors import UserError, refuse
 from shardwright.launch import continuation
@@ -17,6 +19,7 @@ from shardwright.launch.migration import with_sources
 from shardwright.registry import ARCHITECTURES, RECIPES
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from shardwright.stored.extras import Extras
+from shardwright.training.spikes import read_rollbacks, with_rollbacks
 from shardwright.training.start import Start, data_identity, run_folder
 
 
@@ -35,9 +38,47 @@ def starting_checkpoint(config: Config) -> Checkpoint | None:
 
 
 def plan_start(config: Config, say: Callable[[str], None]) -> Start:
-    """Find the checkpoint and the data, and refuse what does not fit together. The run folder is only read."""
-    checkpoint, recipe = starting_checkpoint(config), RECIPES.of(config)
-    is_resumed = bool(list_checkpoints(run_folder(config)))
+    """Find the checkpoint and every stage's data, and refuse what does not fit. The run folder is only read."""
+    checkpoint, is_resumed = starting_checkpoint(config), bool(list_checkpoints(run_folder(config)))
+    rollbacks = read_rollbacks(run_folder(config)) if is_resumed else []
+    configs = in_stages(with_rollbacks(config, rollbacks))
+    step = checkpoint.counters.step if checkpoint and (is_resumed or config.resume_from) else 0
+    if checkpoint and is_resumed:
+        checkpoint = replace(checkpoint, config=with_rollbacks(checkpoint.config, rollbacks))
+        past = stage_changes(checkpoint.config, configs[0], stage_of(checkpoint.config, step))
+        refuse(
+            f"{run_folder(config)} has finished these stages. Keep them, or start another run with run.name=NAME", past
+        )
+    stage = stage_of(configs[0], step)
+    start = _plan_stage(configs[stage], checkpoint, is_resumed, say)
+    start = replace(start, stage=stage, later=_plan_later(start, configs, stage, say), rollbacks=rollbacks)
+    shortest = min(each.train.seq_length for each in configs[stage:])
+    start = replace(start, tasks=read_tasks(as_list(config.eval.tasks), start.dataset.tokenizer, shortest))
+    if start.continued and start.later and step == stage_ends(start.config)[stage]:
+        return replace(start.next_stage(start.continued, is_resumed), changes=start.changes)
+    return start
+
+
+def _plan_later(
+    start: Start, configs: list[Config], stage: int, say: Callable[[str], None]
+) -> list[tuple[Config, Dataset]]:
+    later, known, model = [], start.blend.known, start.config.model
+    for number, config in enumerate(configs[stage + 1 :], stage + 1):
+        config = with_sizes(config, model.vocab_size, model.max_position_embeddings)
+        config = replace(config, init_from=start.config.init_from, resume_from=start.config.resume_from)
+        try:
+            dataset = RECIPES.of(config).dataset(config, start.dataset.tokenizer, start.extras, start.continued, say)
+            dataset = continuation.with_known_splits(dataset, known)
+            continuation.refuse_trained_validation(dataset, known)
+            later.append(ARCHITECTURES.of(model).with_data(_fit_model(config, dataset, None), dataset, say))
+        except UserError as error:
+            raise UserError(f"in {name_of((config.stages or [])[number], number)}, {error}") from None
+        known = [*known, *dataset.training]
+    return later
+
+
+def _plan_stage(config: Config, checkpoint: Checkpoint | None, is_resumed: bool, say: Callable[[str], None]) -> Start:
+    recipe = RECIPES.of(config)
     if checkpoint is None and recipe.needs_weights:
         raise UserError(f"recipe={config.recipe} starts from a trained model. Name its checkpoint with init_from=.")
     if checkpoint and is_resumed:
@@ -67,6 +108,11 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
     if "train.precision" in different and follows_the_device(checkpoint.config, config):
         noted.append(f"{different.pop('train.precision')}, which is this device's default")
     listed = [*different.values()]
+    if checkpoint.config.stages and config.stages:  # those that have not begun may change
+        begun = stage_of(checkpoint.config, checkpoint.counters.step) + 1
+        staged = {f"{section}.{key}" for section, keys in KEYS.items() for key in keys} - {"train.micro_batch_size"}
+        listed = [text for key, text in different.items() if key not in (*staged, "train.steps")]
+        listed += stage_changes(checkpoint.config, config, begun)
     start = _with_extra_data(start, say)
     if not any(key.startswith("data.") for key in different):
         now = data_identity(start.dataset)
@@ -77,10 +123,10 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
             "with these with run.allow_changes=true",
             listed,
         )
-    if not is_resumed and checkpoint.counters.step >= start.last_step:
+    if not is_resumed and checkpoint.counters.step >= start.final_step:
         raise UserError(
             f"{checkpoint.path} is at step {checkpoint.counters.step}, so a fork that ends at step "
-            f"{start.last_step} has nothing to do. Raise train.steps or train.stop_at."
+            f"{start.final_step} has nothing to do. Raise train.steps or train.stop_at."
         )
     continuation.refuse_trained_validation(dataset, known)
     noted += continuation.describe_sources(checkpoint.blend or Blend([], []), start.blend, start.counters.samples)
@@ -127,7 +173,8 @@ def _fit_model(config: Config, dataset: Dataset, checkpoint: Checkpoint | None) 
                 f"{source.name} has {source.tokens} tokens to train on, and one sample needs {seq_length + 1}. "
                 "Give more text, or lower train.seq_length."
             )
-    config = with_sizes(config, vocab_size, saved.max_position_embeddings)
+    longest = max([seq_length, *(stage["train"]["seq_length"] for stage in config.stages or ())])
+    config = with_sizes(config, vocab_size, saved.max_position_embeddings or longest)
     check(config)
     if config.optim.groups:
         from shardwright.optim.groups import check_groups  # which takes seconds to import

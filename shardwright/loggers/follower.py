@@ -80,12 +80,16 @@ def follow(kind: str, run: Path) -> None:
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as file:
-        unfinished, has_ended = b"", False
-        while not has_ended:
-            has_ended = bool(select.select([sys.stdin], [], [], 1)[0])
-            *lines, unfinished = (unfinished + file.read()).split(b"\n")
-            yield from map(json.loads, lines)
+    """From the start again when the file is replaced, as at a rollback."""
+    has_ended = False
+    while not has_ended:
+        with path.open("rb") as file:
+            unfinished = b""
+            while not has_ended and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                is_closed = bool(select.select([sys.stdin], [], [], 1)[0])
+                *lines, unfinished = (unfinished + file.read()).split(b"\n")
+                yield from map(json.loads, lines)
+                has_ended = is_closed and os.path.samestat(os.fstat(file.fileno()), path.stat())
 
 
 def _end_in_time() -> None:

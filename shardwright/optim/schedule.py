@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shardwright.conf.schema import OptimConfig
+from shardwright.conf.schema import Config, OptimConfig
 
 # From the fraction of the decay that has passed, to how much of the way from the floor to the peak is left.
 _SHAPES: dict[str, Callable[[float], float]] = {
@@ -105,3 +105,32 @@ class Schedule:
             return optim.lr
         left = self._left(step)
         return optim.lr * (left + optim.min_lr_ratio * (1 - left))
+
+
+@dataclass(frozen=True)
+class StageSchedule:
+    """A schedule that began after the step `first`. It warms up from the rate `before`, and then stays at its end."""
+
+    curve: Schedule
+    first: int
+    before: float
+    anchor: None = None
+
+    @classmethod
+    def of(cls, config: Config, stage: int) -> "StageSchedule":
+        """The one that holds in that stage, of a config from `in_stages`."""
+        schedule, first = cls(Schedule(config.optim, 1), 0, 0.0), 0
+        for values in (config.stages or [])[: stage + 1]:
+            if "optim" in values:
+                before = schedule.rate(first) if first else 0.0
+                optim = OptimConfig(**{"lr": before} | values["optim"])
+                schedule = cls(Schedule(optim, values["schedule_steps"]), first, before)
+            first += values["steps"]
+        return schedule
+
+    def rate(self, step: int) -> float:
+        step, warmup = min(step - self.first, self.curve.steps), self.curve.optim.warmup_steps
+        return self.curve.rate(step) + self.before * max(1 - step / warmup, 0) if warmup else self.curve.rate(step)
+
+    def describe(self) -> str:
+        return self.curve.describe() + f", counted from step {self.first:,}" * bool(self.first)

@@ -75,7 +75,7 @@ class Pipeline:
             stage.zero_grad_buffer()
         # On a GPU the backward pass would run, and be compiled, in a thread that the watchdog does not see.
         with torch.autograd.set_multithreading_enabled(False):
-            totals = self._run(batch, seed, scale, counted_share)
+            totals = self._totals(self._run(batch, seed, scale, counted_share))
         self._sum_over_stages()
         if scale != 1:
             for stage in self.wrapped:
@@ -96,11 +96,30 @@ class Pipeline:
     @torch.no_grad()
     def forward(self, batch: Batch[Tensor]) -> Tensor:
         """The same totals, without dropout or gradients."""
-        return self._run(batch, None, 1.0, 1.0)
+        return self._totals(self._run(batch, None, 1.0, 1.0))
+
+    @torch.no_grad()
+    def score(self, batch: Batch[Tensor]) -> Tensor:
+        """This rank's share of `Prediction.scores`, as `[micro-batches, batch, 2]`."""
+        reports, (count, _, size) = self._run(batch, None, 1.0, 1.0, by_sample=True), batch.tokens.shape
+        return (
+            torch.stack(reports)
+            if reports
+            else torch.zeros(count, size, 2, dtype=torch.float64, device=self.world.device)
+        )
+
+    def _totals(self, reports: list[Tensor]) -> Tensor:
+        return torch.stack(reports).sum(0) if reports else torch.zeros(2, dtype=torch.float64, device=self.world.device)
 
     def _run(
-        self, batch: Batch[Tensor], seed: Sequence[int] | None, scale: float, counted_share: Tensor | float
-    ) -> Tensor:
+        self,
+        batch: Batch[Tensor],
+        seed: Sequence[int] | None,
+        scale: float,
+        counted_share: Tensor | float,
+        by_sample: bool = False,
+    ) -> list[Tensor]:
+        """What the last stage reports of each micro-batch, on the first of its tensor ranks."""
         world = self.world
         count, _, micro_batch_size = batch.tokens.shape
         replica, context = world.data_rank * world.layout.context + world.context_rank, context_group(self.config)
@@ -112,9 +131,11 @@ class Pipeline:
 
             def report(loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
                 counted = (own_part(batch.labels[number], context) != IGNORED).sum(dtype=torch.int)
+                if by_sample:
+                    return loss.sum(), counted, loss
                 return loss * scale, counted, torch.stack([loss.detach().double(), counted.double()])
 
-            return stage(batch[number], scale, counted_share), report
+            return stage(batch[number], scale, counted_share, by_sample), report
 
         for stage in self.stages:
             if stage.training != (seed is not None):
@@ -130,6 +151,4 @@ class Pipeline:
             forward_only=seed is None,
         )
         self.gathering.finish()
-        if reports and world.tensor_rank == 0:
-            return torch.stack(reports).sum(0)
-        return torch.zeros(2, dtype=torch.float64, device=world.device)
+        return reports if world.tensor_rank == 0 else []

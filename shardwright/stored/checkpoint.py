@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from shardwright.conf.schema import Config
+from shardwright.conf.stages import stage_ends
 from shardwright.conf.upgrade import stored_config
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import Source
@@ -35,6 +36,9 @@ class Counters:
     usual_loss: float | None = None  # see `Health`
     proven: int = 0  # the step of the run's newest checkpoint whose weights have been seen to work
     lr_anchor: tuple[int, float] | None = None  # see `Schedule`
+    steady_loss: tuple[int, float, float, float] | None = None  # see `note_loss`, as for the next two
+    spiking: int = 0
+    spike_start: int = 0
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,7 @@ def publish(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
 
 
 def prune(run: Path, keep: int, proven: int = 0) -> None:
-    """All but the newest, the one of step `proven`, milestones, and those at which the run was once finished."""
+    """All but the newest, the one of step `proven`, milestones, and those at which the run or a stage has ended."""
     for path in list_checkpoints(run)[:-keep]:
         if not ((path / KEEP).exists() or path == step_path(run, proven) or _is_finished(path)):
             path.rename(unpublished(path))  # so that a kill leaves no half of it under a checkpoint's name
@@ -136,5 +140,5 @@ def prune(run: Path, keep: int, proven: int = 0) -> None:
 def _is_finished(path: Path) -> bool:
     with suppress(UserError):
         checkpoint = open_checkpoint(path)
-        return checkpoint.counters.step == checkpoint.config.train.steps
+        return checkpoint.counters.step in stage_ends(checkpoint.config)
     return False

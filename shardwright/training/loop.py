@@ -1,10 +1,10 @@
 """The training loop. Every rank runs it; the leader also prints and keeps the record."""
 
-import itertools
 import math
 import time
 from collections.abc import Iterable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from shardwright.conf.schema import round_up
@@ -21,6 +21,8 @@ from shardwright.training.health import Health
 from shardwright.training.profiling import profiled, trace_path
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.saving import Saver
+from shardwright.training.scoring import score
+from shardwright.training.spikes import note_loss
 from shardwright.training.start import Start
 from shardwright.training.stopping import BY_FILE, STOPS, Stop, Stopping
 from shardwright.training.summary import MOST_SOURCES, summary
@@ -29,9 +31,8 @@ from shardwright.training.usage import Usage, keep_freed_memory
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, start: Start, next_steps: Iterable[str] = ()) -> None:
-        """A finished run ends with the lines `next_steps`."""
-        self.next_steps, recipe = next_steps, trainer.recipe
+    def __init__(self, trainer: Trainer, start: Start) -> None:
+        recipe = trainer.recipe
         self.trainer, self.start, self.config, self.counters = trainer, start, start.config, start.counters
         config, train, world = self.config, self.config.train, trainer.world
         if world.device.type == "cpu":
@@ -42,7 +43,7 @@ class Loop:
         self.stopping = Stopping(start.folder, config.run.stop_margin, world.is_leader)
         self.stop: Stop | None = None
         self.usage, self.health = Usage(trainer, config), Health(self.counters, start.dataset.tokenizer.vocab_size)
-        self.latest_update: tuple[int, int] | None = None  # its step, and its first sample
+        self.latest_update: tuple[int, range] | None = None  # its step, and its samples
         self.saver, self.schedule = Saver(trainer, start, self.counters, self.folder), start.schedule
         self.loader = Loader(
             train.global_batch_size,
@@ -55,35 +56,41 @@ class Loop:
         )
         self.validation = [recipe.validation_samples(source, train.seq_length) for source in start.dataset.validation]
         steps = range(self.counters.step + 1, start.last_step + 1)
-        firsts = itertools.count(self.counters.samples, train.global_batch_size)
+        self.samples_of = partial(train.samples_of, after=(self.counters.step, self.counters.samples))
         self.samples = self.with_extras(recipe.training_samples(start.blend), start.dataset.training)
         self.batches = self.loader.batches(
             self.samples,
-            (first for step, first in zip(steps, firsts, strict=False) if not train.skips(step)),
+            (self.samples_of(step) for step in steps if not train.skips(step)),
         )
 
     def with_extras(self, samples: Samples, sources: list[Source]) -> Samples:
         return ARCHITECTURES.of(self.config.model).with_extras(samples, sources, self.config, self.start.dataset)
 
-    def run(self) -> Stop | None:
-        """Train to the last step, or until a stop is asked for. Returns that stop."""
-        began = time.monotonic()
+    @property
+    def has_spiked(self) -> bool:
+        return self.counters.spiking >= self.config.train.spike_steps
+
+    def train(self) -> dict[str, Any]:
+        """To the stage's last step, a stop or a sustained spike. Returns the last row of metrics."""
         for line in summary(self.start, self.usage.parameters, self.trainer.world.device, self.usage.device_name):
             self.say(line)
         if self.start.takes_weights_only and (baseline := self.evaluate()) and self.folder:
             self.folder.add_metrics({"step": 0, "loss": None, "grad_norm": None, "tokens": 0} | baseline)
         log = self.folder.log if self.folder else None
-        with closing(self.batches), Progress(self.start.last_step, self.counters.step, log) as progress:
-            while self.counters.step < self.start.last_step and not self.stop:
+        with closing(self.batches), Progress(self.start.final_step, self.counters.step, log) as progress:
+            row = self.advance(progress)
+            while self.counters.step < self.start.last_step and not self.stop and not self.has_spiked:
                 row = self.advance(progress)
-        self.conclude(row, time.monotonic() - began)
-        return self.stop
+        self.saver.finish()
+        return row
 
     def advance(self, progress: Progress) -> dict[str, Any]:
         """One step, and whatever is due after it. Returns its row of metrics."""
         row, counters, config = self.train_step(), self.counters, self.config
         step, is_last = counters.step, counters.step == self.start.last_step
         failure = None
+        if self.has_spiked:
+            return row
         if row.get("skipped") == "nonfinite" and counters.nonfinite_in_a_row >= config.train.max_nonfinite_steps:
             failure = f"the loss or the gradient was not finite in {counters.nonfinite_in_a_row} steps in a row, up to"
         if self.folder and progress.update(step, self.describe(row), step == self.start.counters.step + 1 or is_last):
@@ -99,7 +106,7 @@ class Loop:
         stop, has_written, memory = largest(noticed, self.trainer.world.device)
         # The weights of a non-finite step may be past saving.
         can_save = not counters.nonfinite_in_a_row
-        self.stop = STOPS[int(stop)] if can_save and not is_last else None
+        self.stop = STOPS[int(stop)] if can_save and step < self.start.final_step else None
         row["memory_gb"] = round(memory, 3)
         if self.folder:
             self.folder.add_metrics(row)
@@ -109,7 +116,7 @@ class Loop:
             raise SharedError(f"{failure} step {step}. {self.remedy()}")
         if self.stop:
             self.say(f"step {step}: stopping, because of {self.stop.cause}")
-        is_due = step % config.checkpoint.every == 0 or config.checkpoint.is_milestone(step)
+        is_due = (step % config.checkpoint.every == 0 and not counters.spiking) or config.checkpoint.is_milestone(step)
         if is_last or self.stop or (is_due and can_save and not self.health.is_hopeless(row["loss"] or 0)):
             is_proven = is_last and self.latest_update is not None and self.health.is_good(last_loss)
             self.saver.save(now=bool(is_last or self.stop), is_proven=is_proven)
@@ -119,8 +126,8 @@ class Loop:
         """The loss of the last weights on a batch that has worked before, or NaN if its gradient is not finite."""
         if self.latest_update is None:
             return math.nan if self.counters.nonfinite_in_a_row and self.counters.step == self.config.train.steps else 0
-        step, first = self.latest_update
-        (batch,) = self.loader.batches(self.samples, [first])
+        step, samples = self.latest_update
+        (batch,) = self.loader.batches(self.samples, [samples])
         result = self.trainer.compute_gradients(step, self.trainer.inputs(batch))
         return result.loss if result.is_finite else math.nan
 
@@ -145,7 +152,7 @@ class Loop:
     def train_step(self) -> dict[str, Any]:
         counters, train, began = self.counters, self.config.train, time.perf_counter()
         step = counters.step + 1
-        lr = self.schedule.rate(step)
+        lr, samples = self.schedule.rate(step), self.samples_of(step)
         row: dict[str, Any] = {"step": step, "loss": None, "grad_norm": None, "lr": lr, "tokens_per_s": None}
         if train.skips(step):
             row["skipped"] = "skip_steps"
@@ -155,25 +162,42 @@ class Loop:
                 result = self.trainer.step(step, next(self.batches), lr)
                 seconds = time.perf_counter() - began
             row |= {"loss": result.loss, "grad_norm": result.grad_norm}
-            row |= self.usage.speed(seconds) | result.metrics
+            row |= self.usage.speed(len(samples) * train.seq_length, seconds) | result.metrics
             counters.loss_scale = self.trainer.loss_scale
+            if train.on_spike == "rollback":
+                note_loss(counters, step, result.loss if result.is_finite else math.nan)
             if result.is_finite:
                 counters.tokens += result.tokens
                 counters.updates += 1
                 counters.nonfinite_in_a_row = 0
-                self.latest_update = step, counters.samples
+                self.latest_update = step, samples
                 self.health.note(result.loss)
-                if self.health.is_good(result.loss):
+                if self.health.is_good(result.loss) and not counters.spiking:
                     self.saver.prove()
             else:
                 counters.nonfinite += 1
                 counters.nonfinite_in_a_row += 1
                 row["skipped"] = "nonfinite"
                 self.say(f"step {step}: skipped, with loss {result.loss:.4g} and gradient norm {result.grad_norm:.4g}")
-        counters.step, counters.samples = step, counters.samples + train.global_batch_size
+        counters.step, counters.samples = step, samples.stop
         return row | {"tokens": counters.tokens}
 
     def evaluate(self) -> dict[str, float]:
+        return self.validate() | self.score_tasks()
+
+    def score_tasks(self) -> dict[str, float]:
+        row = {}
+        for task in self.start.tasks:
+            metrics = task.metrics(results := score(task, self.trainer, self.config))
+            row |= {f"{key}/{task.name}": value for key, value in metrics.items()}
+            self.say(
+                f"step {self.counters.step}: {task.name}, " + ", ".join(f"{k} {x:.4f}" for k, x in metrics.items())
+            )
+            if self.folder:
+                self.folder.set_task_results(task.name, results)
+        return row
+
+    def validate(self) -> dict[str, float]:
         """The validation loss: of each source, and their mean by the sources' weights."""
         sources, losses = self.start.dataset.validation, {}
         if not sources:
@@ -191,8 +215,8 @@ class Loop:
         self.say(f"step {self.counters.step}: validation loss {mean:.4f}{listed}")
         return {"val_loss": mean} | {f"val_loss/{name}": loss for name, loss in each.items()}
 
-    def conclude(self, row: dict[str, Any], seconds: float) -> None:
-        self.saver.finish()
+    def conclude(self, row: dict[str, Any], seconds: float, next_steps: Iterable[str]) -> None:
+        """A finished run ends with the lines `next_steps`."""
         counters, folder = self.counters, self.folder
         if folder is None:
             return
@@ -209,7 +233,7 @@ class Loop:
         if self.config.train.profile and (traces := trace_path(folder.path, 0, 0).parent).exists():
             self.say(f"Traces      {traces}")
         if is_finished:
-            for line in self.next_steps:
+            for line in next_steps:
                 self.say(line)
         else:
             self.say(f"The same command{'' if self.stop else ' without train.stop_at'} goes on.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 
+from shardwright.conf.stages import stage_ends, stage_of
 from shardwright.conf.upgrade import stored_config, stored_train_config
 from shardwright.data.batch import IGNORED
 from shardwright.data.blend import Blend
@@ -50,12 +51,13 @@ def replay(run: Path, step: int) -> Iterator[Sample]:
     config = stored_config(yaml.safe_load((run / CONFIG).read_bytes()))
     if config.recipe not in RECIPES:
         require_plugins(config, run, with_recipe=True)
+    if step > stage_ends(config)[stage := stage_of(config, stretches[-1]["first_step"])]:
+        raise UserError(f"step {step} lies after stage {stage + 1}, in a stage that {run} has not begun.")
     recipe, tokenizer = RECIPES.of(config), load_tokenizer(str(run.absolute()))
     samples = recipe.training_samples(blend)
     decode = partial(tokenizer.decoder().decode, skip_special_tokens=False)
 
-    first_sample = stretch["first_sample"] + (step - stretch["first_step"]) * train.global_batch_size
-    for number in range(first_sample, first_sample + train.global_batch_size):
+    for number in train.samples_of(step, after=(stretch["first_step"] - 1, stretch["first_sample"])):
         (source, epoch, _), sample = blend.place(number), recipe.prepare(samples.sample(number, tokenizer.vocab_size))
         tokens, counted = (
             [*sample.tokens.tolist(), int(sample.labels[-1])],

@@ -13,9 +13,10 @@ import yaml
 
 from shardwright.errors import UserError
 from shardwright.files import locked, parse_versioned, sync, write_json, write_whole
-from shardwright.stored.checkpoint import clear_unpublished, list_checkpoints, prune
+from shardwright.stored.checkpoint import clear_unpublished, list_checkpoints, prune, unpublished
 from shardwright.stored.metrics import METRICS, read_metrics, validation_loss
 from shardwright.stored.stretches import DATA, read_stretches
+from shardwright.training.spikes import write_rollbacks
 from shardwright.training.start import Start
 
 FORMAT, VERSION = "shardwright run", 2
@@ -64,6 +65,13 @@ class RunFolder:
             if self.status().get("reason") != reason:
                 self.record_end("failed", reason)
 
+    def go_on(self, start: Start) -> None:
+        """With the next stage, or from an earlier checkpoint. The later ones go before the rollback is on record."""
+        for path in reversed(list_checkpoints(self.path)):
+            if start.checkpoint and path.name > start.checkpoint.path.name:
+                path.rename(unpublished(path))
+        self._begin(start)
+
     def _begin(self, start: Start) -> None:
         clear_unpublished(self.path)  # first, since it may be what fills the disk
         step = start.counters.step
@@ -71,6 +79,8 @@ class RunFolder:
         write_whole(self.path / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True))
         start.dataset.tokenizer.save(self.path)
         self._record_data(start)
+        if start.rollbacks:
+            write_rollbacks(self.path, start.rollbacks)
         # Steps after the checkpoint will be done again, and the record keeps one row for each.
         rows = read_metrics(self.path) if step else []
         write_whole(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
@@ -114,6 +124,10 @@ class RunFolder:
         # JSON has no NaN, and strict readers refuse a file with one.
         row = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
         self._append(METRICS, json.dumps(row))
+
+    def set_task_results(self, name: str, results: list[dict[str, Any]]) -> None:
+        (path := self.path / "task_results" / f"{name.replace('/', '_')}.jsonl").parent.mkdir(exist_ok=True)
+        write_whole(path, "".join(json.dumps(result) + "\n" for result in results))
 
     def sync_metrics(self) -> None:
         sync(self.path / METRICS)

@@ -21,6 +21,20 @@ class Saver:
         self._is_writing = False
 
     @property
+    def checkpoint(self) -> Checkpoint:
+        """Of the present step, as `save` describes it."""
+        start = self._start
+        return Checkpoint(
+            step_path(start.folder, self._counters.step),
+            start.config,
+            replace(self._counters),
+            data_identity(start.dataset),
+            blend=start.blend,
+            validation=start.dataset.validation,
+            extras=start.extras,
+        )
+
+    @property
     def has_written(self) -> bool:
         """Once this holds on one rank, `finish` returns or fails at once on all."""
         return bool(self._background and self._background.has_ended)
@@ -33,18 +47,10 @@ class Saver:
     def save(self, now: bool, is_proven: bool = False) -> None:
         """Unless it must be done `now`, training goes on while a copy of the state is written."""
         self.finish()
-        start, counters, tokenizer = self._start, self._counters, self._start.dataset.tokenizer
+        counters, tokenizer = self._counters, self._start.dataset.tokenizer
         self._newest = counters.step
         self._spared = counters.proven = counters.step if is_proven else counters.proven
-        checkpoint = Checkpoint(
-            step_path(start.folder, counters.step),
-            start.config,
-            replace(counters),
-            data_identity(start.dataset),
-            blend=start.blend,
-            validation=start.dataset.validation,
-            extras=start.extras,
-        )
+        checkpoint = self.checkpoint
         if now or not self._background:
             state.save(self._trainer.optimizer.state(), checkpoint, tokenizer)
             self._note_saved(checkpoint.path)

@@ -1,16 +1,20 @@
 """Where a run starts: all that is settled before a model is built. Importing this imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from shardwright.conf.schema import Config
+from shardwright.conf.stages import stage_ends, stage_of
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import identity_of
 from shardwright.data.resolve import Dataset
-from shardwright.optim.schedule import Schedule
+from shardwright.data.tasks import Task
+from shardwright.optim.schedule import Schedule, StageSchedule
 from shardwright.stored.checkpoint import Checkpoint, Counters
 from shardwright.stored.extras import Extras
+from shardwright.training.spikes import Rollback, with_rollbacks
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Start:
     is_resumed: bool  # whether that is the run's own checkpoint
     changes: list[str]  # of results, against the checkpoint
     extras: Extras
+    stage: int = 0  # the one that `config` and `dataset` are for
+    later: Sequence[tuple[Config, Dataset]] = ()  # of the stages after it
+    rollbacks: Sequence[Rollback] = ()
+    tasks: Sequence[Task] = ()
 
     @property
     def folder(self) -> Path:
@@ -42,14 +50,23 @@ class Start:
         counters = self.continued.counters
         if self.blend.first_sample == counters.samples:  # other data has another loss
             counters = replace(counters, usual_loss=None)
+        if self.blend.first_sample == counters.samples or counters.step in stage_ends(self.config):
+            counters = replace(counters, steady_loss=None, spiking=0)
+        if self.config.train.on_spike != "rollback":
+            counters = replace(counters, spiking=0)
         return replace(counters, proven=counters.proven * self.is_resumed, lr_anchor=self.schedule.anchor)
 
     @property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> Schedule | StageSchedule:
+        if self.config.stages:
+            return StageSchedule.of(self.config, self.stage)
         optim, steps = self.config.optim, self.config.train.steps
         if not self.continued:
             return Schedule(optim, steps)
         saved, counters = self.continued.config, self.continued.counters
+        if saved.stages:
+            rate = StageSchedule.of(saved, stage_of(saved, counters.step)).rate(counters.step)
+            return Schedule(optim, steps, (counters.step, rate) if counters.step < steps else None)
         return Schedule(saved.optim, saved.train.steps, counters.lr_anchor).continued(counters.step, optim, steps)
 
     @cached_property
@@ -59,12 +76,30 @@ class Start:
         return earlier.continued(sample, self.dataset.training, config.train.seq_length, config.seed)
 
     @property
-    def last_step(self) -> int:
+    def final_step(self) -> int:
         return self.config.train.stop_at or self.config.train.steps
+
+    @property
+    def last_step(self) -> int:
+        """Within its stage."""
+        return min(self.final_step, stage_ends(self.config)[self.stage])
 
     @property
     def has_work(self) -> bool:
         return self.counters.step < self.last_step
+
+    def next_stage(self, checkpoint: Checkpoint, is_resumed: bool = True) -> "Start":
+        """From the checkpoint at this stage's end."""
+        (config, dataset), *later = self.later
+        config = with_rollbacks(config, self.rollbacks)
+        start = replace(self, config=config, dataset=dataset, checkpoint=checkpoint, is_resumed=is_resumed)
+        return replace(start, changes=[], stage=self.stage + 1, later=later)
+
+    def rolled_back(self, checkpoint: Checkpoint, rollback: Rollback) -> "Start":
+        rollbacks = [*self.rollbacks, rollback]
+        config = with_rollbacks(self.config, rollbacks)
+        checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, proven=checkpoint.counters.step))
+        return replace(self, config=config, checkpoint=checkpoint, is_resumed=True, changes=[], rollbacks=rollbacks)
 
 
 def run_folder(config: Config) -> Path:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from shardwright.conf.schema import Config, ParallelConfig
+from shardwright.conf.stages import name_of, stage_ends
 from shardwright.data.dataset import Source
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.kernels.table import Operation, choose, target
@@ -46,10 +47,16 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
     yield f"Kernels {describe_kernels(config, device)}"
 
     counters = start.counters
-    samples = counters.samples + (train.steps - counters.step) * train.global_batch_size
+    first, last = [0, *stage_ends(config)][start.stage : start.stage + 2]
+    samples = train.samples_of(last, after=(counters.step, counters.samples)).stop
+    if config.stages:
+        name = name_of(config.stages[start.stage], start.stage).removeprefix("stage ")
+        yield f"Stage   {name} of {len(config.stages)}: steps {first + 1:,} to {last:,}"
+    in_stage = train.samples_through(last) - train.samples_through(first) if config.stages else samples
+    ramp = f", from {train.ramp_batch_size} over {train.ramp_steps:,} steps" if train.ramp_steps else ""
     yield (
-        f"Tokens  {quantity(samples * train.seq_length)}: {train.steps:,} steps of {train.global_batch_size} × "
-        f"{train.seq_length}, in micro-batches of {train.micro_batch_size}"
+        f"Tokens  {quantity(in_stage * train.seq_length)}: {last - first:,} steps of {train.global_batch_size} × "
+        f"{train.seq_length}{ramp}, in micro-batches of {train.micro_batch_size}"
     )
     yield f"Rate    {start.schedule.describe()}"
     total, ends = sum(source.weight for source in dataset.training), start.blend.cursors_at(samples)

@@ -66,7 +66,10 @@ class Trainer:
         megatron = megatron_config(world.layout, config.model, dtype, wishes_in(config.train))
         with world.device:
             numbers, layers = range(world.layout.virtual_pipeline), stage_layers(config)
-            self.stages = [LanguageModel(megatron, model, n, end_id, self.recipe.loss, layers) for n in numbers]
+            self.stages = [
+                LanguageModel(megatron, model, n, end_id, self.recipe.loss, layers, config.optim.z_loss)
+                for n in numbers
+            ]
         frozen = frozen_names(config) if config.optim.groups or not self.recipe.trains_all else ()
         for name, parameter in (each for stage in self.stages for each in stage.named_parameters()):
             parameter.requires_grad &= (placement_of(parameter).name or name) not in frozen

@@ -25,13 +25,13 @@ class Usage:
         self._device, train = trainer.world.device, config.train
         self.device_name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "CPU rank"
         self.parameters = trainer.count_parameters()
-        self._tokens = train.global_batch_size * train.seq_length  # that a step computes, with a label or not
         self._flops_per_rank = training_flops(config) / config.parallel.world_size
         known = peak_flops(self.device_name, train.precision or "fp32")
         self._peak = train.peak_tflops * 1e12 if train.peak_tflops else known
 
-    def speed(self, seconds: float) -> dict[str, float]:
-        rate = self._tokens / seconds
+    def speed(self, tokens: int, seconds: float) -> dict[str, float]:
+        """Of a step that computed those tokens, with a label or not."""
+        rate = tokens / seconds
         share = {"mfu": float(f"{rate * self._flops_per_rank / self._peak:.4g}")} if self._peak else {}
         return {"tokens_per_s": round(rate, 1)} | share
 

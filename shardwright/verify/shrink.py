@@ -31,7 +31,8 @@ def shrink(config: Config, gpus: int = 0) -> Config:
     size = min(train.micro_batch_size or 2, 2)
     batch = size * (layout.data or 1) * layout.pipeline * 2  # so that gradients accumulate
     train = replace(train, seq_length=seq_length, micro_batch_size=size, global_batch_size=batch)
-    return replace(config, model=model, parallel=layout, train=train)
+    train = replace(train, ramp_batch_size=None, ramp_steps=None)
+    return replace(config, model=model, parallel=layout, train=train, stages=None)
 
 
 def _layout(layout: ParallelConfig, most: int) -> ParallelConfig:

@@ -14,7 +14,7 @@ from tests.support import rows
 ARRAYS = r"""#!/bin/bash
 # Don't forget: python pretrain_bert.py --nothing
 export CUDA_DEVICE_MAX_CONNECTIONS=1
-TP=2; GPUS=${GPUS:-4}
+TP=1; TP=2 OTHER=3; [ ! -f ../pretrain_gpt.py ] || true; GPUS=${GPUS:-4}
 DATA=$1  # the prefix
 BATCH=$(($GPUS / TP * (1 + 1)))
 MODEL_ARGS=(
@@ -30,7 +30,7 @@ torchrun --nproc_per_node $GPUS ../pretrain_gpt.py ${MODEL_ARGS[@]} \
     --global-batch-size $BATCH --micro-batch-size 1 --train-samples 12 \
     --lr 1.0e-3 --min-lr 1e-4 --lr-decay-style cosine --lr-warmup-samples 4 --lr-decay-iters 2 \
     --data-path "$DATA" --split 90,9,1 --eval-iters 1 --tokenizer-type HuggingFaceTokenizer --tokenizer-model $2 \
-    --rampup-batch-size 2 2 100 2>&1 | cat
+    2>&1 --rampup-batch-size 2 2 100 | cat
 """
 STRINGS = r"""
 SIZES="--num-layers 2 \
@@ -77,8 +77,7 @@ def test_the_experiment_has_its_values_and_megatrons_defaults_and_trains(transla
     assert (found["parallel"], found["data"]["val_fraction"]) == ({"tensor": 2, "sequence": True}, 0.1)
     for shown in (result.out, result.err):
         assert (
-            "no equal:\n#   --lr-decay-iters: the rate decays over all of train.steps\n#   --rampup-batch-size\n"
-            in shown
+            "no equal:\n#   --lr-decay-iters: the rate decays over all of train.steps\n#   --rampup-batch-size" in shown
         )
         assert "not needed:\n#   --moe-grouped-gemm --use-distributed-optimizer" in shown
     Path("mine/exp").mkdir(parents=True)
@@ -104,12 +103,20 @@ def test_what_only_running_it_could_tell_is_listed_and_nothing_runs(translate):
         if [ -n "$BIG" ]; then WIDTH=64; else WIDTH=32; fi
         [ -z "$MORE" ] && DECAY=0.1
         python pretrain_gpt.py --num-layers $LAYERS --hidden-size $WIDTH --num-attention-heads 4 --lr $RATE \\
-            --weight-decay $DECAY --save `touch made` --qk-l2-norm
+            --weight-decay $DECAY --save `touch made` --qk-l2-norm --swiglu $MORE --bf16 "$@"
     """
     assert "gives no value to --hidden-size" in translate(script).err
     result = translate(script, "WIDTH=32")
-    assert yaml.safe_load(result.out)["optim"]["lr"] == "???"
-    for line in ("--lr $(...)", "--weight-decay $DECAY", "--qk-l2-norm changes the model"):
+    found = yaml.safe_load(result.out)
+    assert found["optim"]["lr"] == found["optim"]["weight_decay"] == "???"
+    assert (found["model"]["activation"], found["train"]["precision"]) == ("swiglu", "bf16")
+    assert "bias: false" in translate(script, "WIDTH=32", "MORE=--seed 1 --disable-bias-linear").out
+    for line in (
+        "--lr $(...)",
+        "--weight-decay $DECAY",
+        "lacks them:\n#   --qk-l2-norm",
+        "$MORE, which may hold flags",
+    ):
         assert line in result.err
     assert not Path("made").exists()
-    assert "has 0 different calls" in translate("python train.py").err
+    assert "has 0 different calls" in translate("python pretrain_bert.py --num-layers 2").err

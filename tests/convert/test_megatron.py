@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
+from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.source import open_model
 from shardwright.data.tokenizer import load_tokenizer
+from shardwright.tools import from_megatron
 from tests.convert.families import difference, our_logits
 from tests.convert.megatron import MODELS, TOKENS, loaded_logits, save_models
 from tests.convert.support import assert_same
@@ -63,11 +66,18 @@ def test_experts_come_together_from_their_ranks(saved):
         assert difference(our_logits(folder / "sparse" / kind, TOKENS), logits["sparse"]) < 1e-5
 
 
-def test_ours_give_our_logits_there_and_come_back_bit_for_bit(saved, original, train, convert):
+def test_ours_give_our_logits_there_and_come_back_bit_for_bit(saved, original, train, convert, call):
     train("run", "model.vocab_size=300", "model.init_method_std=0.2", "train.steps=1")
     sources = ["run", original("qwen3"), *(saved()[0] / name / "torch" for name in MODELS)]
     for number, source in enumerate(sources):
-        assert "torch_dist" in convert(source, f"out{number}", "megatron")
+        flags = re.search("Its flags: (.*)", convert(source, f"out{number}", "megatron"))[1]
+        Path("launch.sh").write_text(f"python pretrain_gpt.py {flags}")
+        described = yaml.safe_load(call(from_megatron.main, "launch.sh").out)["model"]
+        model = open_model(f"out{number}").model
+        untold = {
+            key: getattr(model, key) for key in ("vocab_size", "hidden_dropout", "attention_dropout", "init_method_std")
+        }
+        assert ModelConfig(**described | untold) == model
         assert_same(weights(f"out{number}"), weights(source))
     found = loaded_logits(
         [Path(f"out{n}/release").resolve() for n in range(len(sources))], tensor=2, pipeline=2, data=1
@@ -140,6 +150,8 @@ def test_no_pickle_runs_code(copy, refused):
         ({"moe_router_load_balancing_type": "sinkhorn"}, 'moe_router_load_balancing_type is "sinkhorn"'),
         ({"moe_layer_freq": [1, 0, 1, 1]}, "moe_layer_freq must be"),
         ({"moe_shared_expert_intermediate_size": 25}, "25, no multiple of an expert's size"),
+        ({"moe_router_topk_limited_devices": 2}, "moe_router_topk_limited_devices is 2"),
+        ({"swiglu": False, "openai_gelu": True}, "openai_gelu is true"),
         ({"window_size": (6, 6)}, "window_size must be"),
         ({"ffn_hidden_size": 64}, "do not fit its args"),
         ({"expert_tensor_parallel_size": 1}, "its own expert_tensor_parallel_size"),
@@ -170,3 +182,13 @@ def test_a_damaged_checkpoint_is_named(copy, refused):
 
 def test_a_model_that_gptmodel_cannot_be_is_refused(original, refused):
     assert "model.transformer_block_type=reordered_norm" in refused(original("olmo2"), "megatron", destination="out")
+
+
+def test_overwrite_replaces_only_an_export(original, convert, refused):
+    convert(original("qwen3"), "out", "megatron")
+    convert(original("qwen2"), "out", "megatron", "--overwrite")
+    Path("out/iter_0000100").mkdir()
+    assert "only a model's folder" in refused(original("qwen3"), "megatron", "--overwrite", destination="out")
+    Path("out/iter_0000100").rmdir()
+    Path("out/latest_checkpointed_iteration.txt").unlink()
+    assert "only a model's folder" in refused(original("qwen3"), "megatron", "--overwrite", destination="out")

@@ -13,6 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from shardwright.tools import evaluate, generate
 from tests.convert.families import CASES, TOKENS, difference, our_logits, reload, save_model
 from tests.support import ROOT, python
+from tests.training.tasks import TRAINED, read_lines, write_tasks
 
 pytestmark = pytest.mark.runtimes
 MIXED = "def größe(x):\n\n    return x[12345] + '速度' # It's  THE 🙂\t\n"
@@ -163,3 +164,23 @@ def test_the_tiny_run_gives_one_text_everywhere_and_the_harness_scores_it(call, 
     logits = our_logits("runs/tiny", torch.tensor([[0, *tokenizer(document).input_ids]]))
     ending = -logits[0, -1].log_softmax(0)[0].item() / (scores["loss"] * scores["tokens"])
     assert theirs["bits_per_byte,none"] == pytest.approx(scores["bits_per_byte"] * (1 - ending), rel=1e-4)
+
+
+def test_a_runs_task_scores_are_those_of_the_harness_item_by_item(train, convert):
+    write_tasks()
+    train("run", *TRAINED, "parallel.tensor=2", "parallel.pipeline=2")
+    convert("run", "release", "hf")
+    Path("tasks").mkdir()
+    page = (ROOT / "docs/campaigns.md").read_text()
+    for text in re.findall(r"```yaml\n(task:.*?)```", page, re.DOTALL):
+        Path(f"tasks/{text.split()[1]}.yaml").write_text(text)
+    arguments = ["--model_args", "pretrained=release,dtype=float32", "--tasks", "quiz,cloze", "--include_path", "tasks"]
+    in_readers("-m", "lm_eval", *arguments, "--device", "cpu", "--log_samples", "--output_path", "scores")
+    for name in ("quiz", "cloze"):
+        theirs = sorted(read_lines(next(Path("scores").rglob(f"samples_{name}*"))), key=lambda item: item["doc_id"])
+        found = read_lines(f"run/task_results/{name}.jsonl")
+        assert {item["acc"] for item in found} == {0, 1}
+        for item, wanted in zip(found, theirs, strict=True):
+            scores = [float(response[0]) for response in wanted["filtered_resps"]]
+            assert item.pop("log_probabilities") == pytest.approx(scores, rel=1e-4)
+            assert item.items() <= wanted.items()

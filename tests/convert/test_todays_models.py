@@ -147,6 +147,8 @@ def test_a_family_without_mtp_gets_the_model_without_it(train, convert):
     printed = convert("run", "release", "hf")
     assert "multi-token prediction are left out" in printed
     assert "LlamaForCausalLM" in printed
+    train("without", "init_from=run", "model.mtp_num_layers=0", "train.steps=1")
+    assert not any("mtp" in name for name in stored_tensors("without", 1))
 
 
 def test_a_routers_bias_is_never_rounded(original, convert):

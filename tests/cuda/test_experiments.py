@@ -14,8 +14,15 @@ from tests.launch.test_plan import composed
 from tests.support import ROOT
 
 pytestmark = pytest.mark.cuda
-GPUS = {"tiny_moe": 4, "tiny_deepseek": 4, "llama_8b": 128, "llama_70b": 512, "mixtral_8x7b": 64}
-VOCABULARY = {"tiny": 2048, "tiny_moe": 2048, "tiny_deepseek": 2048, "tiny_retro": 2048, "retro_172m": 32000}
+GPUS = {"tiny_moe": 4, "tiny_staged": 4, "tiny_deepseek": 4, "llama_8b": 128, "llama_70b": 512, "mixtral_8x7b": 64}
+VOCABULARY = {
+    "tiny": 2048,
+    "tiny_moe": 2048,
+    "tiny_staged": 2048,
+    "tiny_deepseek": 2048,
+    "tiny_retro": 2048,
+    "retro_172m": 32000,
+}
 
 
 def rehearsed(call, mock, gpus, *arguments):

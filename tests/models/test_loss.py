@@ -44,6 +44,15 @@ def test_loss_and_gradients_match_plain_cross_entropy(scale):
     assert not found[2][37:].any()
 
 
+def test_the_z_loss_adds_its_gradient_and_leaves_the_loss_alone():
+    hidden, weight, labels = problem()
+    exact = [each.double().requires_grad_() for each in (hidden, weight)]
+    squares = (exact[0] @ exact[1][:37].T).logsumexp(-1).square()[labels >= 0].sum()
+    loss, *plain = expected(hidden, weight, labels)
+    wanted = [a + b for a, b in zip(plain, torch.autograd.grad(0.25 * 0.1 * squares, exact), strict=True)]
+    assert_same(ours(hidden, weight, labels, ChunkCrossEntropy(0, 37, None, z_loss=0.1)), [loss, *wanted])
+
+
 def test_a_loss_may_have_two_backward_passes():
     hidden, weight, labels = problem()
     loss = output_loss(hidden.requires_grad_(), weight.requires_grad_(), labels, ChunkCrossEntropy(0, 37, None))

@@ -10,17 +10,17 @@ from shardwright.convert.families.table import Choice, Family, Json, Key, Link, 
 _SWITCHES = """
     rotary_interleaved apply_residual_connection_post_layernorm qk_l2_norm attention_output_gate quick_geglu use_mup
     multi_latent_attention is_hybrid_model enable_mhc_connections moe_shared_expert_gate moe_apply_probs_on_input
-    moe_shortcut_connection moe_num_hash_layers glu_linear_offset retro_add_retriever"""
+    moe_shortcut_connection moe_num_hash_layers glu_linear_offset retro_add_retriever openai_gelu"""
 _VALUES = """
     attn_logit_softcapping softmax_scale activation_func_clamp_value activation_func_tanh_clamp_scale no_rope_freq
     activation_func_tanh_clamp_scale_linear window_attn_skip_freq experimental_attention_variant linear_attention_freq
     hybrid_override_pattern hybrid_layer_pattern heterogeneous_layers_config_path spec mtp_num_layers moe_latent_size
     heterogeneous_layers_config_encoded_json wide_residual_num_streams moe_router_num_groups
-    moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size"""
+    moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size moe_router_topk_limited_devices"""
 NEUTRAL: Json = dict.fromkeys(_SWITCHES.split(), False) | dict.fromkeys(_VALUES.split()) | {"softmax_type": "vanilla"}
 _ACTIVATIONS: dict[str, Json] = {
     "gelu": {"activation": "gelu", "openai_gelu": False},
-    "openai_gelu": {"activation": "gelu", "openai_gelu": True},
+    "fused_gelu": {"activation": "gelu", "openai_gelu": True, "bias": True},  # their kernel has the tanh form
     "swiglu": {"activation": "swiglu"},
     "squared_relu": {"activation": "squared-relu"},
 }
@@ -87,12 +87,14 @@ def _reading(args: Json) -> Json:
     args.setdefault("num_layers", args.get("encoder_num_layers"))
     args.setdefault("ffn_hidden_size", int(8 * hidden / 3 / 64) * 64 if args.get("swiglu") else 4 * hidden)
     args.setdefault("norm_epsilon", args.get("layernorm_epsilon", 1e-5))
-    is_tanh = args.get("openai_gelu") or (has_bias and args.get("bias_gelu_fusion", True))  # as the fused kernel is
+    is_fused = has_bias and args.get("bias_gelu_fusion", True)
+    activation = next(filter(args.get, ("swiglu", "squared_relu")), "fused_gelu" if is_fused else "gelu")
     is_1p = args.get("apply_layernorm_1p") or args.get("layernorm_zero_centered_gamma")
     args |= {
         "num_query_groups": args.get("num_query_groups", 1) if args.get("group_query_attention") else None,
         "add_qkv_bias": True if args.get("add_qkv_bias") and not has_bias else None,
-        "activation": next(filter(args.get, ("swiglu", "squared_relu")), "openai_gelu" if is_tanh else "gelu"),
+        "activation": activation,
+        "openai_gelu": activation == "gelu" and args.get("openai_gelu", False),  # only their legacy model obeys it
         "normalization": args.get("normalization", "LayerNorm") + "1p" * bool(is_1p),
         "mtp_num_layers": args.get("mtp_num_layers") or None,
     }
@@ -132,6 +134,12 @@ def _moe(args: Json) -> Json:
         step = [*layers, len(listed)][1] - layers[0]
         if layers == list(range(layers[0], len(listed), step)):  # any other list stays, and is refused
             found |= {"moe_layer_freq": step, "moe_dense_layers": layers[0]}
+    if isinstance(kinds := args.get("moe_router_load_balancing_type"), list) and "sinkhorn" not in kinds:
+        found["moe_router_load_balancing_type"] = "aux_loss"
+    if isinstance(weights := args.get("moe_aux_loss_coeff"), list):
+        found["moe_aux_loss_coeff"] = sum(weights)
+    if args.get("moe_router_num_groups") == 1:
+        del found["moe_router_num_groups"]
     if args.get("moe_router_load_balancing_type") == "none":
         found["moe_aux_loss_coeff"] = 0.0
     if not args.get("moe_router_enable_expert_bias"):
@@ -148,10 +156,11 @@ def _writing(values: Json, model: ModelConfig) -> Json:
     is_1p, factor, pattern = values["normalization"].endswith("1p"), values["rope_scaling_factor"], moe_pattern(model)
     del values["moe_dense_layers"], values["learned_positions"]
     return values | {
-        **{name: activation == name for name in ("swiglu", "squared_relu", "openai_gelu")},
-        "bias_gelu_fusion": activation == "openai_gelu" and model.bias,
+        **{name: activation == name for name in ("swiglu", "squared_relu")},
+        "bias_gelu_fusion": activation == "fused_gelu",
         "group_query_attention": model.query_groups < model.num_attention_heads,
-        "add_position_embedding": model.position_embedding_type == "learned_absolute",
+        "add_position_embedding": True,  # whatever the type, and their loader compares it
+        "make_vocab_size_divisible_by": 128,
         "normalization": values["normalization"].removesuffix("1p"),
         "layernorm_epsilon": model.layernorm_epsilon,
         **dict.fromkeys(("apply_layernorm_1p", "layernorm_zero_centered_gamma"), is_1p),

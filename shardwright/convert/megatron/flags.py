@@ -1,6 +1,7 @@
 """From Megatron-LM's flags to an experiment's keys. Where a flag is absent, its default there is written out."""
 
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -42,7 +43,7 @@ _NEGATIONS = {"disable_bias_linear": "add_bias_linear", "no_bias_gelu_fusion": "
 _OF_THE_MODEL = {
     *(MEGATRON.keys.keys() - NEUTRAL.keys()),
     *_NEGATIONS.values(),
-    *("swiglu", "squared_relu", "openai_gelu", "group_query_attention", "max_position_embeddings"),
+    *("swiglu", "squared_relu", "group_query_attention", "max_position_embeddings"),
     *("apply_layernorm_1p", "layernorm_epsilon", "use_rotary_position_embeddings", "use_rope_scaling"),
     *("rotary_seq_len_interpolation_factor", "moe_router_pre_softmax"),
 }
@@ -54,6 +55,20 @@ _NEEDLESS = re.compile(
     r"make_vocab_size_divisible_by|log_(interval|throughput)|ckpt_format|manual_gc.*|no_position_embedding|"
     r"no_create_attention_mask_in_dataloader|apply_query_key_layer_scaling"
 )
+_OURS = {
+    "multi_latent_attention": "model.attention=mla",
+    "mtp_num_layers": "model.mtp_num_layers",
+    "moe_router_num_groups": "model.moe_groups",
+    "softmax_type": "model.attention_sinks",
+    **dict.fromkeys(("no_rope_freq", "window_attn_skip_freq"), "model.global_layer_every"),
+}
+# Flags that take no value, so that a variable after them holds further flags.
+_SWITCHES = re.compile(
+    r"(use|no|disable|add|apply|overlap|reset|untie)_.*|bf16|fp16|swiglu|squared_relu|sequence_parallel|qk_layernorm|"
+    r"group_query_attention|fp32_residual_connection|deterministic_mode|recompute_activations|"
+    r"moe_router_(pre_softmax|enable_expert_bias)"
+)
+_LISTS = ("data_path", "train_data_path", "valid_data_path", "iterations_to_skip", "rampup_batch_size")
 _ADVICE = {
     "save": "a run is saved in run.dir",
     "load": "a run resumes by itself, and init_from= starts one from Megatron-LM's weights",
@@ -61,6 +76,12 @@ _ADVICE = {
     "lr_decay_iters": "the rate decays over all of train.steps",
     "lr_decay_samples": "the rate decays over all of train.steps",
     "lr_wsd_decay_style": "our wsd decays linearly",
+    "optimizer": "our Muon has Nesterov momentum of 0.95 and scales its updates otherwise, so tune optim.lr again",
+    "muon_momentum": "set optim.options.momentum",
+    "moe_router_load_balancing_type": "our balancing loss is over a micro-batch, as their aux_loss is",
+    "moe_token_drop_policy": "a full expert here drops the later positions",
+    "valid_data_path": "its weights are left out, and each source counts by its size",
+    "rampup_batch_size": "see train.ramp_batch_size and train.ramp_steps",
     "exit_duration_in_mins": "a run saves and stops before launcher.time",
 }
 
@@ -70,9 +91,10 @@ class Flags:
 
     def __init__(self, words: list[str]) -> None:
         self.left: Json = {}
-        self.unread: list[str] = []
-        listed: dict[str, list[str]] = {}
-        values: list[str] = []
+        self.unread: list[str] = []  # for want of a variable
+        self.unknown: set[str] = set()  # the flags among those
+        self.changing: list[str] = []
+        listed: dict[str, list[str]] = {"": (values := [])}
         for word in words:
             if word.startswith("--"):
                 name, _, value = word[2:].partition("=")
@@ -80,14 +102,15 @@ class Flags:
             else:
                 values.append(word)
         for name, values in listed.items():
-            if any("$" in value for value in values):
-                self.unread.append(" ".join([_spelled(name), *values]))
-            else:
-                parsed = [_parsed(value) for value in values]
-                self.left[_NEGATIONS.get(name, name)] = (
-                    parsed[0] if len(parsed) == 1 else parsed or name not in _NEGATIONS
-                )
-        self.unread += [word for word in words[:1] if "$" in word and not word.startswith("--")]
+            count = len(values) if name in _LISTS else 0 if not name or _is_switch(name) else 1
+            self.unread += [f"{word}, which may hold flags" for word in values[count:] if "$" in word]
+            if any("$" in value for value in values[:count]):
+                self.unread.append(" ".join([_spelled(name), *values[:count]]))
+                self.unknown.add(name)
+            elif name:
+                parsed = [_parsed(value) for value in values if "$" not in value]
+                value = parsed[0] if len(parsed) == 1 else parsed or name not in _NEGATIONS
+                self.left[_NEGATIONS.get(name, name)] = value
 
     def take(self, name: str, default: Any = None) -> Any:
         return self.left.pop(name, default)
@@ -103,6 +126,25 @@ class Flags:
         return [_spelled(name) for name in self.left if _NEEDLESS.fullmatch(name)]
 
 
+def _is_switch(name: str) -> bool:
+    return NEUTRAL.get(name) is False or bool(_SWITCHES.fullmatch(name))
+
+
+def as_flags(args: Json) -> str:
+    """Those of a model's `args` that it needs on a command line."""
+    unused = ("rope_scaling_factor",) * (not args["use_rope_scaling"]) + ("moe_",) * (not args["num_experts"])
+    unused += ("layernorm_", "add_position_embedding", "seq_length", "init_", "hidden_dropout", "attention_dropout")
+    unused += ("moe_aux", "moe_z", "moe_router_load", "make_", "softmax_type", *_NEGATIONS.values())
+    words = [_spelled(flag) for flag, name in _NEGATIONS.items() if not args[name]]
+    for name, value in args.items():
+        if value is not None and value is not False and not name.startswith(unused):
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            words += [_spelled(name), shlex.quote(f"[{text}]" if isinstance(value, list) else text)][
+                : 1 + (value is not True)
+            ]
+    return " ".join(words)
+
+
 def _spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -116,7 +158,8 @@ def _parsed(text: str) -> Any:
 
 def experiment(flags: Flags, where: str) -> Json:
     """By dotted keys. It takes the flags that it uses."""
-    if missing := [name for name in ("num_layers", "hidden_size", "num_attention_heads") if name not in flags.left]:
+    missing = [name for name in ("num_layers", "hidden_size", "num_attention_heads") if name not in flags.left]
+    if missing := sorted({*missing, *flags.unknown & _OF_THE_MODEL}):
         raise UserError(
             f"{where} gives no value to {', '.join(map(_spelled, missing))} that can be read without running it. "
             "Give the variables that it needs after its name, as NAME=VALUE."
@@ -124,13 +167,15 @@ def experiment(flags: Flags, where: str) -> Json:
     model = _model(flags, where)
     usual = defaults(ModelConfig)
     keys = {f"model.{name}": value for name, value in asdict(model).items() if value != usual.get(name)}
-    keys |= {key: flags.take(name, default) for name, (key, default) in _SAME.items()}
+    keys |= {
+        key: "???" if name in flags.unknown else flags.take(name, default) for name, (key, default) in _SAME.items()
+    }
     keys["train.global_batch_size"] = keys["train.global_batch_size"] or "???"  # there it depends on the GPUs
     keys |= {"model.vocab_size": flags.take("vocab_size")} | _layout(flags, keys, model) | _data(flags, keys)
     keys |= _schedule(flags, keys)
     precisions = [name for name in ("fp8_format", "bf16", "fp16") if flags.take(name)]
     keys["train.precision"] = [*precisions, "fp32"][0].removesuffix("_format")
-    keys["optim.name"] = "muon" if flags.take_if("optimizer", "muon", "dist_muon") else None
+    keys["optim.name"] = "muon" if flags.left.get("optimizer") in ("muon", "dist_muon") else None
     flags.take_if("optimizer", "adam")
     if keys["logger.project"]:
         keys["logger.kind"] = "wandb"
@@ -142,10 +187,14 @@ def experiment(flags: Flags, where: str) -> Json:
 
 
 def _model(flags: Flags, where: str) -> ModelConfig:
-    if changing := [name for name in NEUTRAL if flags.left.get(name, NEUTRAL[name]) != NEUTRAL[name]]:
-        flags.unread += [f"{_spelled(name)} changes the model, and this file's model lacks it" for name in changing]
+    for name in [name for name in NEUTRAL if flags.left.get(name, NEUTRAL[name]) != NEUTRAL[name]]:
+        flags.changing.append(_spelled(name) + (f": see {_OURS[name]}" if name in _OURS else ""))
     flags.left = {name: value for name, value in flags.left.items() if name not in NEUTRAL}
     args = {name: flags.take(name) for name in _OF_THE_MODEL}
+    if args["moe_router_load_balancing_type"] not in (None, "aux_loss", "none"):
+        flags.left["moe_router_load_balancing_type"] = True
+    if args["moe_expert_capacity_factor"] and not flags.take_if("moe_token_drop_policy", "position"):
+        flags.left["moe_token_drop_policy"] = True
     for name in ("window_size", "moe_layer_freq"):
         if isinstance(args[name], str):
             args[name] = _numbers(args[name])
@@ -169,7 +218,7 @@ def _listed(value: Any) -> list[Any]:
 
 def _layout(flags: Flags, keys: Json, model: ModelConfig) -> Json:
     found: Json = {}
-    if flags.take("sequence_parallel") and (keys["parallel.tensor"] or 1) > 1:
+    if flags.take("sequence_parallel") and keys["parallel.tensor"] not in (None, 1):
         found["parallel.sequence"] = True
     if layers := flags.take("num_layers_per_virtual_pipeline_stage"):
         found["parallel.virtual_pipeline"] = model.num_layers // ((keys["parallel.pipeline"] or 1) * layers)
@@ -189,6 +238,7 @@ def _data(flags: Flags, keys: Json) -> Json:
         found["data.tokenizer"] = flags.take("tokenizer_model", "???")
     if held_out := flags.take("valid_data_path"):
         found["data.val_path"] = [path for path in _listed(held_out) if isinstance(path, str)]
+        flags.left |= {"valid_data_path": True} if found["data.val_path"] != _listed(held_out) else {}
     elif split := flags.take("split"):
         shares = [float(share) for share in re.findall(r"[\d.]+", str(split))]
         found["data.val_fraction"] = round(sum(shares[1:]) / sum(shares), 9)
@@ -205,7 +255,7 @@ def _schedule(flags: Flags, keys: Json) -> Json:
             found |= {key: flags.take(name) // batch} if name in flags.left else {}
         flags.take_if("lr_decay_samples", (found.get("train.steps") or 0) * batch)
     steps = found.get("train.steps", keys["train.steps"])
-    if steps and "lr_warmup_fraction" in flags.left:
+    if isinstance(steps, int) and "lr_warmup_fraction" in flags.left:
         found["optim.warmup_steps"] = round(flags.take("lr_warmup_fraction") * flags.left.get("lr_decay_iters", steps))
     flags.take_if("lr_decay_iters", steps)
     style = flags.left.get("lr_decay_style", "linear")
@@ -213,6 +263,6 @@ def _schedule(flags: Flags, keys: Json) -> Json:
     found["optim.schedule"] = "???" if "lr_decay_style" in flags.left else style.lower()
     if style == "WSD" and not flags.take_if("lr_wsd_decay_style", "linear"):
         flags.left.setdefault("lr_wsd_decay_style", "exponential")
-    if keys["optim.lr"] and style != "constant":
+    if keys["optim.lr"] not in (None, "???") and style != "constant":
         found["optim.min_lr_ratio"] = round(flags.take("min_lr", 0) / keys["optim.lr"], 9)
     return found | {"train.steps": steps or "???", "optim.lr": keys["optim.lr"] or "???"}

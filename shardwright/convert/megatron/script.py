@@ -10,31 +10,35 @@ from collections.abc import Iterator, Mapping
 
 _PIECE = r"""\$\(\(.*?\)\)+|\$\((?:[^()]|\([^()]*\))*\)|\$\{(?:[^{}]|\{[^{}]*\})*\}|`[^`]*`|\$[\w@*]\w*"""
 _QUOTED = rf"""(?:"(?:{_PIECE}|\\.|[^"\\])*"|'[^']*'|\\.)"""
-_TOKEN = re.compile(rf"""\\\n|#[^\n]*|[\n;&|()]|(?:{_PIECE}|(?!\\\n){_QUOTED}|[^\s;&|()"'`\\])+""", re.DOTALL)
-_ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
-_PROGRAM = re.compile(r"(.*/)?pretrain\w*\.py")
+_REDIRECTION = rf"""[\d&]?[<>]+&?[ \t]*(?:{_PIECE}|{_QUOTED}|[^\s;&|()])*"""
+_WORD = rf"""(?:{_PIECE}|(?!\\\n){_QUOTED}|[^\s;&|()"'`\\])+"""
+_TOKEN = re.compile(rf"\\\n|#[^\n]*|{_REDIRECTION}|[\n;&|()]|{_WORD}", re.DOTALL)
+_ASSIGNMENT = re.compile(r"\w+\+?=.*", re.DOTALL)
+_PROGRAM = re.compile(r"(.*/)?pretrain(?!_(bert|t5|ict|mamba|hybrid|retro|vi|vlm))\w*\.py")
 _OPENERS, _CLOSERS = ("if", "case", "for", "while", "until", "{"), ("fi", "esac", "done", "}")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 
 
 def training_words(script: str, given: Mapping[str, str]) -> list[list[str]]:
     """For each different call of a training program. The variables that are `given` hold, whatever the script sets."""
-    variables, depth, calls = {name: [value] for name, value in given.items()}, 0, []
+    variables, depth, calls = {name: _split(value) for name, value in given.items()}, 0, []
     for words, is_conditional in _commands(script):
         depth += (words[0] in _OPENERS) - (words[0] in _CLOSERS)
         while words and words[0] in ("then", "else", "do", "{", "export", "readonly", "local", "declare", "-a"):
             words = words[1:]
-        if words and (assigned := _ASSIGNMENT.fullmatch(words[0])) and (len(words) == 1 or not assigned[3]):
-            name, adds, first = assigned.groups()
-            value = [each for word in [first, *words[1:]] if word for each in _expanded(word, variables)]
-            value = [f"${name}"] if depth or is_conditional else value
-            if name not in given:
-                variables[name] = variables.get(name, []) + value if adds else value
+        if words and all(map(_ASSIGNMENT.fullmatch, words[: 1 if words[0].endswith("=") else None])):
+            for assignment in [words] if words[0].endswith("=") else [[word] for word in words]:
+                target, _, first = assignment[0].partition("=")
+                name = target.removesuffix("+")
+                value = [each for word in [first, *assignment[1:]] if word for each in _expanded(word, variables)]
+                value = [f"${name}"] if depth or is_conditional else value
+                if name not in given:
+                    variables[name] = variables.get(name, []) * target.endswith("+") + value
         elif words and words[0] != "echo":
             words = [each for word in words for each in _expanded(word, variables)]
             calls += [words[at + 1 :] for at, word in enumerate(words) if _PROGRAM.fullmatch(word)]
-    ends = (next((at for at, word in enumerate(call) if re.match(r"\d?[<>]", word)), None) for call in calls)
-    return [list(call) for call in dict.fromkeys(tuple(call[:end]) for call, end in zip(calls, ends, strict=True))]
+    calls = [call for call in calls if any(word.startswith(("--", "$")) for word in call)]
+    return [list(call) for call in dict.fromkeys(map(tuple, calls))]
 
 
 def _commands(script: str) -> Iterator[tuple[list[str], bool]]:
@@ -49,7 +53,7 @@ def _commands(script: str) -> Iterator[tuple[list[str], bool]]:
             if words and not in_array:
                 yield words, is_conditional
                 words, is_conditional = [], token in "&|"
-        elif token != "\\\n" and not token.startswith("#"):
+        elif token != "\\\n" and not re.match(r"#|[\d&]?[<>]", token):
             words.append(token)
 
 
@@ -57,7 +61,10 @@ def _expanded(word: str, variables: Mapping[str, list[str]]) -> list[str]:
     """A word that holds flags falls into them, since scripts keep whole command lines in strings."""
     if (whole := re.fullmatch(r'"?\$\{?(\w+)(\[[@*]\])?\}?"?', word)) and whole[1] in variables:
         return variables[whole[1]]
-    text = _substituted(word, variables)
+    return _split(_substituted(word, variables))
+
+
+def _split(text: str) -> list[str]:
     return text.split() if re.search(r"(^|\s)--\w|\.py\s|^\s*[\d.]+\s+\S", text) else [text]
 
 

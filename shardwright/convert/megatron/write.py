@@ -11,6 +11,7 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import round_up
 from shardwright.convert.hf_config import choose_family, table_values
 from shardwright.convert.megatron.family import MEGATRON
+from shardwright.convert.megatron.flags import as_flags
 from shardwright.convert.megatron.folder import BACKENDS, COMMON, RELEASE, TRACKER
 from shardwright.convert.megatron.read import with_halves_swapped
 from shardwright.convert.rearrange import to_family
@@ -20,7 +21,8 @@ from shardwright.convert.weight_store import StoreWriter
 from shardwright.files import write_json, write_whole
 
 
-def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None) -> None:
+def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None) -> str:
+    """Returns the flags that make Megatron-LM build the model."""
     model = stored.model
     tensors = to_family(stored.tensors, model, choose_family(model, [MEGATRON], "Megatron-LM"), stored.checkpoint.path)
     (release := folder / RELEASE).mkdir(parents=True)
@@ -38,6 +40,7 @@ def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None)
     write_json(release / BACKENDS, backends | {f"{key}_version": 1 for key in backends})
     write_whole(folder / TRACKER, RELEASE)
     stored.tokenizer.save(folder)
+    return as_flags(args)
 
 
 def _stacked(name: str, model: ModelConfig) -> tuple[str, tuple[int, ...], tuple[int, ...]]:

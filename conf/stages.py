@@ -1,0 +1,130 @@
+"""A run's length, and its stages: from the `stages` of a config to one plain config for each."""
+
+import bisect
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from shardwright.conf.advice import spell
+from shardwright.conf.model_schema import SCALING_OPTIONS
+from shardwright.conf.parse import flatten, parse
+from shardwright.conf.schema import Config, OptimConfig, StageLength, TrainConfig
+from shardwright.errors import UserError, refuse
+
+Stage = dict[str, Any]
+
+# What a stage may change. All but `optim` holds until another stage changes it; `optim` begins a new schedule.
+KEYS = {
+    "data": ("path", "weights"),
+    "train": ("seq_length", "global_batch_size", "micro_batch_size"),
+    "model": ("rotary_base", "local_rotary_base", "rotary_scaling_factor", *SCALING_OPTIONS),
+    "optim": ("lr", "schedule", "warmup_steps", "min_lr_ratio", "decay_fraction", "decay_steps"),
+}
+_RAMP = ("ramp_batch_size", "ramp_steps")
+_LENGTH = ("name", "steps", "tokens", "schedule_steps")
+
+
+def with_length(config: Config) -> Config:
+    """With the `train.steps` that follow from its stages or from `train.tokens`."""
+    train = config.train
+    if config.stages and train.tokens:
+        raise UserError("train.tokens has no effect on a run with stages, which each have a length; set it to null")
+    steps = stage_ends(in_stages(config)[0])[-1] if config.stages else _steps_for(train.tokens, train) or train.steps
+    return replace(config, train=replace(train, steps=steps))
+
+
+def _steps_for(tokens: int | None, train: TrainConfig) -> int:
+    """The fewest that have so many."""
+    samples = math.ceil((tokens or 0) / train.seq_length)
+    return bisect.bisect_left(range(samples + 1), samples, key=train.samples_through)
+
+
+def in_stages(config: Config) -> list[Config]:
+    """The config that holds in each stage. Their `stages` spell out every value, as a checkpoint keeps them."""
+    if not config.stages:
+        return [config]
+    configs, spelled, problems = [], [], []
+    for number, stage in enumerate(config.stages):
+        try:
+            config, values = _stage(config, stage, is_first=not number)
+        except UserError as error:
+            problems += [f"{name_of(stage, number)}: {problem}" for problem in error.problems]
+        else:
+            configs.append(config)
+            spelled.append(values)
+    refuse("the stages are not valid", problems)
+    return [replace(each, stages=spelled) for each in configs]
+
+
+def _stage(before: Config, stage: Stage, is_first: bool) -> tuple[Config, Stage]:
+    refuse("", list(_key_problems(stage, is_first)))
+    length = parse(StageLength, {key: stage[key] for key in _LENGTH if key in stage})
+    own = {section: stage.get(section, {}) for section in ("data", "train", "model")}
+    own["data"] = {"weights": None} | own["data"] if "path" in own["data"] else own["data"]
+    own["train"] = own["train"] | dict.fromkeys(() if is_first else _RAMP)
+    sections = {}
+    for section, changes in own.items():
+        old = getattr(before, section)
+        sections[section] = parse(type(old), asdict(old) | changes, f"{section}.")
+    config = replace(before, **sections)
+    steps = length.steps or _steps_for(length.tokens, config.train)
+    keys = KEYS | {"train": ("seq_length", "global_batch_size", *_RAMP)}
+    spelled: Stage = {"name": length.name, "steps": steps}
+    spelled |= {section: {key: getattr(sections[section], key) for key in keys[section]} for section in sections}
+    if is_first or "optim" in stage:
+        optim = config.optim if is_first else parse(OptimConfig, {"schedule": "constant"} | stage["optim"], "optim.")
+        spelled["optim"] = {
+            key: getattr(optim, key) for key in KEYS["optim"] if is_first or key != "lr" or key in stage["optim"]
+        }
+        spelled["schedule_steps"] = length.schedule_steps or steps
+    return config, spelled
+
+
+def _key_problems(stage: Stage, is_first: bool) -> Iterator[str]:
+    if (stage.get("steps") is None) == (stage.get("tokens") is None):
+        yield "give its length as either steps or tokens"
+    if "schedule_steps" in stage and not is_first and "optim" not in stage:
+        yield "schedule_steps has no effect without an optim section, which begins a schedule"
+    for section, values in stage.items():
+        if section in _LENGTH:
+            continue
+        if section not in KEYS or not isinstance(values, Mapping):
+            yield f"{section} is none of {', '.join(_LENGTH)}, or the sections {', '.join(KEYS)}"
+        elif is_first:
+            yield f"the first stage has the run's own settings, so move its {section} section to the top of the file"
+        else:
+            allowed = ", ".join(KEYS[section])
+            yield from (
+                f"a stage cannot change {section}.{key}, only {allowed}" for key in values if key not in KEYS[section]
+            )
+
+
+def name_of(stage: Stage, number: int) -> str:
+    return f"stage {number + 1}" + (f" ({stage['name']})" if stage.get("name") else "")
+
+
+def stage_ends(config: Config) -> list[int]:
+    """The last step of each, for a config from `in_stages`."""
+    steps = [stage["steps"] for stage in config.stages or ()]
+    return [sum(steps[: number + 1]) for number in range(len(steps))] or [config.train.steps]
+
+
+def stage_of(config: Config, step: int) -> int:
+    """The number, from 0, of the stage that has that step, or of the nearest."""
+    ends = stage_ends(config)
+    return min(bisect.bisect_left(ends, step), len(ends) - 1)
+
+
+def stage_changes(saved: Config, wanted: Config, count: int) -> list[str]:
+    """How the first `count` stages differ. Data may move, and a name is only a label."""
+    found = []
+    for number, old in enumerate((saved.stages or [])[:count] if wanted.stages else []):
+        assert wanted.stages
+        before, now = flatten(old), flatten(wanted.stages[number]) if number < len(wanted.stages) else {}
+        found += [
+            f"in {name_of(old, number)}, {key} was {spell(before.get(key))} and is now {spell(now.get(key))}"
+            for key in (before | now if now else ["steps"])
+            if before.get(key) != now.get(key) and key not in ("name", "data.path")
+        ]
+    return found

@@ -1,0 +1,120 @@
+"""Multiple-choice and cloze tasks: from JSON Lines to samples, and from their scores to a task's. No torch here.
+
+Texts are joined, tokenized and cut as lm-evaluation-harness does, so that its scores are the same.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwright.data.batch import IGNORED, Batch
+from shardwright.data.resolve import distinct
+from shardwright.data.tokenizer import Tokenizer
+from shardwright.errors import UserError
+from shardwright.files import refuse_pointer_at
+
+
+class Choice(NamedTuple):
+    text: str
+    tokens: np.ndarray  # of the context, and then of this
+    own: int  # how many of them are its own
+
+
+class Item(NamedTuple):
+    choices: list[Choice]  # a cloze has one
+    answer: int
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    items: list[Item]
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [choice for item in self.items for choice in item.choices]
+
+    def results(self, scores: np.ndarray) -> list[dict[str, Any]]:
+        """For each item, from each choice's log-probability and its number of tokens that were not the likeliest."""
+        found, ends = [], np.cumsum([len(item.choices) for item in self.items])
+        for item, own in zip(self.items, np.split(scores, ends[:-1]), strict=True):
+            by_length = own[:, 0] / [len(choice.text) for choice in item.choices]
+            result = {"log_probabilities": own[:, 0].tolist(), "acc": int(own[0, 1] == 0)}
+            if len(item.choices) > 1:
+                result |= {
+                    "acc": int(own[:, 0].argmax() == item.answer),
+                    "acc_norm": int(by_length.argmax() == item.answer),
+                }
+            found.append(result)
+        return found
+
+    def metrics(self, results: Sequence[dict[str, Any]]) -> dict[str, float]:
+        nats = -sum(result["log_probabilities"][item.answer] for item, result in zip(self.items, results, strict=True))
+        size = sum(len(f" {item.choices[item.answer].text}".encode()) for item in self.items)
+        means = {key: float(np.mean([each[key] for each in results])) for key in results[0] if key.startswith("acc")}
+        return means | {"bits_per_byte": nats / math.log(2) / size}
+
+
+@dataclass(frozen=True)
+class TaskSamples:
+    """One for each choice, and then padding. Only the choice's own tokens are labels."""
+
+    choices: Sequence[Choice]
+    seq_length: int
+
+    def sample(self, index: int, vocab_size: int) -> Batch[np.ndarray]:
+        tokens, labels = np.zeros(self.seq_length, np.int64), np.full(self.seq_length, IGNORED)
+        if index < len(self.choices):
+            _, whole, own = self.choices[index]
+            whole = whole[-self.seq_length - 1 :]
+            tokens[: len(whole) - 1], labels[len(whole) - 1 - own : len(whole) - 1] = whole[:-1], whole[-own:]
+        return Batch(tokens, labels)
+
+
+def read_tasks(paths: Sequence[str], tokenizer: Tokenizer, seq_length: int) -> list[Task]:
+    encoder, tasks = tokenizer.with_start(tokenizer.start_ids).prompt_encoder(), []
+    for name, path in zip(distinct([str(Path(path).with_suffix("")) for path in paths]), map(Path, paths), strict=True):
+        if not path.is_file():
+            raise UserError(f"eval.tasks names {path}, and there is no such file.")
+        refuse_pointer_at(path)
+        items: list[Item] = []
+        for number, line in enumerate(path.read_bytes().splitlines(), 1):
+            try:
+                if text := line.decode("utf-8-sig").strip():
+                    items.append(_item(json.loads(text), encoder, seq_length))
+                    if (len(items[0].choices) > 1) != (len(items[-1].choices) > 1):
+                        raise ValueError("it mixes multiple-choice and cloze items; give each kind a file")
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}, is no item of a task: {error}.") from None
+        if not items:
+            raise UserError(f"{path} has no items. Give it a JSON object on each line, or leave it out of eval.tasks.")
+        tasks.append(Task(name, items))
+    return tasks
+
+
+def _item(record: Any, encoder: Any, seq_length: int) -> Item:
+    if not isinstance(record, dict) or not _is_text(context := record.get("context")):
+        raise ValueError('it needs a text as "context"')
+    texts, answer = (record["choices"], record.get("answer")) if "choices" in record else ([record.get("answer")], 0)
+    if not isinstance(texts, list) or not all(map(_is_text, texts)) or ("choices" in record and len(texts) < 2):
+        raise ValueError('it needs two or more texts as "choices", or for a cloze a text as "answer"')
+    if type(answer) is not int or not 0 <= answer < len(texts):
+        raise ValueError(f'"answer" must be the number of a choice, from 0 to {len(texts) - 1}')
+    start, choices = encoder.encode(context.rstrip()).ids, []
+    for text in texts:
+        own = encoder.encode(f"{context} {text}").ids[len(start) :]
+        if not start or not 0 < len(own) <= seq_length:
+            raise ValueError(
+                f"{text[:30]!r} has {len(own)} tokens, and must have from 1 to train.seq_length={seq_length}"
+            )
+        choices.append(Choice(text, np.array(start + own, np.int32), len(own)))
+    return Item(choices, answer)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip().encode())  # which raises for half of a surrogate pair

@@ -1,0 +1,166 @@
+"""A run in stages, a ramp of the batch size, a length in tokens, the z-loss, and averaged checkpoints."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardwright.conf.schema import TrainConfig
+from shardwright.convert.source import open_model
+from shardwright.launch import command
+from shardwright.tools import average, batch
+from tests.observe import assert_parity, observe_all
+from tests.support import (
+    LLAMA,
+    SMALL_RUN,
+    assert_identical,
+    checkpoints,
+    column,
+    make_documents,
+    small_config,
+    status,
+    stored_tensors,
+)
+
+LONGER = {"train": {"seq_length": 32, "global_batch_size": 4}, "model": {"rotary_base": 500}}
+DECAY = {"schedule": "linear", "min_lr_ratio": 0}
+
+
+@pytest.fixture
+def staged(call, text):
+    """Three stages: a ramp; a second source and longer sequences; and a decay on the first source alone."""
+    Path("more.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in make_documents(200, seed=5)))
+    Path("mine/exp").mkdir(parents=True)
+    stages = [
+        {"name": "first", "tokens": 380},
+        {"steps": 3, "data": {"path": [str(text), "more.jsonl"], "weights": [1, 1]}, **LONGER},
+        {"name": "anneal", "steps": 4, "data": {"path": str(text)}, "optim": DECAY},
+    ]
+
+    def staged(name, *overrides, stages=stages):
+        Path("mine/exp/staged.yaml").write_text("# @package _global_\n" + yaml.safe_dump({"stages": stages}))
+        settings = [each for each in SMALL_RUN if not each.startswith("train.steps")]
+        settings += ["train.ramp_batch_size=4", "train.ramp_steps=2", "optim=constant", f"data.path={text}"]
+        return call(command.main, "--config-dir", "mine", "+exp=staged", *settings, f"run.dir={name}", *overrides)
+
+    return staged
+
+
+def samples(call, run, steps):
+    lines = [call(batch.main, run, "--step", step, "--json").out.splitlines() for step in steps]
+    return [[(each["source"], each["tokens"]) for each in map(json.loads, step)] for step in lines]
+
+
+def test_each_stage_has_its_settings_and_a_run_stopped_in_each_is_the_same_on_other_layouts(staged, call):
+    assert staged("whole").code == 0
+    assert status("whole") == ("finished", 11)
+    assert column("whole", "tokens") == [64, 128, 256, 384, *range(512, 1281, 128)]
+    assert column("whole", "lr") == pytest.approx([0.005, *[0.01] * 6, 0.0075, 0.005, 0.0025, 0])
+    assert checkpoints("whole") == ["step_00000004", "step_00000007", "step_00000011"]
+    assert [open_model(f"whole/checkpoints/{each}").model.rotary_base for each in checkpoints("whole")] == [
+        1e4,
+        500,
+        500,
+    ]
+    read = samples(call, "whole", range(1, 12))
+    assert [(len(step), len(step[0][1]), len({source for source, _ in step})) for step in read] == [
+        *[(4, 17, 1)] * 2,
+        *[(8, 17, 1)] * 2,
+        *[(4, 33, 2)] * 3,
+        *[(4, 33, 1)] * 4,
+    ]
+    pieces = [
+        tuple(tokens[at : at + 16]) for step in read for _, tokens in step for at in range(0, len(tokens) - 1, 16)
+    ]
+    assert len(set(pieces)) == len(pieces)
+
+    for stop, layout in {1: "data=2", 4: "tensor=2", 6: "pipeline=2", 9: "data=2", 11: "context=2"}.items():
+        result = staged("moved", f"train.stop_at={stop}", f"parallel.{layout}")
+        assert result.code == 0, result.err
+    assert samples(call, "moved", range(1, 12)) == read
+    for key in ("loss", "val_loss", "grad_norm", "lr"):
+        pairs = [pair for pair in zip(column("moved", key), column("whole", key), strict=True) if pair[1] is not None]
+        assert [moved for moved, _ in pairs] == pytest.approx([whole for _, whole in pairs], rel=1e-4)
+
+
+def test_a_stage_that_has_not_begun_may_change_and_a_past_one_may_not(staged):
+    stages = [{"steps": 2}, {"steps": 2, **LONGER}, {"steps": 9}]
+    assert staged("run", "train.stop_at=3", stages=stages).code == 0
+    assert "in stage 2, steps was 2 and is now 3" in staged("run", "stages.1.steps=3", stages=stages).err
+    for change in ("train.seq_length=8", "optim.lr=0.02"):
+        message = staged("run", change, "run.allow_changes=true", stages=stages).err
+        assert "has finished these stages" in message
+        assert f"in stage 1, {change.split('=')[0]} was" in message
+    stages[2] = {"steps": 2, "optim": {"lr": 0.02, "warmup_steps": 2}}
+    assert staged("run", stages=stages).code == 0
+    assert staged("run", stages=[*stages, {"steps": 1}]).code == 0
+    assert column("run", "lr") == pytest.approx([0.005, 0.01, 0.01, 0.01, 0.015, 0.02, 0.02])
+    assert staged("at once", stages=[*stages, {"steps": 1}]).code == 0
+    assert_identical(stored_tensors("run", 7), stored_tensors("at once", 7))
+
+
+def test_a_schedule_may_span_stages_and_the_next_begins_where_it_stands(staged):
+    stages = [{"steps": 3, "schedule_steps": 11}, {"steps": 2}, {"steps": 2, "optim": DECAY}]
+    assert (
+        staged("run", "optim.schedule=linear", "optim.warmup_steps=1", "optim.min_lr_ratio=0", stages=stages).code == 0
+    )
+    assert column("run", "lr") == pytest.approx([0.01, 0.009, 0.008, 0.007, 0.006, 0.003, 0])
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ({"steps": 1, "data": {"path": "absent.txt"}}, "in stage 2, "),
+        ({"steps": 1, "train": {"global_batch_size": 3}}, "stage 2 is not valid:\n  - train.global_batch_size=3"),
+        ({"steps": 1, "train": {"seq_length": 10**6}}, "one sample needs 1000001"),
+        ({"steps": 1, "model": {"hidden_size": 8}}, "a stage cannot change model.hidden_size"),
+        ({"steps": 1, "optim": {"decay_steps": 1}}, "optim.decay_steps"),
+        ({"steps": 1, "optim": {"lr": "fast"}, "name": "last"}, "stage 2 (last): optim.lr must be"),
+        ({"steps": 1, "tokens": 5}, "either steps or tokens"),
+        ({"steps": 1, "seq_length": 5}, "seq_length is none of"),
+    ],
+)
+def test_a_fault_in_a_later_stage_is_refused_before_the_first_step(last, message, staged):
+    assert message in staged("run", stages=[{"steps": 2}, last]).err
+    assert not Path("run").exists()
+
+
+def test_a_length_in_tokens_is_the_fewest_steps_that_have_them(train, staged):
+    assert "set train.tokens=null" in train("run", "train.tokens=1e3", ok=False).err
+    assert staged("run", "train.tokens=257", stages=None).code == 0
+    assert column("run", "tokens") == [64, 128, 256, 384]
+
+
+@given(st.integers(1, 4), st.integers(2, 9), st.integers(1, 30))
+def test_a_ramp_rises_evenly_and_ends_after_its_steps(first, factor, steps):
+    train = TrainConfig(global_batch_size=first * factor, ramp_batch_size=first, ramp_steps=steps)
+    batches = [train.samples_of(step, after=(0, 0)) for step in range(1, steps + 4)]
+    assert [len(each) for each in batches] == [
+        first * min(1 + n * (factor - 1) // steps, factor) for n in range(steps + 3)
+    ]
+    assert [number for each in batches for number in each] == list(range(batches[-1].stop))
+
+
+def test_the_z_loss_acts_and_is_the_same_on_a_split_vocabulary():
+    plain, one = observe_all([small_config(LLAMA, optim={"z_loss": z}) for z in (0, 0.1)], steps=2)
+    config = small_config(LLAMA, {"tensor": 2, "pipeline": 2}, optim={"z_loss": 0.1})
+    assert_parity(observe_all([config], steps=2)[0], one)
+    with pytest.raises(AssertionError):
+        assert_parity(plain, one)
+
+
+def test_an_average_is_the_mean_of_checkpoints_from_any_layouts(train, call):
+    train("run", "checkpoint.milestone_every=2", "train.stop_at=2", "parallel.tensor=2")
+    train("run", "checkpoint.milestone_every=2")
+    assert call(average.main, *sorted(Path("run/checkpoints").iterdir()), "--out", "soup").code == 0
+    parts = [stored_tensors("run", step) for step in (2, 4, 6)]
+    for name, lazy in open_model("soup").tensors.items():
+        assert lazy.load().equal(torch.stack([each[f"weight/{name}"] for each in parts]).double().mean(0).float())
+    train("next", "init_from=soup", "train.steps=1")
+    assert "exists already" in call(average.main, "run", "next", "--out", "soup").err
+    train("other", "model.rotary_base=500", "train.steps=1")
+    assert "model.rotary_base was 10000" in call(average.main, "run", "other", "--out", "bad").err

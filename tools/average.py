@@ -1,0 +1,31 @@
+"""Average the weights of several checkpoints of one model, into a checkpoint of weights.
+
+python tools/average.py runs/tiny/checkpoints/step_* --out soup
+"""
+
+import argparse
+from pathlib import Path
+
+from shardwright.arguments import add_plugins
+from shardwright.cores import spin_briefly
+from shardwright.errors import reported
+
+
+def main() -> None:
+    spin_briefly()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", metavar="CHECKPOINT", help="or a run folder, or a Hugging Face model")
+    parser.add_argument("--out", type=Path, required=True, metavar="DEST", help="a new folder")
+    add_plugins(parser)
+    args = parser.parse_args()
+    if len(args.models) < 2:
+        parser.error("give at least two checkpoints; a run folder stands for only its newest")
+    with reported(f"Nothing was written to {args.out}."):
+        from shardwright.convert.targets import write_average
+
+        write_average(args.models, args.out.expanduser())
+        print(f"Wrote {args.out}: the mean of {len(args.models)} models, as a checkpoint of weights")
+
+
+if __name__ == "__main__":
+    main()
