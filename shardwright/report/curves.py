@@ -9,6 +9,7 @@ from shardwright.report.runs import Row, number
 
 POINTS = 200
 LOAD, LOAD_BY_LAYER = "load", "load by layer"
+BY_NAME = {"val_loss": "Validation loss", "acc": "Accuracy", "bits_per_byte": "Bits per byte"}  # of a source or task
 _IMBALANCE = "moe_imbalance/"
 
 Point = tuple[float, float]
@@ -33,7 +34,7 @@ def curves_of(rows: Sequence[Row]) -> dict[str, Curve]:
     trained = [row for row in rows if row["step"] and row.get("skipped") != "skip_steps"]
     series = {key: _series(trained, key) for key in ("loss", "grad_norm", "tokens_per_s")}
     noisy = [*series, LOAD]
-    series |= {key: _series(rows, key) for key in keys if key == "lr" or key.partition("/")[0] == "val_loss"}
+    series |= {key: _series(rows, key) for key in keys if key == "lr" or key.partition("/")[0] in BY_NAME}
 
     layers = sorted(int(name) for key in keys if (name := key.removeprefix(_IMBALANCE)) != key and name.isdecimal())
     loads = {layer: _series(trained, f"{_IMBALANCE}{layer}") for layer in layers}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardwright.errors import UserError
 from shardwright.files import write_whole
 from shardwright.report.chart import Line, chart
-from shardwright.report.curves import LOAD, LOAD_BY_LAYER, Curve
+from shardwright.report.curves import BY_NAME, LOAD, LOAD_BY_LAYER, Curve
 from shardwright.report.ranking import Group
 from shardwright.report.runs import Run, names
 from shardwright.report.table import HEADINGS, REWEIGHTED, cells, compared, gist, printable
@@ -120,9 +120,15 @@ def _page(groups: Sequence[Group], curves: Mapping[Path, Mapping[str, Curve]]) -
 
 
 def _charts(runs: Sequence[Run], labels: Sequence[str], curves: Sequence[Mapping[str, Curve]]) -> Iterator[str]:
-    sources = sorted({key for each in curves for key in each if key.startswith("val_loss/")})
+    keys = sorted({key for each in curves for key in each})
+    named = [
+        _Chart(key, title, key.partition("/")[2], ceiling=None if kind == "acc" else 3)
+        for kind, title in BY_NAME.items()
+        for key in keys
+        if key.startswith(f"{kind}/")
+    ]
     half = statistics.median_high([run.step for run in runs if run.step] or [0]) / 2
-    for kind in [*_CHARTS, *(_Chart(key, "Validation loss", key.partition("/")[2], ceiling=3) for key in sources)]:
+    for kind in [*_CHARTS, *named]:
         found = {n: each[kind.key] for n, each in enumerate(curves) if kind.key in each}
         found = {n: curve.means_after(half) if kind.is_late else curve for n, curve in found.items()}
         if lines := [Line(f"r{n}", labels[n], curve) for n, curve in found.items() if curve.means or curve.gaps]:

@@ -93,7 +93,8 @@ class Start:
         (config, dataset), *later = self.later
         config = with_rollbacks(config, self.rollbacks)
         start = replace(self, config=config, dataset=dataset, checkpoint=checkpoint, is_resumed=is_resumed)
-        return replace(start, changes=[], stage=self.stage + 1, later=later)
+        extras = replace(self.extras, context=max(self.extras.context, self.config.train.seq_length))
+        return replace(start, extras=extras, changes=[], stage=self.stage + 1, later=later)
 
     def rolled_back(self, checkpoint: Checkpoint, rollback: Rollback) -> "Start":
         rollbacks = [*self.rollbacks, rollback]

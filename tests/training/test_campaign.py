@@ -1,6 +1,7 @@
 """A run in stages, a ramp of the batch size, a length in tokens, the z-loss, and averaged checkpoints."""
 
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from shardwright.conf.schema import TrainConfig
 from shardwright.convert.source import open_model
 from shardwright.launch import command
 from shardwright.tools import average, batch
+from shardwright.training import campaign
 from tests.observe import assert_parity, observe_all
 from tests.support import (
     LLAMA,
@@ -101,6 +103,26 @@ def test_a_stage_that_has_not_begun_may_change_and_a_past_one_may_not(staged):
     assert column("run", "lr") == pytest.approx([0.005, 0.01, 0.01, 0.01, 0.015, 0.02, 0.02])
     assert staged("at once", stages=[*stages, {"steps": 1}]).code == 0
     assert_identical(stored_tensors("run", 7), stored_tensors("at once", 7))
+
+
+def refuse_two_models(world):
+    build, earlier = campaign.Loop, []
+
+    def loop(trainer, start):
+        assert not any(tensor() is not None for tensor in earlier)
+        earlier.extend(weakref.ref(each) for each in [*trainer.stages[0].parameters(), trainer.optimizer])
+        return build(trainer, start)
+
+    campaign.Loop = loop
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "full"])
+def test_a_stage_frees_the_model_before_it_and_a_release_keeps_the_longest_context(shard, staged, tamper):
+    tamper(refuse_two_models)
+    stages = [{"steps": 2}, {"steps": 1, **LONGER}, {"steps": 1, "train": {"seq_length": 8}}]
+    result = staged("run", "parallel.data=2", f"parallel.shard={shard}", stages=stages)
+    assert result.code == 0, result.err
+    assert open_model("run").context == 32
 
 
 def test_a_schedule_may_span_stages_and_the_next_begins_where_it_stands(staged):

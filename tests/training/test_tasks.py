@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shardwright.convert.source import open_model
+from shardwright.tools import report
 from tests.convert.families import our_logits
 from tests.support import rows
 from tests.training.tasks import TRAINED, read_lines, write_tasks
@@ -16,7 +17,7 @@ from tests.training.tasks import TRAINED, read_lines, write_tasks
     "layout",
     ["tensor=2 sequence=true context=2", "pipeline=2 virtual_pipeline=2 data=2 shard=full"],
 )
-def test_on_any_layout_the_scores_are_those_of_each_item_alone(layout, train):
+def test_on_any_layout_the_scores_are_those_of_each_item_alone(layout, train, call):
     write_tasks()
     Path("quiz.jsonl").write_bytes(b"\xef\xbb\xbf" + Path("quiz.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n"))
     train("run", *TRAINED, "train.steps=2", *(f"parallel.{each}" for each in layout.split()))
@@ -37,6 +38,8 @@ def test_on_any_layout_the_scores_are_those_of_each_item_alone(layout, train):
     assert row["bits_per_byte/quiz"] == pytest.approx(nats / math.log(2) / size, rel=1e-5)
     assert row["acc/quiz"] == pytest.approx(sum(result["acc"] for result in found) / 13)
     assert {"acc_norm/quiz", "acc/cloze", "val_loss"} < row.keys()
+    assert call(report.main, "run").code == 0
+    assert "Accuracy <small>quiz" in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize(
