@@ -125,7 +125,7 @@ def test_two_models_in_one_folder(tmp_path):
 
 @each_kind
 def test_quantized_weights_are_refused(tmp_path, kind):
-    KINDS[kind]({"a": torch.ones(2).to(torch.float8_e4m3fn)}, tmp_path / kind)
+    KINDS[kind]({"a": torch.ones(2).to(torch.float8_e5m2)}, tmp_path / kind)
     with pytest.raises(UserError, match=f"a in .*{kind} is .*quantized"):
         read_weights(tmp_path)
 

@@ -39,7 +39,7 @@ def test_gguf_holds_the_weights_under_the_names_that_its_library_gives(dtype, er
 
 @pytest.mark.parametrize(
     ("case", "message"),
-    [("mixtral", "num_moe_experts=4"), ("mistral", "sliding_window=7"), ("tied llama", "activation=geglu")],
+    [("smollm3", "no_rope_layers=global"), ("mistral", "sliding_window=7"), ("tied llama", "activation=geglu")],
 )
 def test_gguf_refuses_what_llama_cpp_would_compute_differently(case, message, original, refused):
     assert message in refused(original(case), "gguf")

@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
 def is_megatron(folder: Path) -> bool:
     """The folder of `--save`, or one of its iterations."""
     is_distributed = (folder / BACKENDS).is_file() and (folder / INDEX).is_file()
-    return (folder / TRACKER).is_file() or is_distributed or any(folder.glob("mp_rank_00*"))
+    return (folder / TRACKER).is_file() or is_distributed or bool(rank_files(folder))
 
 
 def iteration_of(folder: Path) -> Path:
