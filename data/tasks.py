@@ -98,8 +98,9 @@ def read_tasks(paths: Sequence[str], tokenizer: Tokenizer, seq_length: int) -> l
 
 
 def _item(record: Any, encoder: Any, seq_length: int) -> Item:
-    if not isinstance(record, dict) or not _is_text(context := record.get("context")):
+    if not isinstance(record, dict) or not _is_text(record.get("context")):
         raise ValueError('it needs a text as "context"')
+    context = record["context"]
     texts, answer = (record["choices"], record.get("answer")) if "choices" in record else ([record.get("answer")], 0)
     if not isinstance(texts, list) or not all(map(_is_text, texts)) or ("choices" in record and len(texts) < 2):
         raise ValueError('it needs two or more texts as "choices", or for a cloze a text as "answer"')

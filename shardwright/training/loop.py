@@ -186,7 +186,7 @@ class Loop:
         return self.validate() | self.score_tasks()
 
     def score_tasks(self) -> dict[str, float]:
-        row = {}
+        row: dict[str, float] = {}
         for task in self.start.tasks:
             metrics = task.metrics(results := score(task, self.trainer, self.config))
             row |= {f"{key}/{task.name}": value for key, value in metrics.items()}

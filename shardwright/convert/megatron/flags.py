@@ -109,8 +109,8 @@ class Flags:
                 self.unknown.add(name)
             elif name:
                 parsed = [_parsed(value) for value in values if "$" not in value]
-                value = parsed[0] if len(parsed) == 1 else parsed or name not in _NEGATIONS
-                self.left[_NEGATIONS.get(name, name)] = value
+                found = parsed[0] if len(parsed) == 1 else parsed or name not in _NEGATIONS
+                self.left[_NEGATIONS.get(name, name)] = found
 
     def take(self, name: str, default: Any = None) -> Any:
         return self.left.pop(name, default)
