@@ -169,9 +169,9 @@ def test_the_tiny_run_gives_one_text_everywhere_and_the_harness_scores_it(call, 
 def test_a_runs_task_scores_are_those_of_the_harness_item_by_item(train, convert):
     write_tasks()
     Path("cycle.jsonl").write_text("".join(json.dumps({"text": "the token of " * n}) + "\n" for n in range(9, 60)))
-    with Path("cloze.jsonl").open("a") as file:  # which the model learns
-        file.write(json.dumps({"context": "the token of the", "answer": "token of"}))
-    train("run", *TRAINED, "data.path=cycle.jsonl", "train.steps=80")
+    with Path("cloze.jsonl").open("a") as file:  # one of these is the likeliest
+        file.writelines(json.dumps({"context": "the token", "answer": word}) + "\n" for word in ("the", "token", "of"))
+    train("run", *TRAINED, "data.path=cycle.jsonl", "parallel.tensor=2")
     convert("run", "release", "hf")
     Path("tasks").mkdir()
     page = (ROOT / "docs/campaigns.md").read_text()
