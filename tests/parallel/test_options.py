@@ -45,7 +45,8 @@ def give_context_and_padding():
 def models(sample):
     """Each sample has every value of every option, in combinations of its own."""
     found = covering(SAMPLES[sample], random.Random(sample))
-    # As in OLMo 2. Where nothing normalises queries and keys, attention is so sharp that a step magnifies rounding.
+    # Behind a norm on its output, very sharp attention makes a step magnify rounding. These keep it softer.
+    found = [each | {"init_method_std": 0.1} if "sandwich_norm" in each.values() else each for each in found]
     found = [each | {"qk_layernorm": True} if "reordered_norm" in each.values() else each for each in found]
     return [{"max_position_embeddings": None if "position_embedding_type" in each else 16} | each for each in found]
 
