@@ -19,13 +19,13 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
+from shardwright.convert.megatron.pickles import ZIP_HEADER
 from shardwright.convert.tensors import Lazy, cast
 from shardwright.errors import UserError
 from shardwright.parallel.placement import PIECE_ELEMENTS
 from shardwright.stored.tensor_index import INDEX, read_index
 
 _KIND, _FILE = "weight/", "__0_0.distcp"
-_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields between it and a member's data
 
 
 @dataclass
@@ -61,7 +61,7 @@ class _StoredPiece:
         try:
             members = zipfile.ZipFile(mapped).infolist()  # type: ignore[call-overload]
             (member,) = (each for each in members if each.filename.endswith("/data/0"))
-            start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(mapped, member.header_offset))
+            start = member.header_offset + ZIP_HEADER.size + sum(ZIP_HEADER.unpack_from(mapped, member.header_offset))
             if member.file_size == size and zlib.crc32(memoryview(mapped)[start : start + size]) == member.CRC:
                 return start
         except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from shardwright.errors import UserError
 from shardwright.files import refuse_pointer_at
 
-_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields between it and a member's data
+ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields between it and a member's data
 _DAMAGE = (pickle.UnpicklingError, zipfile.BadZipFile, struct.error, EOFError, ValueError, LookupError, TypeError)
 
 
@@ -67,7 +67,7 @@ class _ArchiveUnpickler(_Unpickler):
     def persistent_load(self, saved: Any) -> Storage:
         member = self._members[f"data/{saved[2]}"]
         self._part.seek(member.header_offset)
-        fields = sum(_ZIP_HEADER.unpack(self._part.read(_ZIP_HEADER.size)))
+        fields = sum(ZIP_HEADER.unpack(self._part.read(ZIP_HEADER.size)))
         start = self._part.start + self._part.tell() + fields
         return Storage(self._path, saved[1].__name__, start, member.file_size, member.CRC)
 
