@@ -1,5 +1,6 @@
 """A thread in each rank that notices when the rank stands still, or another has failed."""
 
+import gc
 import linecache
 import re
 import sys
@@ -57,5 +58,14 @@ class Watchdog:
 
 
 def _main_stack() -> list[tuple[str, int, str]]:
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
-    return [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in traceback.walk_stack(frame)][::-1]
+    """Python 3.11 may collect garbage while it makes a frame object. Freeing a tensor then lets the main thread run,
+    and the frame is read after it has ended, which corrupts memory or deadlocks (CPython issue 106883).
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        return [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in frames][::-1]
+    finally:
+        if was_collecting:
+            gc.enable()
