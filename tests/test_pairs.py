@@ -18,7 +18,7 @@ from tests.support import ROOT, SMALL_RUN, column, make_documents, status
 
 RETRO = ["model.chunk_size=4", "model.enc_num_layers=1", "retrieval.embedder=lexical"]
 MIXTRAL = ["moe=mixtral", "model.num_moe_experts=4"]
-RANKS = {"tiny_moe": 2, "llama_70b": 512, "mixtral_8x7b": 64}
+RANKS = {"tiny_moe": 2, "tiny_staged": 4, "llama_70b": 512, "mixtral_8x7b": 64}
 
 
 def use(call, tool, *arguments):

@@ -225,7 +225,7 @@ class FullySharded(nn.Module):
             if replicas.across:
                 dist.all_reduce(gradient, group=replicas.across)
 
-    def scale_gradients(self, factor: Tensor | float) -> None:
+    def scale_gradients(self, factor: Tensor) -> None:
         for gradient, _ in self._gradients():
             gradient.mul_(factor)
 

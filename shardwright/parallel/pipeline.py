@@ -79,7 +79,7 @@ class Pipeline:
         self._sum_over_stages()
         if scale != 1:
             for stage in self.wrapped:
-                stage.scale_gradients(1 / scale)
+                stage.scale_gradients(totals.new_full((), 1 / scale, dtype=torch.float32))
         return totals
 
     def _sum_over_stages(self) -> None:

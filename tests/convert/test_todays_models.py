@@ -238,8 +238,9 @@ def test_a_key_that_is_left_out_means_what_transformers_assumes(case, tokenizer,
 
 @pytest.mark.slow
 def test_the_tiny_deepseek_learns(tmp_path):
-    result = python(ROOT / "train.py", "+exp=tiny_deepseek", "train.steps=250", "data.val_tokens=20000", cwd=tmp_path)
+    settings = "+exp=tiny_deepseek", "train.steps=250", "data.val_tokens=20000", "run.dir=run"
+    result = python(ROOT / "train.py", *settings, cwd=tmp_path)
     assert (result.code, result.err) == (0, "")
-    run = tmp_path / "runs/tiny_deepseek"
+    run = tmp_path / "run"
     assert column(run, "val_loss")[-1] < column(run)[0] - 2.5
     assert column(run, "mtp_loss")[-1] < column(run, "mtp_loss")[0] - 2.5
