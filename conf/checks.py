@@ -7,7 +7,8 @@ from shardwright.conf.advice import nearest_divisors, nearest_multiples, spell, 
 from shardwright.conf.launch_checks import launch_problems
 from shardwright.conf.model_checks import model_problems
 from shardwright.conf.model_schema import PRECISIONS
-from shardwright.conf.schema import Config, DataConfig, OptimConfig, as_list, step_range
+from shardwright.conf.parse import number_range
+from shardwright.conf.schema import Config, DataConfig, OptimConfig, as_list
 from shardwright.conf.stages import in_stages, name_of
 from shardwright.errors import UserError, refuse
 from shardwright.registry import ARCHITECTURES, ATTENTIONS, OPTIMIZERS, PARTS, RECIPES, choice_problems
@@ -130,10 +131,10 @@ def _run_problems(config: Config) -> Iterator[str]:
         yield f"train.seq_length={train.seq_length} must be at most model.max_position_embeddings={positions}"
     if train.stop_at is not None and train.stop_at > train.steps:
         yield f"train.stop_at={train.stop_at} must be at most train.steps={train.steps}"
-    if late := [entry for entry in train.skip_steps or () if step_range(entry)[-1] > train.steps]:
+    if late := [entry for entry in train.skip_steps or () if number_range(entry)[-1] > train.steps]:
         yield f"train.skip_steps={spell(late)} lies past train.steps={train.steps}"
     if train.profile is not None:
-        profiled, last = step_range(train.profile), train.stop_at or train.steps
+        profiled, last = number_range(train.profile), train.stop_at or train.steps
         if profiled[-1] > last:
             yield f"train.profile={train.profile} lies past the last step, which is {last}"
         elif all(map(train.skips, profiled)):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from shardwright.conf.parse import Count, Natural, Rule
+from shardwright.conf.parse import Count, Natural, Rule, number_range
 
 
 def seconds_of(time: str) -> int:
@@ -14,6 +14,7 @@ def seconds_of(time: str) -> int:
 
 
 Time = Annotated[str, Rule(lambda text: seconds_of(text) > 0, 'such as "4:00:00" or "2-00:00:00", quoted in a file')]
+NodeRange = Annotated[str, Rule(lambda text: bool(number_range(text)), "a range of nodes, such as 8-16")]
 Line = Annotated[str, Rule(str.isprintable, "one line")]
 Flag = Annotated[str, Rule(lambda text: text.startswith("--") and text.isprintable(), "such as --mem=0")]
 
@@ -21,7 +22,7 @@ Flag = Annotated[str, Rule(lambda text: text.startswith("--") and text.isprintab
 @dataclass(frozen=True, kw_only=True)
 class LauncherConfig:
     kind: Literal["local", "slurm"] = "local"
-    nodes: Count = 1
+    nodes: Count | NodeRange = 1
     gpus_per_node: Natural = 8
     cpus_per_rank: Count | None = None
     time: Time | None = None

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache, partial
@@ -30,6 +31,12 @@ Positive = Annotated[float, Rule(lambda x: x > 0, "above 0")]
 NonNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
 Probability = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "from 0 to 1")]
+
+
+def number_range(entry: int | str) -> range:
+    """The numbers that `7` or `"7-9"` stands for; none if it is malformed."""
+    match = re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", str(entry))
+    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
 
 
 def parse(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:

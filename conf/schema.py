@@ -1,23 +1,16 @@
 """Every config key with its type, range and default. docs/configuration.md says what each does."""
 
 import math
-import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from shardwright.conf.launch_schema import LauncherConfig, LoggerConfig
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.conf.parse import Count, Natural, NonNegative, Positive, Probability, Rule, Share
+from shardwright.conf.parse import Count, Natural, NonNegative, Positive, Probability, Rule, Share, number_range
 
 DEFAULT_PRECISIONS: dict[str, Literal["fp32", "bf16"]] = {"cpu": "fp32", "gpu": "bf16"}
-StepRange = Annotated[str, Rule(lambda text: bool(step_range(text)), "a range of steps, such as 100-110")]
+StepRange = Annotated[str, Rule(lambda text: bool(number_range(text)), "a range of steps, such as 100-110")]
 Module = Annotated[str, Rule(lambda text: all(map(str.isidentifier, text.split("."))), "such as my.module")]
-
-
-def step_range(entry: int | str) -> range:
-    """The steps that `7` or `"7-9"` stands for; none if it is malformed."""
-    match = re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", str(entry))
-    return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
 
 
 def round_up(size: int, unit: int) -> int:
@@ -100,11 +93,12 @@ class TrainConfig:
     on_spike: Literal["continue", "rollback"] = "continue"
     spike_steps: Count = 5
     max_rollbacks: Count = 3
+    health_every: Natural = 100
     peak_tflops: Positive | None = None
     profile: Count | StepRange | None = None
 
     def skips(self, step: int) -> bool:
-        return any(step in step_range(entry) for entry in self.skip_steps or ())
+        return any(step in number_range(entry) for entry in self.skip_steps or ())
 
     def samples_through(self, step: int) -> int:
         """In the steps up to that one. A ramp adds `ramp_batch_size` at even intervals, last after `ramp_steps`."""
@@ -155,6 +149,7 @@ class OptimConfig:
     eps: Positive = 1e-8
     clip_grad: NonNegative = 1.0
     z_loss: NonNegative = 0.0
+    mup_base_width: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from shardwright.conf.schema import step_range
+from shardwright.conf.parse import number_range
 
 
 def trace_path(folder: Path, step: int, rank: int) -> Path:
@@ -16,7 +16,7 @@ def trace_path(folder: Path, step: int, rank: int) -> Path:
 @contextmanager
 def profiled(profile: int | str | None, step: int, folder: Path, rank: int) -> Iterator[None]:
     """Around a training step, on every rank. A step that fails leaves no trace."""
-    if profile is None or step not in step_range(profile):
+    if profile is None or step not in number_range(profile):
         yield
         return
     # It records the GPU where there is one, and waits for that at the end.
