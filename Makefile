@@ -20,7 +20,7 @@ ON_MEGATRON := tests/parallel tests/stored tests/convert/test_megatron.py tests/
 	tests/launch/test_plan.py::test_state_is_exact_for_models_with_every_option_between_them \
 	tests/launch/test_plan.py::test_state_is_exact_where_the_gradients_fill_several_buckets
 
-.PHONY: install cuda-torch gpu-kit train test test-slow test-cuda test-gpu test-cluster test-s3 test-runtimes test-versions lint format
+.PHONY: install cuda-torch gpu-kit train test test-slow test-cuda test-gpu test-cluster test-s3 test-runtimes test-versions lint format reference
 .PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer
 
 install: $(INSTALLED)
@@ -92,6 +92,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+reference: $(INSTALLED)
+	$(BIN)/python -m shardwright.conf.reference > docs/reference.md
 
 # ARGS=--help lists the workloads.
 bench: $(INSTALLED)

@@ -33,7 +33,7 @@ hydra:
       == Presets: +exp=NAME for an experiment, GROUP=NAME for the others ==
 
       $APP_CONFIG_GROUPS
-      == Keys: set any with SECTION.KEY=VALUE; docs/configuration.md and docs/model.md explain them ==
+      == Keys: set any with SECTION.KEY=VALUE; --help KEY explains one, and --help SECTION a section ==
 
       $CONFIG
       Hydra's own flags: --hydra-help

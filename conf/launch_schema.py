@@ -1,4 +1,4 @@
-"""The keys that say where a run trains and who watches it. docs/clusters.md says what each does."""
+"""The keys that say where a run trains and who watches it."""
 
 import re
 from dataclasses import dataclass
@@ -22,26 +22,53 @@ Flag = Annotated[str, Rule(lambda text: text.startswith("--") and text.isprintab
 @dataclass(frozen=True, kw_only=True)
 class LauncherConfig:
     kind: Literal["local", "slurm"] = "local"
+    """`local` trains on this machine, and `slurm` submits a job. Choose it with the preset: `launcher=slurm`."""
     nodes: Count | NodeRange = 1
+    """The number of nodes. With a range such as `8-16`, the job goes on with the nodes that it gets, also when it is
+    requeued, and picks the data-parallel size. See docs/reproducibility.md#a-range-of-nodes."""
     gpus_per_node: Natural = 8
+    """The job has one task for each GPU, and `parallel.data` fills them. With 0, the layout's ranks are spread over the
+    nodes as CPU ranks."""
     cpus_per_rank: Count | None = None
+    """The CPUs of each task. The default is 8, or 1 without GPUs."""
     time: Time | None = None
+    """The time limit of each start of the job. The run may be longer, because the job requeues itself. The default is
+    the partition's limit."""
     account: Line | None = None
+    """The Slurm account."""
     partition: Line | None = None
+    """The Slurm partition."""
     container: Line | None = None
+    """An image for Pyxis, which must have shardwright's dependencies installed. This has never been run with a real
+    container."""
     mounts: list[Line] | None = None
+    """The container's `HOST:INSIDE` mounts. The working folder and the run folder are always mounted."""
     python: Line | list[Line] | None = None
+    """The program that runs a rank, or a list of words such as `[apptainer,exec,--nv,ours.sif,python]`. The default is
+    the Python that submits the job, or `python` in a container."""
     setup: list[str] | None = None
+    r"""Shell lines that the job runs first. A line that fails ends the job. These are the only values that are run as
+    code, and only `job.sh` stores them. Write a shell variable as `$NAME` or `\${NAME}`."""
     sbatch_options: list[Flag] | None = None
+    """More flags for sbatch, each as `--name=value`. They must not change the number of tasks."""
     srun_options: list[Flag] | None = None
+    """More flags for srun, each as `--name=value`. They must not change the number of tasks."""
     max_restarts: Natural = 2
+    """A job whose ranks crash or hang requeues itself. It gives up after this many restarts in a row without a new
+    checkpoint."""
     dry_run: bool = False
+    """Only print the batch script. This needs neither Slurm nor the data."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoggerConfig:
     kind: Literal["none", "wandb", "tensorboard"] = "none"
+    """Choose it with a preset: `logger=wandb` or `logger=tensorboard`. See docs/clusters.md#wb-and-tensorboard."""
     project: str = "shardwright"
+    """The W&B project."""
     entity: str | None = None
+    """The W&B team or user. The default is your own."""
     group: str | None = None
+    """The W&B group. The default is a sweep's name."""
     offline: bool = False
+    """Write only to `wandb/` in the run folder, for a later `wandb sync`."""

@@ -1,10 +1,10 @@
-"""The `model` section: every option with its type, range and default. docs/model.md says what each does."""
+"""The `model` section: what follows from its keys, and their groups. model_keys.py has the keys themselves."""
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from shardwright.conf.parse import Count, Natural, NonNegative, Positive, Probability, Rule
+from shardwright.conf.model_keys import LayerType, ModelKeys
 
 # NeMo's spellings, and ours.
 PRECISIONS = {
@@ -17,124 +17,10 @@ PRECISIONS = {
     "bf16-mixed": "bf16",
 }
 
-PositionType = Literal["learned_absolute", "rope", "alibi", "relative", "kerple", "sandwich", "xpos", "none"]
-BlockType = Literal["pre_ln", "post_ln", "normformer", "parallel", "reordered_norm", "sandwich_norm"]
-LayerType = Literal["encoder", "decoder", "retrieval_decoder"]
-EmbeddingSplit = Literal["vocab", "hidden", "replicated"]
-Portion = Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")]
-
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(ModelKeys):
     """The options of `get_decoder_model` and of the embedding around it, under NeMo's names."""
-
-    arch: str = "transformer"
-    num_layers: Count
-    hidden_size: Count
-    ffn_hidden_size: Count
-    num_attention_heads: Count
-    init_method_std: Positive = 0.02
-
-    transformer_block_type: BlockType = "pre_ln"
-    layer_type: LayerType | list[LayerType] = "encoder"
-    attention: str = "gqa"
-    mlp: str = "dense"
-    normalization: str = "layernorm"
-    activation: str = "gelu"
-    options: dict[str, Any] | None = None  # of the plugins' parts among those four
-    layernorm_epsilon: Positive = 1e-5
-    openai_gelu: bool = False
-    bias: bool = True
-    fp32_residual_connection: bool = False
-    hidden_dropout: Probability = 0.1
-    attention_dropout: Probability = 0.1
-    ffn_dropout: Probability = 0.0
-
-    num_query_groups: Count | None = None
-    kv_channels: Count | None = None
-    qkv_bias: bool | None = None
-    qk_layernorm: bool = False
-    qk_layernorm_across_heads: bool = False
-    headscale: bool = False
-    attention_sinks: bool = False
-    normalize_attention_scores: bool = True
-    query_pre_attn_scalar: Positive | None = None
-    decoder_attn_mask_type: Literal["causal", "padding"] = "causal"
-    sliding_window: Count | None = None
-    reset_attention_mask: bool = False
-    global_layer_every: Count | None = None
-    no_rope_layers: Literal["local", "global"] | None = None
-    local_rotary_base: Positive | None = None
-
-    position_embedding_type: PositionType = "learned_absolute"
-    max_position_embeddings: Count | None = None
-    rotary_base: Positive = 10000.0
-    rotary_percentage: Portion = 1.0
-    rotary_scaling_factor: Positive | None = None
-    rotary_scaling_type: Literal["llama3", "linear", "yarn"] = "llama3"
-    rotary_low_freq_factor: Positive = 1.0
-    rotary_high_freq_factor: Positive = 4.0
-    rotary_original_max_positions: Count = 8192
-    rotary_beta_fast: Positive = 32.0
-    rotary_beta_slow: Positive = 1.0
-    rotary_truncate: bool = True
-    rotary_attention_factor: Positive | None = None
-    rotary_mscale: NonNegative | None = None
-    rotary_mscale_all_dim: NonNegative | None = None
-
-    vocab_size: Count | None = None
-    share_embeddings_and_output_weights: bool = True
-    output_bias: bool = False
-    freeze_embedding: bool = False
-    scale_embedding: bool = False
-    mtp_num_layers: Natural = 0
-    mtp_loss_scaling_factor: Positive = 0.1
-
-    num_moe_experts: Count = 1
-    moe_frequency: Count = 1
-    moe_dense_layers: Natural | None = None
-    moe_top_k: Count = 1
-    moe_groups: Count = 1
-    moe_top_groups: Count = 1
-    moe_router: Literal["softmax", "sigmoid", "sinkhorn"] | None = None
-    moe_router_bias: bool = False
-    moe_renormalize: bool = False
-    moe_scaling_factor: Positive = 1.0
-    moe_ffn_hidden_size: Count | None = None
-    moe_shared_experts: Natural = 0
-    moe_dropout: Probability = 0.0
-    moe_capacity_factor: Positive | None = None
-    moe_aux_loss_coeff: NonNegative = 0.0
-    moe_z_loss_coeff: NonNegative = 0.0
-    moe_expert_bias: bool = False
-    moe_bias_update_rate: NonNegative = 1e-3
-
-    chunk_size: Count = 64
-    turn_off_rop: bool = False
-    version: Literal[1, 2] = 1
-    dec_cross_attention: list[Natural] | None = None
-    enc_num_layers: Count = 2
-    enc_cross_attention: list[Natural] | None = None
-
-    # From here on, options choose only how the function is computed.
-    use_flash_attention: bool = True
-    apply_query_key_layer_scaling: bool = False
-    layer_number_offset: Natural = 0
-    activations_checkpoint_granularity: Literal["selective", "full"] | None = None
-    activations_checkpoint_method: Literal["uniform", "block"] | None = None
-    activations_checkpoint_num_layers: Count | None = None
-    bias_activation_fusion: bool = True
-    bias_dropout_add_fusion: bool = True
-    masked_softmax_fusion: bool = True
-    persist_layer_norm: bool = False
-    onnx_safe: bool = False
-    megatron_legacy: bool = False
-    embedding_split: EmbeddingSplit = "vocab"
-    make_vocab_size_divisible_by: Count = 128
-    precision: Literal[32, 16, "32", "16", "16-mixed", "bf16", "bf16-mixed"] | None = None
-    sequence_parallel: bool | None = None
-    parent_model_type: Literal["encoder_or_decoder", "encoder_and_decoder"] = "encoder_or_decoder"
-    hidden_steps: Literal[-1] = -1
 
     def plainly_computed(self) -> "ModelConfig":
         """The same function, without a run's choices of how to compute it."""
@@ -213,7 +99,7 @@ class ModelConfig:
 
     @property
     def moe_layers(self) -> range:
-        """The layers whose MLP is a mixture of experts, numbered from 0."""
+        """The layers with MoE, numbered from 0."""
         first = self.moe_frequency - 1 if self.moe_dense_layers is None else self.moe_dense_layers
         return range(first, self.num_layers if self.num_moe_experts > 1 else 0, self.moe_frequency)
 

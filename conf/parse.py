@@ -99,7 +99,7 @@ def _section(schema: Any, values: Mapping[str, Any], prefix: str, root: Any, pro
             try:
                 result[name] = _convert(_types_of(schema)[name], value)
             except TypeError:
-                problems.append(f"{key} must be {_describe(_types_of(schema)[name])}, not {value!r}")
+                problems.append(f"{key} must be {describe(_types_of(schema)[name])}, not {value!r}")
     return None if problems else schema(**result)
 
 
@@ -135,16 +135,16 @@ def _convert(kind: Any, value: Any) -> Any:
     raise TypeError
 
 
-def _describe(kind: Any) -> str:
+def describe(kind: Any) -> str:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
-        return " or ".join(map(_describe, arguments))
+        return " or ".join(map(describe, arguments))
     if origin is Annotated:
-        return f"{_describe(arguments[0])} ({arguments[1].text})"
+        return f"{describe(arguments[0])} ({arguments[1].text})"
     if origin is Literal:
         return " or ".join(map(str, arguments))
     if origin is list:
-        return f"a list [a,b] with each entry {_describe(arguments[0])}"
+        return f"a list [a,b] with each entry {describe(arguments[0])}"
     if is_dataclass(kind):
-        return "{" + ", ".join(f"{each.name}: {_describe(each.type)}" for each in fields(kind)) + "}"
+        return "{" + ", ".join(f"{each.name}: {describe(each.type)}" for each in fields(kind)) + "}"
     return _TYPE_NAMES.get(kind, "a mapping" if origin is dict else str(kind))

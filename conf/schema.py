@@ -1,4 +1,4 @@
-"""Every config key with its type, range and default. docs/configuration.md says what each does."""
+"""Every config key with its type, range, default and description. `make reference` renders the descriptions."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -24,14 +24,33 @@ def as_list(paths: str | list[str] | None) -> list[str]:
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
     tensor: Count = 1
+    """Tensor parallelism (TP): splits each layer's heads and MLP width, and the vocabulary. It must divide the heads,
+    the query groups and the MLP width."""
     pipeline: Count = 1
+    """Pipeline parallelism (PP), with the 1F1B schedule. Stages are balanced by FLOPs, so the layers need not divide
+    evenly, but each stage needs at least one."""
     virtual_pipeline: Count = 1
+    """The number of pipeline stages on each rank (interleaved 1F1B). `parallel.pipeline` must then divide the number of
+    micro-batches of a data-parallel rank."""
     context: Count = 1
+    """Context parallelism (CP): splits the sequence. Around attention, an all-to-all gives each rank the whole sequence
+    for some of the heads. It must divide the sequence length and a tensor-parallel rank's heads. Key-value heads are
+    repeated where there are too few."""
     expert: Count = 1
+    """Expert parallelism (EP): splits the experts of an MoE layer among data-parallel ranks, so it adds no ranks. It
+    must divide the number of experts and `parallel.data`."""
     data: Count | None = None
+    """Data parallelism (DP). By default it fills the GPUs, or the ranks that torchrun or srun started. Otherwise it
+    equals `parallel.expert`. The global batch size must be a multiple of the micro-batch size times this."""
     sequence: bool = False
+    """Sequence parallelism (SP): also splits the norms and the residual stream among the tensor-parallel ranks. It
+    needs `parallel.tensor` above 1, and tensor × context must divide the sequence length."""
     shard: Literal["optimizer", "full"] = "optimizer"
+    """What is sharded among the data- and context-parallel ranks. `optimizer` is ZeRO-1, like Megatron-LM's distributed
+    optimizer. `full` is FSDP (ZeRO-3), which also shards weights and gradients. See docs/parallelism.md#fsdp."""
     shard_size: Count | None = None
+    """HSDP: with `parallel.shard=full`, shard within groups of this many ranks, such as a node, and all-reduce across
+    the groups once a step. It must divide data × context. Experts are sharded over about the same ranks."""
 
     @property
     def replica_size(self) -> int:
@@ -56,46 +75,100 @@ class ParallelConfig:
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     path: str | list[str] | None = None
+    """The training data: a prepared corpus, Megatron `.bin/.idx` files or raw text, on disk or at a URL. A list is a
+    blend. Without it, a run trains on the source of Python's standard library. See docs/data.md#sources."""
     weights: list[Positive] | None = None
+    """Each source's share of the samples, when `data.path` is a list. The default is by size."""
     val_path: str | list[str] | None = None
+    """One source or a list to validate on, in place of text that is held out of `data.path`."""
     tokenizer: str | None = None
+    """A Hugging Face name, a `tokenizer.json`, or a folder that has one. The default is the checkpoint's tokenizer, and
+    then that of the first prepared source. Failing those, the run trains a BPE of `model.vocab_size` (or 2,048) tokens
+    on its raw text."""
     text_field: str = "text"
+    """The JSON field, or the CSV or Parquet column, that holds raw text."""
     val_fraction: Probability = 0.05
+    """The share of each source's tokens that is held out for validation, unless `data.val_path` is set. 0 turns
+    validation off."""
     val_tokens: Count = 4_000_000
+    """About the most validation tokens to take from each source."""
     cache_dir: str | None = None
+    """Where raw text is tokenized to. The default is `~/.cache/shardwright`, and follows `XDG_CACHE_HOME`. The cache
+    notices a changed file or tokenizer. It is never cleaned, and you may delete it while nothing runs."""
     workers: Count = 8
+    """The number of threads that read data in each rank."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RetrievalConfig:
     path: str | None = None
+    """A database from `tools/neighbors.py`. Without it, a database of the training text is built in the cache, for up
+    to 100 million tokens."""
     neighbors: Count = 2
+    """The number of neighbours that are retrieved for each chunk."""
     embedder: str | None = None
+    """As `--embedder` of `tools/neighbors.py`, for a database that the run builds. With `retrieval.path`, it must be
+    null or that database's."""
     index: str | None = None
+    """As `--index` of `tools/neighbors.py`, for a database that the run builds. With `retrieval.path`, it must be null
+    or that database's."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     steps: Count = 1000
+    """The length of the run and of its learning-rate schedule. With `stages` it is the sum of their lengths."""
     tokens: Count | None = None
+    """The length of the run in tokens. It sets `train.steps` to the fewest steps that have so many."""
     global_batch_size: Count = 8
+    """The number of sequences in a step, over all ranks."""
     ramp_batch_size: Count | None = None
+    """The first batch size of a batch-size ramp, and also its increment. It must divide `train.global_batch_size`."""
     ramp_steps: Count | None = None
+    """The number of steps after which the ramp reaches `train.global_batch_size`. The ramp must end within the first
+    stage."""
     micro_batch_size: Count | None = None
+    """The number of sequences in a forward pass. Gradient accumulation follows from it. The default is a data-parallel
+    rank's sequences divided by `parallel.pipeline`. It is 1 if that does not divide, or for an MoE model whose results
+    depend on it (docs/model.md#mixture-of-experts)."""
     seq_length: Count = 128
+    """The number of tokens in a sequence."""
     precision: Literal["fp32", "bf16", "fp16", "fp8"] | None = None
+    """The precision of the forward and backward passes. The default is `bf16` on a GPU and `fp32` on a CPU. See
+    docs/training.md#precision."""
     kernels: Literal["torch", "apex"] = "torch"
+    """`apex` uses NVIDIA Apex's fused norms, Adam and gradient accumulation. It needs a GPU. See
+    docs/kernels.md#apex."""
     compile: bool | None = None
+    """Apply `torch.compile` to each block and the loss. By default it is on with a GPU. On a CPU it needs a C++
+    compiler."""
     deterministic: bool = False
+    """Make the run bit for bit the same at any data, pipeline and virtual pipeline size, with ZeRO-1 or FSDP. The
+    micro-batch, tensor, context and expert sizes and the kind of device must stay the same. It costs 4 bytes a
+    parameter, and each step records a `fingerprint`. See docs/reproducibility.md."""
     stop_at: Count | None = None
+    """Save and stop after this step. The learning-rate schedule does not change."""
     skip_steps: list[Count | StepRange] | None = None
+    """Steps and ranges, such as `[7,20-25]`, that make no update. All other steps keep their batches and learning
+    rates."""
     max_nonfinite_steps: Count = 5
+    """A step whose loss or gradient is NaN or infinite is skipped. This many in a row fail the run."""
     on_spike: Literal["continue", "rollback"] = "continue"
+    """With `rollback`, a sustained loss spike sends the run back to its last good checkpoint, and it skips the batches
+    of the spike. See docs/campaigns.md."""
     spike_steps: Count = 5
+    """A loss spike counts as sustained after this many steps in a row."""
     max_rollbacks: Count = 3
+    """The run fails after this many rollbacks to the same checkpoint."""
     health_every: Natural = 100
+    """Every so many steps, log each layer's `grad_norm/`, `weight_norm/`, `update_norm/`, `activation_rms/` and
+    `attention_logit/`, the `loss/` of each source, `slowest_rank` and `data_wait`. 0 turns this off. See
+    docs/campaigns.md#health-metrics."""
     peak_tflops: Positive | None = None
+    """A rank's peak TFLOP/s, for the `mfu` metric. By default it is looked up by the GPU's name."""
     profile: Count | StepRange | None = None
+    """A step, or a range such as `10-12`, to profile. Each rank writes a trace of each step to `profile/` in the run
+    folder, for Perfetto or `chrome://tracing`."""
 
     def skips(self, step: int) -> bool:
         return any(step in number_range(entry) for entry in self.skip_steps or ())
@@ -118,52 +191,93 @@ class StageLength:
     """What an entry of `stages` has beside the sections that it changes."""
 
     name: str | None = None
+    """A label for the log."""
     steps: Count | None = None
+    """The stage's length in steps. Give either this or `tokens`."""
     tokens: Count | None = None
+    """The stage's length in tokens."""
     schedule_steps: Count | None = None
+    """The length of the learning-rate schedule that begins in this stage. The default is the stage's length."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParameterGroup:
     pattern: str
+    """A glob with `*`, `?` and `[0-3]` that must match a parameter's whole name. On the command line, quote one that
+    has brackets: `pattern:"decoder.layers.[0-3].*"`."""
     lr_scale: NonNegative | None = None
+    """Multiplies the scheduled learning rate, and therefore also the effect of weight decay."""
     weight_decay: NonNegative | None = None
+    """Replaces `optim.weight_decay`. It also applies to norms and biases, which otherwise get none."""
     freeze: bool | None = None
+    """Frozen parameters get no gradient, weight decay or optimizer state. `false` undoes an earlier entry, but not a
+    recipe's freezing or `model.freeze_embedding`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig:
     name: str = "adamw"
-    options: dict[str, Any] | None = None  # of that update rule
+    """The optimizer: `adamw`, `muon` or a plugin's. See docs/optimizers.md."""
+    options: dict[str, Any] | None = None
+    """The chosen optimizer's own options. Set one with `+optim.options.NAME=VALUE`."""
     groups: list[ParameterGroup] | None = None
+    """Parameter groups, which give some parameters another learning rate or weight decay, or freeze them. For each key,
+    the last entry that matches a parameter and sets that key wins. See docs/optimizers.md#parameter-groups."""
     lr: NonNegative = 3e-4
+    """The peak learning rate."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """The learning-rate schedule after the warm-up. `wsd` (warmup-stable-decay) holds the peak and then decays
+    linearly."""
     warmup_steps: Natural = 0
+    """The number of steps in which the learning rate rises linearly to its peak."""
     min_lr_ratio: Share = 0.1
+    """The last step's learning rate, as a share of the peak."""
     decay_fraction: Share = 0.2
+    """The share of all steps in which the `wsd` schedule decays."""
     decay_steps: Count | None = None
+    """The number of steps in which the `wsd` schedule decays, in place of `optim.decay_fraction`."""
     weight_decay: NonNegative = 0.1
+    """Decoupled weight decay, as in AdamW. Vectors, such as norms and biases, get none."""
     decay_embeddings: bool = True
+    """Whether weight decay applies to the word and position embeddings, and therefore to a tied output layer."""
     beta1: Probability = 0.9
+    """Adam's decay rate for the first moment."""
     beta2: Probability = 0.95
+    """Adam's decay rate for the second moment."""
     eps: Positive = 1e-8
+    """Adam's epsilon."""
     clip_grad: NonNegative = 1.0
+    """Gradient clipping: the largest global gradient norm. 0 turns clipping off."""
     z_loss: NonNegative = 0.0
+    """The coefficient of the z-loss, logsumexp(logits)² for each counted token, as in PaLM and OLMo 2. It adds to the
+    gradient, but is not part of the logged `loss`, or of a loss that a plugin computes from `logits()`."""
     mup_base_width: Count | None = None
+    """Turns on muP. It is the hidden size at which `optim.lr` and `model.init_method_std` were tuned. It needs untied
+    embeddings. See docs/campaigns.md#scaling-laws-and-mup."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     every: Count = 1000
+    """Validate every so many steps, and after the last step."""
     tasks: str | list[str] | None = None
+    """JSON Lines files of multiple-choice or cloze items, which are scored whenever the run validates. See
+    docs/campaigns.md."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     every: Count = 1000
+    """Save a checkpoint every so many steps, and after the last step."""
     keep: Count = 2
+    """How many of the newest checkpoints to keep. Milestones, and checkpoints at which the run or a stage finished, are
+    kept as well."""
     milestone_every: Count | None = None
+    """Every so many steps, save a checkpoint with a file `KEEP` in it. A checkpoint that has this file is never
+    removed."""
     background: bool = True
+    """Save asynchronously: training waits only while each rank copies its shard to host memory, and a thread writes
+    that copy. `false` saves this memory, which is 12 bytes a parameter over all ranks."""
 
     def is_milestone(self, step: int) -> bool:
         return self.milestone_every is not None and step % self.milestone_every == 0
@@ -172,33 +286,71 @@ class CheckpointConfig:
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     name: str | None = None
+    """The run's name. The default is the experiment's name, followed by the command line's settings that change
+    results. See docs/training.md#the-run-folder."""
     dir: str | None = None
+    """The run folder. The default is `runs/NAME`."""
     allow_changes: bool = False
+    """Resume although settings that change results differ from the checkpoint's. Another model shape or tokenizer is
+    still refused."""
     device: Literal["cpu", "gpu"] | None = None
+    """Refuse to train on any other kind of device. By default a run takes what the machine has."""
     timeout: Count = 600
+    """A rank counts as hung if it finishes no step and stays on one line of code for this many seconds. See
+    docs/troubleshooting.md#a-hang."""
     stop_margin: Count = 300
+    """Save and stop this many seconds before a Slurm job's time limit. Allow for a step, an evaluation and two
+    saves."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     seed: Natural = 0
+    """Decides the initial weights, the sample order and the dropout masks."""
     plugins: list[Module] | None = None
+    """Python modules of your own to import in every rank. See docs/plugins.md."""
     recipe: str = "pretrain"
+    """What kind of training this is: `pretrain`, `finetune` (docs/finetuning.md), `upcycle` (docs/model.md#upcycling),
+    `retrofit` (docs/retro.md) or a plugin's."""
     recipe_options: dict[str, Any] | None = None
+    """The chosen recipe's own options. Set one with `+recipe_options.NAME=VALUE`."""
     init_from: str | None = None
+    """Start a new run from the weights, tokenizer and `model` section of a run folder, a checkpoint (ours or
+    Megatron-LM's), or a Hugging Face folder or name. The experiment keeps its own dropout, `reset_attention_mask`,
+    `freeze_embedding`, `fp32_residual_connection` and the keys that change only rounding. The command line may also set
+    another RoPE base or scaling, `sliding_window`, the MTP loss factor, or MoE dropout, capacity and load-balancing
+    rates."""
     resume_from: str | None = None
+    """Fork a run: continue from this checkpoint or run folder in a new folder, with its optimizer state, step and data
+    position. The settings come from your command. The checkpoint's `model` section is taken only if your presets have
+    another shape."""
     run: RunConfig = field(default_factory=RunConfig)
+    """The run's folder, and its time limits."""
     model: ModelConfig
+    """The model. Most keys have NeMo's names, and are also the arguments of `get_decoder_model`."""
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    """The layout. A run has tensor × pipeline × context × data ranks, and may change all of these keys when it
+    resumes."""
     data: DataConfig = field(default_factory=DataConfig)
+    """The training and validation data."""
     retrieval: RetrievalConfig = field(default_factory=RetrievalConfig)
+    """The retrieval database of a RETRO model."""
     train: TrainConfig = field(default_factory=TrainConfig)
+    """The run's length, batch size and precision, and what happens when a step goes wrong."""
     optim: OptimConfig = field(default_factory=OptimConfig)
-    stages: list[dict[str, Any]] | None = None  # see stages.py
+    """The optimizer and its learning-rate schedule."""
+    stages: list[dict[str, Any]] | None = None
+    """Splits a run into stages. Each entry has a length, and may have the sections `data` (path and weights), `train`
+    (sequence length and batch sizes), `model` (RoPE base and scaling) and `optim` (a new learning-rate schedule). See
+    docs/campaigns.md."""
     eval: EvalConfig = field(default_factory=EvalConfig)
+    """Validation and benchmark tasks during training."""
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    """When checkpoints are saved, and which are kept."""
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    """Copies the metrics to W&B or TensorBoard."""
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
+    """Where the run trains. All keys but `kind` are for Slurm."""
 
 
 def with_sizes(config: Config, vocab_size: int | None, positions: int | None = None) -> Config:

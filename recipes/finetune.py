@@ -49,8 +49,10 @@ _RECORDS_AT_ONCE, _MOST_PROBLEMS, _MARKS = 1024, 10, 32
 @RECIPES.register("finetune")
 class Finetune(Recipe):
     needs_weights = True
-    chat_template: str | None = None  # a Jinja file, in the place of the model's own
-    drop_long: bool = False  # examples that do not fit the sequence, which are otherwise an error
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's own chat template."""
+    drop_long: bool = False
+    """Leave out the examples that are longer than `train.seq_length`. Otherwise they are an error."""
 
     def problems(self, config: Config) -> Iterator[str]:
         if config.model.arch != "transformer":

@@ -19,12 +19,18 @@ if TYPE_CHECKING:
 @ATTENTIONS.register("mla")
 class Mla(Gqa):
     keys = ("sliding_window", "reset_attention_mask", "position_embedding_type", "attention_dropout")
-    q_lora_rank: Count | None = 1536  # None makes the queries in one step
+    q_lora_rank: Count | None = 1536
+    """The size of the queries' latent vector. With null, one matmul makes the queries."""
     kv_lora_rank: Count = 512
+    """The size of the latent vector from which the keys and values are made."""
     qk_nope_head_dim: Count = 128
+    """The number of features without RoPE in a head's query and key."""
     qk_rope_head_dim: Count = 64
+    """The number of features with RoPE in a head's query and key. All heads share this part of the key."""
     v_head_dim: Count = 128
-    rope_interleave: bool = True  # RoPE pairs neighbouring features
+    """The size of a head's value."""
+    rope_interleave: bool = True
+    """Whether RoPE pairs adjacent features."""
 
     def build(self, config: "ModelParallelConfig", model: ModelConfig, number: int) -> "nn.Module":
         from shardwright.models.mla.attention import LatentAttention

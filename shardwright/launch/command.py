@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -12,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from shardwright.conf.reference import help_for
 from shardwright.conf.schema import Config
 from shardwright.cores import spin_briefly
 from shardwright.errors import UserError, reported
@@ -24,6 +26,11 @@ _OVERRIDE = re.compile(r"[+~]*\w[\w./@]*=|~[\w.]+$")
 
 
 def main() -> None:
+    for flag, word in pairwise(sys.argv[1:]):
+        if flag in ("--help", "-h") and not word.startswith("-") and not _OVERRIDE.match(word):
+            with reported():
+                print(help_for(word))
+            return
     adopt_launcher()
     run_with_config(_train, can_sweep=not started_ranks())
 
@@ -59,5 +66,5 @@ def run_with_config(
             if not str(error).startswith("Config group override"):
                 raise
             raise UserError(
-                "a group takes a preset's name. To leave an experiment's mixture out, add '~moe'."
+                "a group takes a preset's name. To leave an experiment's MoE preset out, add '~moe'."
             ) from None

@@ -25,7 +25,9 @@ _COPIES = 6  # of a batch of matrices, while it is orthogonalised or on its way
 @OPTIMIZERS.register("muon")
 class Muon(AdamW):
     momentum: Probability = 0.95
+    """The decay rate of the Nesterov momentum."""
     ns_steps: Count = 5
+    """The number of Newton-Schulz iterations."""
 
     def state(self, declared: "Declaration") -> tuple[str, ...]:
         return ("momentum",) if declared.matrices else super().state(declared)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 
-from shardwright.conf.model_schema import PositionType
+from shardwright.conf.model_keys import PositionType
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.inference.generation import Sampling, as_text, cached, generate
 from shardwright.models.language_model import LanguageModel
