@@ -28,6 +28,25 @@ def test_links_and_config_keys_exist(page):
     assert set(re.findall(rf"[ `']((?:{sections})\.[a-z_0-9]+)=", text)) <= keys.keys()
 
 
+def test_the_manual_is_short():
+    guides = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name != "reference.md")]
+    assert sum(len(page.read_text().split()) for page in guides) < 18_000
+
+
+@pytest.mark.parametrize(
+    ("term", "setting"),
+    [
+        ("GQA", "model.num_query_groups="),
+        ("FSDP", "parallel.shard=full"),
+        ("MLA", "model.attention=mla"),
+        ("activation checkpointing", "model.activations_checkpoint_granularity=full"),
+    ],
+)
+def test_a_search_for_a_term_finds_its_setting(term, setting):
+    sections = [section for page in ROOT.glob("docs/*.md") for section in page.read_text().split("\n## ")]
+    assert any(term in section and setting in section for section in sections)
+
+
 def test_the_public_names_exist_and_their_example_runs(train):
     text = (ROOT / "docs/python.md").read_text()
     rows = re.findall(r"^\| `(shardwright\.\S+)` \| (.*?) \|", text, re.MULTILINE)
@@ -38,3 +57,5 @@ def test_the_public_names_exist_and_their_example_runs(train):
     exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[0], example := {})
     assert example["logits"].shape == (len(example["tokens"]), 1, 300)
     assert len(example["losses"]) == 6
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[1:]), example)
+    assert (example["hidden"].shape, example["logits"].shape) == ((16, 2, 64), (3, 1000))

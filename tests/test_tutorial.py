@@ -1,7 +1,9 @@
-"""The commands of docs/tutorial.md, from an installed wheel, with little text and a tenth of the steps."""
+"""The commands of the README and the tutorial, with little text and a tenth of the steps."""
 
+import importlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sysconfig
@@ -9,26 +11,61 @@ from pathlib import Path
 
 import pytest
 
+from shardwright.__main__ import COMMANDS
 from tests.support import ROOT, column, install, status
 
-_STEP = re.compile(r'(steps(?:: |=\[?)|every: |"step": |--step |step_)(\d+)')
+_STEP = re.compile(r'(steps(?:: |=\[?)|stop_at=|every: |"step": |--step |step_)(\d+)')
 
 
 def shortened(commands):
     return _STEP.sub(lambda match: match[1] + str(int(match[2]) // 10).zfill(8 * (match[1] == "step_")), commands)
 
 
+def blocks_of(page):
+    return re.findall(r"^```sh\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_the_readme(call, text):
+    blocks = [shortened(block).splitlines() for block in blocks_of("README.md")]
+    first, second = ([shlex.split(line, comments=True) for line in block] for block in blocks)
+    # CI runs `make test` itself, and test_product.py the whole of the run that `make train` starts.
+    assert first == [["make", "train"], ["make", "test"]]
+    planned = subprocess.run(["make", "--dry-run", "train"], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "/bin/python train.py +exp=tiny\n" in planned.stdout
+
+    assert second.pop(0) == ["source", ".venv/bin/activate"]
+    for program, script, *arguments in second:
+        assert (program, (ROOT / script).exists()) == ("python", True)
+        little = [f"data.path={text}", "data.cache_dir=cache"] if "+exp=tiny" in arguments else []
+        result = call(importlib.import_module(COMMANDS[Path(script).stem][0]).main, *arguments, *little)
+        assert result.code == 0, result.err
+    assert column("runs/demo", "step") == list(range(1, 21))
+    assert Path("release/model.safetensors").exists()
+
+
+@pytest.mark.runtimes
+@pytest.mark.skipif(not shutil.which("apt-get"), reason="the text comes from Debian's packages")
+def test_the_tutorial_fetches_its_text(tmp_path):
+    (tmp_path / "lists/partial").mkdir(parents=True)  # its own lists, since the machine may have none
+    (tmp_path / "apt.conf").write_text(f'Dir::State::Lists "{tmp_path}/lists"; Dir::Cache "{tmp_path}";\n')
+    commands = "apt-get update\n" + blocks_of("docs/tutorial.md")[0]
+    environment = os.environ | {"APT_CONFIG": str(tmp_path / "apt.conf")}
+    subprocess.run(["bash", "-ec", commands], cwd=tmp_path, env=environment, check=True, timeout=300)
+    assert all(any((tmp_path / "text" / name).rglob("*.txt")) for name in ("linux", "python"))
+
+
 @pytest.mark.runtimes
 def test_the_tutorial(tmp_path):
+    """From an installed wheel."""
     environment, week = install(tmp_path, "wheel"), tmp_path / "week"
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL | re.MULTILINE)
-    assert blocks.pop(0)[1].startswith("apt-get download")
+    blocks = blocks_of("docs/tutorial.md")[1:]
     for name, package in [("linux", "asyncio"), ("python", "email")]:
         source = Path(sysconfig.get_path("stdlib"), package)
         shutil.copytree(source, week / "text" / name, ignore=shutil.ignore_patterns("__pycache__"))
 
     printed, variables = [], ""
-    for _, commands in blocks:
+    for commands in blocks:
         done = subprocess.run(
             ["bash", "-ec", variables + shortened(commands)],
             cwd=week,

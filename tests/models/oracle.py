@@ -1,4 +1,4 @@
-"""The decoder as docs/model.md defines it, in float64, one head and one token at a time. It shares no code with ours.
+"""The decoder as docs/reference.md defines it, in float64, one head and token at a time. It shares no code with ours.
 
 Tensors are `[seq, batch, hidden]`, and `weights` go by the names of a checkpoint, without `decoder.`.
 """

@@ -1,4 +1,4 @@
-"""The retrieval decoder as docs/retro.md defines it, one position and one neighbour at a time."""
+"""The retrieval decoder as docs/retro.md and its keys define it, one position and one neighbour at a time."""
 
 import math
 from functools import partial
