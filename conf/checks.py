@@ -119,7 +119,7 @@ def _batch_problems(config: Config) -> Iterator[str]:
     for key in ("train.micro_batch_size", "parallel.data"):
         if batch % (others := unit // factors[key]) == 0:
             is_another = key == "train.micro_batch_size" and config.model.depends_on_micro_batch
-            warning = ", but changes this mixture's results and so starts another run" if is_another else ""
+            warning = ", but changes this MoE's results and so starts another run" if is_another else ""
             fixes.append(f"for {key}, {nearest_divisors(factors[key], batch // others)}{warning}")
     rule = " × ".join(f"{key}={size}" for key, size in factors.items())
     yield f"{name}={batch} must be a multiple of {rule}; {'; '.join(fixes)}"
@@ -144,6 +144,14 @@ def _run_problems(config: Config) -> Iterator[str]:
             yield from without_effect(train, key, f"train.on_spike={train.on_spike}")
     elif train.spike_steps > train.max_nonfinite_steps:
         yield "train.max_nonfinite_steps would end the run before a rollback; raise it to train.spike_steps"
+    has_learned_bias = config.model.position_embedding_type in ("relative", "kerple")
+    if train.deterministic and config.parallel.pipeline > 1 and has_learned_bias:
+        yield (
+            f"train.deterministic cannot sum the gradient of a {config.model.position_embedding_type} position bias "
+            "exactly across pipeline stages; set parallel.pipeline=1"
+        )
+    if config.optim.mup_base_width and config.model.share_embeddings_and_output_weights:
+        yield "muP scales the output layer and not the embedding; set model.share_embeddings_and_output_weights=false"
     if config.eval.tasks and config.model.arch != "transformer":
         yield "eval.tasks needs model.arch=transformer, since a task has no neighbours to retrieve"
     if config.init_from and config.resume_from:

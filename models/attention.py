@@ -5,26 +5,27 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.kernels.dropout import DropoutMask, dropout_mask, fork
 from shardwright.kernels.native import for_each_query
 from shardwright.models.attention_mask import AttentionMask
 from shardwright.models.compiling import fused_if
 from shardwright.models.norms import Norm, build_norm
 from shardwright.parallel.collectives import heads_for_sequence, sequence_for_heads
-from shardwright.parallel.groups import changed, context_group, own_part, tensor_group
+from shardwright.parallel.groups import changed, context_group, own_part, rank_in, tensor_group
 from shardwright.parallel.layers import ColumnLinear, RowLinear, replicated, split_rows
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices
-from shardwright.parallel.randomness import with_own_masks
+from shardwright.parallel.randomness import Keys, keys_of_rows, part_in
 
 
 class Attention(nn.Module):
     """From queries, keys and values to the output. A subclass makes those three."""
 
+    shares_out_heads = True  # among context ranks, which otherwise have slices of the queries
     layer_scaling: Tensor
 
     def __init__(
@@ -37,7 +38,9 @@ class Attention(nn.Module):
     ) -> None:
         """The size of a head's values, and the factor on its scores, are by default those of `model`."""
         super().__init__()
-        self.config, self.model, self.head_size = config, model, model.head_size
+        self.config, self.model, self.number, self.head_size = config, model, number, model.head_size
+        tensor, context = tensor_group(config), context_group(config)
+        self.parts = (0, part_in(tensor, context)) if self.shares_out_heads else (rank_in(context), rank_in(tensor))
         self.queries_per_group = model.num_attention_heads // model.query_groups
         usual = (model.query_pre_attn_scalar or self.head_size) ** -0.5 if model.normalize_attention_scores else 1.0
         self.scale = scale or usual
@@ -78,16 +81,25 @@ class Attention(nn.Module):
     ) -> Tensor:
         """All are `[seq, batch, heads, size]`, as is the result."""
         kernel = attention_mask.kernel or partial(explicit_attention, factor=self.layer_scaling, softmax=self.softmax)
-        dropout = self.model.attention_dropout if self.training else 0.0
+        dropout = self._dropout_mask(query, len(key), attention_mask.keys)
 
         def core(*heads: Tensor) -> Tensor:
             return kernel(*heads, attention_mask.mask, self.scale, dropout, sinks)
 
         is_recomputed = self.model.activations_checkpoint_granularity == "selective" and torch.is_grad_enabled()
         heads = [part.permute(1, 2, 0, 3) for part in (query, key, value)]
-        run = partial(checkpoint, core, *heads, use_reentrant=False) if is_recomputed else partial(core, *heads)
-        mixed = with_own_masks(self.config, query.device, run) if dropout else run()
+        if attention_mask.gauge is not None:
+            attention_mask.gauge.note_attention(self.number, self.model, heads[0], heads[1], self.scale)
+        mixed = checkpoint(core, *heads, use_reentrant=False) if is_recomputed else core(*heads)
         return (mixed if attention_mask.sees_any is None else mixed * attention_mask.sees_any).permute(2, 0, 1, 3)
+
+    def _dropout_mask(self, query: Tensor, length: int, keys: Keys) -> DropoutMask | None:
+        if not (self.training and self.model.attention_dropout):
+            return None
+        (sequence_part, head_part), count = self.parts, query.shape[2]
+        heads = torch.arange(head_part * count, (head_part + 1) * count, device=query.device)
+        rows = fork(keys_of_rows(keys, query[:, :, 0], sequence_part).T[:, None], heads[:, None])
+        return dropout_mask(self.model.attention_dropout, rows.contiguous(), length)
 
     def output(self, mixed: Tensor) -> Tensor:
         return self.proj((mixed if self.head_scale is None else mixed * self.head_scale[:, None]).flatten(2))
@@ -107,7 +119,7 @@ def explicit_attention(
     value: Tensor,
     bias: Tensor | None,
     scale: float,
-    dropout: float,
+    dropout: DropoutMask | None,
     sinks: Tensor | None = None,
     factor: Tensor | int = 1,
     softmax: Callable[..., Tensor] = _softmax,
@@ -118,7 +130,8 @@ def explicit_attention(
     part in the softmax and has no value. Against overflow, scores are `factor` times too small until they are in fp32.
     """
     scores = (query * (scale / factor)) @ for_each_query(key, query).transpose(2, 3)
-    return F.dropout(softmax(scores, factor, bias, sinks), dropout) @ for_each_query(value, query)
+    weights = softmax(scores, factor, bias, sinks)
+    return (dropout.apply(weights) if dropout else weights) @ for_each_query(value, query)
 
 
 def _regroup_legacy_rows(sizes: tuple[int, ...], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
@@ -159,6 +172,7 @@ class SelfAttention(Attention):
 class CrossAttention(Attention):
     """Keys and values come from a context that every rank has whole. The rows of `kv` go group by group."""
 
+    shares_out_heads = False
     splits_context = False  # with sequence parallelism, as it does the input
 
     def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> None:

@@ -9,10 +9,12 @@ from torch import Tensor
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels import flex
 from shardwright.kernels.table import Mask, Target, choose, target, wishes_of
+from shardwright.models.gauge import Gauge
 from shardwright.models.positions import Positions, Rope
 from shardwright.models.scope import KeyValueCache
 from shardwright.parallel.groups import context_group, own_part
 from shardwright.parallel.mcore import ModelParallelConfig
+from shardwright.parallel.randomness import Keys
 
 
 class AttentionMask(NamedTuple):
@@ -27,6 +29,11 @@ class AttentionMask(NamedTuple):
     cache: KeyValueCache | None = None
     padding_mask: Tensor | None = None  # `[seq, batch]`, of this rank's tokens, where MoE layers are not to route some
     of_global_layers: "AttentionMask | None" = None  # where layers alternate, and this is that of the local ones
+    gauge: Gauge | None = None
+    keys: Keys = None  # of the layer's dropout masks
+
+    def with_keys(self, keys: Keys) -> "AttentionMask":
+        return AttentionMask(*self[:-1], keys)  # torch 2.11's compiler cannot trace `_replace`
 
 
 def mask_of(model: ModelConfig, length: int, is_learning: bool, has_documents: bool) -> Mask:
@@ -36,21 +43,28 @@ def mask_of(model: ModelConfig, length: int, is_learning: bool, has_documents: b
     return "rule" if has_documents or model.is_masked(length) else "plain"
 
 
-def _kernel(at: Target, model: ModelConfig, mask: Mask, dropout: bool = False) -> Callable[..., Tensor] | None:
+def _kernel(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> Callable[..., Tensor] | None:
     kernel = choose("attention", at, model, mask, dropout)
     return None if kernel is None else kernel.function
 
 
 def cross_attention_mask(
-    config: ModelParallelConfig, model: ModelConfig, like: Tensor, padding_mask: Tensor | None, rope: Rope | None = None
+    config: ModelParallelConfig,
+    model: ModelConfig,
+    like: Tensor,
+    is_training: bool,
+    padding_mask: Tensor | None,
+    rope: Rope | None = None,
 ) -> AttentionMask:
     """Every query sees the keys of `padding_mask`, `[keys, batch]`. Attention has the device and dtype of `like`."""
-    at = target(wishes_of(config), like.device, like.dtype)
+    at, dropout = target(wishes_of(config), like.device, like.dtype), is_training and model.attention_dropout > 0
     if padding_mask is None:
-        kernel = _kernel(at, model, "plain")
+        kernel = (
+            None if dropout else _kernel(at, model, "plain", dropout)
+        )  # flex attention's tiles are for one sequence
         return AttentionMask(kernel, None if kernel is None else False, rope)
     bias, sees_any = _dense(padding_mask.T[:, None], like.dtype, None, may_be_blind=True)
-    return AttentionMask(_kernel(at, model, "dense"), bias, rope, sees_any)
+    return AttentionMask(_kernel(at, model, "dense", dropout), bias, rope, sees_any)
 
 
 def _dense(
@@ -87,15 +101,15 @@ def self_attention_mask(
     window = min(model.sliding_window or len(keys), len(keys))
 
     kind = mask_of(model, len(keys), by_distance is not None and by_distance.requires_grad, documents is not None)
-    if padding_mask is not None or (cache is not None and (kind != "plain" or (first > 0 and count > 1))):
-        kind = "dense"
     dropout = positions.training and model.attention_dropout > 0
+    if padding_mask is not None or (cache is not None and (kind != "plain" or dropout or (first > 0 and count > 1))):
+        kind = "dense"
     kernel = _kernel(target(wishes_of(config), device, dtype), model, kind, dropout)
-    if kernel is not None and kind == "plain":
-        return AttentionMask(kernel, is_causal and count > 1, rope, cache=cache)
     if kernel is flex.attention:
         tiles = flex.block_mask(count, 0 if is_causal else 1 - window, window - 1, documents, device)
         return AttentionMask(kernel, flex.Tiles(tiles, by_distance), rope)
+    if kernel is not None and kind == "plain":
+        return AttentionMask(kernel, is_causal and count > 1, rope, cache=cache)
 
     distance = keys[first:, None] - keys
     visible = ((distance >= 0 if is_causal else distance > -window) & (distance < window))[None]

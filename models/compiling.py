@@ -28,7 +28,7 @@ class Compilable(nn.Module):
 def _prepare_compiler() -> None:
     # Each kind of block has a graph for training and one for evaluation. Past the limit it would run uncompiled.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
-    # Otherwise recomputed attention dropout on a GPU draws from generators that are seeded once, and not for each
+    # Otherwise a plugin's recomputed dropout on a GPU draws from generators that are seeded once, and not for each
     # micro-batch, so that a resumed run has other masks.
     torch._functorch.config.graphsafe_rng_functionalization = False
 

@@ -11,6 +11,7 @@ from shardwright.parallel.groups import context_group, own_part, size_of
 from shardwright.parallel.layers import replicated
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import pieces_of, redeclare
+from shardwright.parallel.randomness import Dropout, Keys, part_in
 from shardwright.parallel.tables import build_table
 
 
@@ -38,14 +39,17 @@ class Embedding(nn.Module):
         super().__init__()
         self.words = build_table(config, split, vocab_size, hidden_size, make_vocab_size_divisible_by)
         self.positions = replicated(config, max_position_embeddings, hidden_size) if max_position_embeddings else None
-        self.context_group, self.dropout, self.scale = context_group(config), nn.Dropout(dropout), scale
+        self.context_group, self.scale = context_group(config), scale
+        self.dropout = Dropout(dropout, part_in(self.context_group, self.words.sequence_group))
         for parameter in self.parameters():
             redeclare(parameter.requires_grad_(not freeze), is_embedding=True, matrices=None)
         if config.perform_initialization:
             for piece in pieces_of(self, "embedding"):
                 fill_normal(piece, torch.initial_seed(), init_method_std)
 
-    def forward(self, tokens: Tensor, first_position: int = 0, documents: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, first_position: int = 0, documents: Tensor | None = None, keys: Keys = None
+    ) -> Tensor:
         """Ids of any shape, such as `[seq, batch]`, to that shape and `[hidden]`.
 
         The first dimension is the sequence. Where ranks split it, each passes all and gets its own slice.
@@ -67,7 +71,7 @@ class Embedding(nn.Module):
                 starts = (places * (documents != documents.roll(1, 0))).cummax(0).values
                 rows = nn.functional.embedding(places - starts, self.positions)
             x = x + own_part(own_part(rows, self.context_group), self.words.sequence_group)
-        return self.dropout(x)
+        return self.dropout(x, keys)
 
     def load_words(self, state: Mapping[str, Tensor], prefix: str) -> None:
         """Take this rank's part of the whole `[vocabulary, hidden]` table `prefix`.weight of a state dict."""

@@ -11,13 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.conf.schema import Config
 from shardwright.errors import UserError
-from shardwright.parallel.placement import Matrices, Normal, Piece, pieces_of
+from shardwright.parallel.placement import Declaration, Matrices, Normal, Piece, pieces_of
 from shardwright.seeds import derive_seed
 
 TILE = 256  # rows and columns; another value would give every seed other weights
 
 InitMethod = Callable[[Tensor], object]
+
+
+def widening(config: Config) -> float:
+    """Under muP, how many times as wide the model is as the one that its settings were tuned on."""
+    return config.model.hidden_size / (config.optim.mup_base_width or config.model.hidden_size)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Initializer:
     seed: int
     init_method: InitMethod | None = None
     scaled_init_method: InitMethod | None = None
+    widening: float = 1.0
 
     @torch.no_grad()
     def fill(self, pieces: Iterable[Piece]) -> None:
@@ -35,21 +42,23 @@ class Initializer:
             if piece.declared is None or (init := piece.declared.init) is None:
                 raise UserError(f"the vector {piece.name} has no first value. Build it with init=0 or init=1.")
             if isinstance(init, Normal):
-                self._normal(piece, init, (piece.declared.matrices or Matrices()).experts)
+                self._normal(piece, init, piece.declared)
             elif callable(init):
                 self._from_whole(piece, init)
             else:
                 piece.values.fill_(init)
 
-    def _normal(self, piece: Piece, init: Normal, experts: int) -> None:
+    def _normal(self, piece: Piece, init: Normal, declared: Declaration) -> None:
         method, std = self.init_method, self.model.init_method_std
         if init.is_projection:
             method, std = self.scaled_init_method, std / math.sqrt(2 * self.model.num_layers)
+        if declared.reads(self.model.hidden_size):  # the output layer and routers start smaller still
+            std /= math.sqrt(self.widening) if declared.matrices else self.widening
 
         def whole() -> Tensor:
             """A caller's method may depend on the shape, as Xavier's does, so it gets one whole layer or expert."""
             values = torch.empty(piece.shape, dtype=torch.float32, device="cpu")
-            for matrix in values.chunk(experts):
+            for matrix in values.chunk((declared.matrices or Matrices()).experts):
                 cast(InitMethod, method)(matrix)
             return values
 

@@ -12,6 +12,7 @@ from shardwright.data.batch import IGNORED, Batch
 from shardwright.errors import UserError
 from shardwright.models.decoder import get_decoder_model, stage_of
 from shardwright.models.embedding import Embedding
+from shardwright.models.gauge import Gauge
 from shardwright.models.mtp import MtpLayer, ahead
 from shardwright.models.output import OutputLayer, Prediction
 from shardwright.models.scope import KeyValueCache
@@ -19,6 +20,7 @@ from shardwright.models.transformer import WithLoss
 from shardwright.parallel.groups import context_group, own_part, tensor_rank
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import placed_tensors, placement_of, redeclare
+from shardwright.parallel.randomness import EMBEDDING, FIRST_MTP, Keys, forked
 from shardwright.parallel.stage import Stage
 from shardwright.parallel.tables import EmbeddingTable, build_table
 from shardwright.registry import ARCHITECTURES
@@ -109,31 +111,40 @@ class LanguageModel(Stage):
         return {start: list(nn.ModuleList(each).parameters()) for start, each in modules.items()}
 
     def forward(
-        self, batch: Batch[Tensor], scale: float = 1.0, counted_share: Tensor | float = 1.0, by_sample: bool = False
+        self,
+        batch: Batch[Tensor],
+        scale: float = 1.0,
+        counted_share: Tensor | float = 1.0,
+        keys: Keys = None,
+        read: Callable[[Prediction], Tensor] | None = None,
+        gauge: Gauge | None = None,
     ) -> Tensor:
-        """From a micro-batch to the summed loss or, `by_sample`, its scores. Earlier stages give hidden states."""
+        """From a micro-batch to the summed loss, or to what `read` makes of it. Earlier stages give hidden states."""
         self.decoder.set_input_tensor(self.received)
         # The step's gradient is divided by its counted labels. So weighted, the balancing losses become a mean.
         weight = scale * counted_share * batch.real_tokens if self.decoder.model.moe_layers else 0.0
-        hidden = self.hidden(batch.tokens, extras=batch.extras, documents=batch.documents, loss_weight=weight)
+        inputs: dict[str, Any] = {"extras": batch.extras, "documents": batch.documents, "keys": keys, "gauge": gauge}
+        hidden = self.hidden(batch.tokens, loss_weight=weight, **inputs)
         if not self.post_process:
             return hidden
         group = context_group(self.config)
         prediction = Prediction(self.output, hidden, own_part(batch.labels, group), group, scale)
-        if by_sample:
-            return prediction.scores()
+        if read:
+            return read(prediction)
         loss = self.loss(prediction, batch) if self.loss and self.training else prediction.cross_entropy()
         if self.mtp_layers and self.training:  # like the balancing losses, it is no part of the loss that is logged
-            loss = WithLoss.apply(loss, self._mtp_loss(hidden, batch, scale, weight))
+            loss = WithLoss.apply(loss, self._mtp_loss(hidden, batch, scale, weight, keys))
         return loss
 
-    def _mtp_loss(self, hidden: Tensor, batch: Batch[Tensor], scale: float, loss_weight: Tensor | float) -> Tensor:
+    def _mtp_loss(
+        self, hidden: Tensor, batch: Batch[Tensor], scale: float, loss_weight: Tensor | float, keys: Keys
+    ) -> Tensor:
         group, inputs, losses = context_group(self.config), self._document_inputs(batch.tokens, batch.documents), []
         factor = scale * self.decoder.model.mtp_loss_scaling_factor / len(self.mtp_layers)
         for depth, layer in enumerate(self.mtp_layers, 1):
             tokens, labels = ahead(batch.tokens, batch.labels, inputs.get("documents"), depth)
             words, labels = self._words[0](own_part(tokens, group)) * self.word_scale, own_part(labels, group)
-            hidden = layer(hidden, words, loss_weight=loss_weight, **inputs)
+            hidden = layer(hidden, words, loss_weight=loss_weight, keys=forked(keys, FIRST_MTP + 1 - depth), **inputs)
             losses.append(self.output.loss(hidden, labels, expected=factor))
             if tensor_rank(self.config) == 0:
                 self.mtp_totals += torch.stack([losses[-1].detach().double(), (labels != IGNORED).sum()])
@@ -147,15 +158,17 @@ class LanguageModel(Stage):
         extras: Mapping[str, Tensor] | None = None,
         documents: Tensor | None = None,
         loss_weight: Tensor | float = 1.0,
+        keys: Keys = None,
+        gauge: Gauge | None = None,
     ) -> Tensor:
         """This stage's states of those `tokens` that `cache` does not have. `output` turns the last into logits.
 
         `extras` and `documents` are those of a `Batch`.
         """
         first, embedding = cache.length if cache else 0, self.embedding if self.pre_process else None
-        x = embedding(tokens[first:], first, documents) if embedding else None
-        inputs = self.decoder.inputs_from(extras or {}, embedding) | self._document_inputs(tokens, documents)
-        return self.decoder(x, cache=cache, loss_weight=loss_weight, **inputs)
+        x = embedding(tokens[first:], first, documents, forked(keys, EMBEDDING)) if embedding else None
+        inputs = self.decoder.inputs_from(extras or {}, embedding, keys) | self._document_inputs(tokens, documents)
+        return self.decoder(x, cache=cache, loss_weight=loss_weight, keys=keys, gauge=gauge, **inputs)
 
     def _document_inputs(self, tokens: Tensor, documents: Tensor | None) -> dict[str, Tensor]:
         if documents is not None:

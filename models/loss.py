@@ -14,7 +14,7 @@ from shardwright.data.batch import IGNORED
 from shardwright.kernels.table import Wishes, stand_in, target
 from shardwright.models.compiling import Compilable
 from shardwright.parallel.collectives import gathered
-from shardwright.parallel.gradients import add_matmul, buffer_of
+from shardwright.parallel.gradients import add_matmul, addend, buffer_of
 from shardwright.parallel.groups import Group
 
 CHUNK_TOKENS = 4096
@@ -109,7 +109,10 @@ class _OutputLoss(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         (hidden_grad, weight_grad, bias_grad), factor = ctx.saved_tensors, factor / ctx.expected
         if ctx.total is not None:
-            ctx.total.addcmul_(weight_grad, factor)
+            if ctx.total.dtype == torch.float64:
+                ctx.total.add_(addend(ctx.total, weight_grad * factor))
+            else:  # without a copy of the whole table's size
+                ctx.total.addcmul_(weight_grad, factor)
             weight_grad = None
         grads = hidden_grad, weight_grad, bias_grad
         return *(grad if grad is None else grad * factor for grad in grads), *[None] * 7

@@ -13,10 +13,18 @@ from shardwright.errors import UserError
 from shardwright.models.compiling import fused_if
 from shardwright.models.init import fill_like_linear
 from shardwright.models.norms import Norm
-from shardwright.parallel.groups import Group, config_for_group, size_of, tensor_group
+from shardwright.parallel.groups import (
+    Group,
+    config_for_group,
+    context_group,
+    rank_in,
+    size_of,
+    tensor_group,
+    tensor_rank,
+)
 from shardwright.parallel.layers import ColumnLinear, RowLinear, split_rows
 from shardwright.parallel.mcore import ModelParallelConfig
-from shardwright.parallel.randomness import own_dropout
+from shardwright.parallel.randomness import Dropout, Keys
 from shardwright.registry import ACTIVATIONS
 
 
@@ -52,16 +60,16 @@ class FeedForward(nn.Module):
         norm: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.config, self.dropout, self.activate = config, dropout, fused_if(activation.is_fused, activation.apply)
+        self.config, self.activate = config, fused_if(activation.is_fused, activation.apply)
+        self.dropout = Dropout(dropout, rank_in(context_group(config)), tensor_rank(config))
         inputs, width, outputs = sizes
         self.fc1 = ColumnLinear(config, inputs, activation.parts * width, biases[0], activation.parts)
         self.norm = norm or nn.Identity()
         self.fc2 = RowLinear(config, width, outputs, biases[1])
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, keys: Keys = None) -> Tensor:
         """`[seq, ..., inputs]` to `[seq, ..., outputs]`."""
-        wide = self.activate(self.fc1(x))
-        return self.fc2(self.norm(own_dropout(self.config, wide, self.dropout if self.training else 0.0)))
+        return self.fc2(self.norm(self.dropout(self.activate(self.fc1(x)), keys)))
 
 
 def build_mlp(config: ModelParallelConfig, model: ModelConfig, width: int, dropout: float) -> FeedForward:
@@ -111,7 +119,7 @@ class Mlp(FeedForward):
         self.return_residual = return_residual
         fill_like_linear(self.fc1, self.fc2)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Any:  # type: ignore[override]
         y = super().forward(x)
         return (y, x) if self.return_residual else y
 

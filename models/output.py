@@ -76,6 +76,11 @@ class Prediction(NamedTuple):
         scores[is_counted] = torch.stack([-losses, logits.argmax(1) != labels], 1).double()
         return scores.sum(0)
 
+    def losses(self) -> Tensor:
+        """`[batch, 2]` in fp64: each sample's summed cross-entropy, and its number of labels."""
+        sums = [self.output.loss(*each) for each in zip(self.hidden.split(1, 1), self.labels.split(1, 1), strict=True)]
+        return torch.stack([torch.stack(sums).double(), (self.labels != IGNORED).sum(0)], 1)
+
     def own(self, values: Tensor) -> Tensor:
         """Of a micro-batch's `[seq, batch]`, the part that goes with `labels`."""
         return own_part(values, self.context_group)

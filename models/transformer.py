@@ -15,6 +15,7 @@ from shardwright.models.attention import CrossAttention
 from shardwright.models.attention_mask import AttentionMask, cross_attention_mask, self_attention_mask
 from shardwright.models.block import Block
 from shardwright.models.embedding import Embedding
+from shardwright.models.gauge import Gauge
 from shardwright.models.moe.layer import MoE
 from shardwright.models.moe.router import Routing
 from shardwright.models.norms import build_norm
@@ -23,6 +24,7 @@ from shardwright.models.scope import KeyValueCache
 from shardwright.parallel.fsdp import until_sharded
 from shardwright.parallel.groups import context_group, own_part, sequence_group, size_of
 from shardwright.parallel.mcore import ModelParallelConfig
+from shardwright.parallel.randomness import Keys, forked
 
 
 class TransformerDecoder(nn.Module):
@@ -59,7 +61,7 @@ class TransformerDecoder(nn.Module):
         """By their blocks' numbers."""
         return {int(name): block.mlp for name, block in self.layers.named_children() if isinstance(block.mlp, MoE)}
 
-    def inputs_from(self, extras: Mapping[str, Tensor], embedding: Embedding | None) -> dict[str, Tensor]:
+    def inputs_from(self, extras: Mapping[str, Tensor], embedding: Embedding | None, keys: Keys) -> dict[str, Tensor]:
         """The further arguments of `forward` that a batch's extras stand for. Only the first stage has `embedding`."""
         return {}
 
@@ -82,6 +84,8 @@ class TransformerDecoder(nn.Module):
         cache: KeyValueCache | None = None,
         routed: Tensor | None = None,
         loss_weight: Tensor | float = 1.0,
+        keys: Keys = None,
+        gauge: Gauge | None = None,
     ) -> Tensor:
         """`[seq, batch, hidden]` to the same. With sequence or context parallelism, seq is this rank's slice.
 
@@ -89,16 +93,17 @@ class TransformerDecoder(nn.Module):
         each token's document; with a `cache`, both cover its tokens too. `context` is `[length, batch, hidden]`.
         MoE layers route only the tokens of `routed`, which is by default `mask`.
         The backward pass adds the gradient of the MoE balancing losses, times `loss_weight`.
+        A run gives each sample one of `keys`, for its dropout masks.
         """
         x, dtype, model = self.input(hidden), self.dtype, self.model
         if (context is not None) != ("decoder" in model.layer_types) or (context is None and context_mask is not None):
             raise UserError("a context is needed with layer_type=decoder, and has no effect without")
-        attention_mask, cross = self.attention_mask(x, mask, documents, cache, routed), None
+        attention_mask, cross = self.attention_mask(x, mask, documents, cache, routed, gauge), None
         if context is not None:
             check_mask(context_mask, context.shape[:2])
             context = context.to(dtype)
-            cross = context, cross_attention_mask(self.config, model, context, context_mask)
-        return self.run_layers(x, attention_mask, cross, loss_weight)[0]
+            cross = context, cross_attention_mask(self.config, model, context, self.training, context_mask)
+        return self.run_layers(x, attention_mask, cross, loss_weight, keys)[0]
 
     def input(self, hidden: Tensor | None) -> Tensor:
         """In the residual stream's dtype."""
@@ -116,6 +121,7 @@ class TransformerDecoder(nn.Module):
         documents: Tensor | None,
         cache: KeyValueCache | None,
         routed: Tensor | None = None,
+        gauge: Gauge | None = None,
     ) -> AttentionMask:
         model, count = self.model, len(x) * self.sequence_parts
         if documents is None and model.reset_attention_mask:
@@ -128,17 +134,19 @@ class TransformerDecoder(nn.Module):
         if (routed := mask if routed is None else routed) is not None:
             own = own_part(own_part(routed[-count:].bool(), context_group(self.config)), sequence_group(self.config))
         inputs = count, x.device, self.dtype, mask, documents, cache
+        gauge = gauge and gauge._replace(documents=documents)
         local, *others = (
-            self_attention_mask(self.positions, each, *inputs)._replace(padding_mask=own) for each in self._kinds
+            self_attention_mask(self.positions, each, *inputs)._replace(padding_mask=own, gauge=gauge)
+            for each in self._kinds
         )
         return local._replace(of_global_layers=others[0]) if others else local
 
     def run_layers(
-        self, x: Tensor, attention_mask: AttentionMask, context: Any, loss_weight: Tensor | float
+        self, x: Tensor, attention_mask: AttentionMask, context: Any, loss_weight: Tensor | float, keys: Keys
     ) -> tuple[Tensor, Any]:
         routings: list[Routing] = []
         for blocks, is_recomputed in self._runs():
-            run = partial(_run_blocks, blocks, attention_mask, context)
+            run = partial(_run_blocks, blocks, attention_mask, context, keys)
             x, context, more = checkpoint(run, x, use_reentrant=False) if is_recomputed else run(x)
             routings += more
         if attention_mask.cache is not None:
@@ -165,11 +173,12 @@ def check_mask(mask: Tensor | None, shape: Sequence[int]) -> None:
 
 
 def _run_blocks(
-    blocks: list[nn.Module], attention_mask: AttentionMask, context: Any, x: Tensor
+    blocks: list[Any], attention_mask: AttentionMask, context: Any, keys: Keys, x: Tensor
 ) -> tuple[Tensor, Any, list[Routing]]:
     routings = []
     for block in blocks:
-        own = attention_mask.of_global_layers if block.is_global else attention_mask
+        own: Any = attention_mask.of_global_layers if block.is_global else attention_mask
+        own = own.with_keys(forked(keys, block.number))
         if block.cross_attention is None:  # so that these share one graph, wherever they lie
             x, _, routing = block(x, own, None)
         else:

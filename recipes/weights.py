@@ -6,7 +6,7 @@ from torch import nn
 
 from shardwright.convert.find import is_foreign
 from shardwright.convert.source import fill, read_tensors
-from shardwright.models.init import Initializer
+from shardwright.models.init import Initializer, widening
 from shardwright.parallel.placement import Piece, placed_tensors, placement_of
 from shardwright.parallel.world import World, on_all_ranks
 from shardwright.training import state
@@ -19,7 +19,7 @@ class Weights:
 
     def __init__(self, trainer: Trainer, start: Start) -> None:
         self.stages, self.pieces, self.origin = trainer.stages, trainer.optimizer.pieces("weight"), start.checkpoint
-        self.draw = Initializer(start.config.model, start.config.seed).fill
+        self.draw = Initializer(start.config.model, start.config.seed, widening=widening(start.config)).fill
 
     def of(self, modules: Iterable[nn.Module]) -> list[Piece]:
         placements = {id(placement_of(tensor)) for module in modules for _, tensor in placed_tensors(module)}
@@ -44,5 +44,6 @@ def build_trainer(world: World, start: Start) -> Trainer:
         state.load(start.continued.path, trainer.optimizer.state())
     else:
         trainer.recipe.first_weights(Weights(trainer, start))
+    trainer.loss_scale = trainer.loss_scale and (start.counters.loss_scale or trainer.loss_scale)
     trainer.optimizer.start(start.counters.updates)
     return trainer

@@ -11,6 +11,7 @@ COMMANDS = {
     "verify": ("shardwright.tools.verify", "compare a layout with one process, or rehearse it on a mock GPU"),
     "report": ("shardwright.tools.report", "compare runs: a table, and a page of curves"),
     "batch": ("shardwright.tools.batch", "print the text that a step of a run trained on"),
+    "replay": ("shardwright.tools.replay", "do steps of a run again, and name the first that differs"),
     "evaluate": ("shardwright.tools.evaluate", "print a model's loss, perplexity and bits per byte on a corpus"),
     "generate": ("shardwright.tools.generate", "continue a text with a model"),
     "average": ("shardwright.tools.average", "average the weights of several checkpoints"),

@@ -130,6 +130,14 @@ RETRO_CHOICES = (
 ALONE = [{"onnx_safe": True}, {"onnx_safe": True, "normalization": "rmsnorm"} | ROPE, {"persist_layer_norm": True}]
 
 
+def dropouts_of(options):
+    """All that act on that model."""
+    has_experts = "num_moe_experts" in options
+    has_dense = not has_experts or {"moe_frequency", "moe_dense_layers", "arch"} & options.keys()
+    kinds = ["hidden", "attention", *["moe"] * has_experts, *["ffn"] * bool(has_dense)]
+    return {f"{kind}_dropout": 0.2 for kind in kinds}
+
+
 def name(value):
     return ",".join(f"{key}={each}" for key, each in value.items()) or "default" if isinstance(value, dict) else None
 

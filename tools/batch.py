@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shardwright.arguments import add_plugins
 from shardwright.errors import reported
-from shardwright.training.replay import replay
+from shardwright.training.step_samples import samples_of_step
 
 
 def printable(text: str) -> str:
@@ -28,7 +28,7 @@ def main() -> None:
     args = parser.parse_args()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     with reported():
-        for sample in replay(args.run, args.step):
+        for sample in samples_of_step(args.run, args.step):
             if args.json:
                 print(json.dumps(asdict(sample)))
                 continue

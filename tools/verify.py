@@ -15,6 +15,7 @@ import math
 
 from shardwright.arguments import add_gpus, parse_flags
 from shardwright.conf.launch_schema import LauncherConfig
+from shardwright.conf.parse import number_range
 from shardwright.conf.schema import Config
 from shardwright.devices import DEVICES
 from shardwright.launch.command import run_with_config
@@ -43,7 +44,7 @@ def main() -> None:
 
         layout, device = config.parallel, DEVICES[args.device]
         per_node = config.launcher.gpus_per_node or LauncherConfig.gpus_per_node
-        asked = config.launcher.nodes * per_node
+        asked = number_range(config.launcher.nodes)[0] * per_node
         filled = asked if config.launcher.kind == "slurm" else math.lcm(layout.world_size, asked)
         gpus = args.gpus or (layout.world_size if layout.data else filled)
         rehearse(config, keys, Cluster(gpus, per_node, args.device, device, args.memory or device.memory, args.reserve))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.kernels.dropout import dropout_mask
 from shardwright.kernels.table import stand_in, target, wishes_of
 from shardwright.models.compiling import fused_if
 from shardwright.models.mlp import activation_of, build_mlp
@@ -16,11 +17,11 @@ from shardwright.models.norms import Norm
 from shardwright.parallel.collectives import split, unsplit
 from shardwright.parallel.dispatch import mix
 from shardwright.parallel.gradients import buffered
-from shardwright.parallel.groups import expert_group, own_part, tensor_group
+from shardwright.parallel.groups import context_group, expert_group, own_part, sequence_group, tensor_group
 from shardwright.parallel.layers import expert_rows
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices, Normal
-from shardwright.parallel.randomness import own_dropout
+from shardwright.parallel.randomness import Keys, forked, keys_of_rows, part_in
 
 
 class MoE(nn.Module):
@@ -32,13 +33,16 @@ class MoE(nn.Module):
         width = model.moe_shared_experts * model.expert_width
         self.shared = build_mlp(config, model, width, model.moe_dropout) if width else None
         self.same_tokens = None if config.sequence_parallel else tensor_group(config)
+        self.sequence_part = part_in(context_group(config), sequence_group(config))
 
-    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Routing]:
+    def forward(self, x: Tensor, padding_mask: Tensor | None = None, keys: Keys = None) -> tuple[Tensor, Routing]:
         """`[seq, batch, hidden]` to the same. Only the tokens of `padding_mask`, `[seq, batch]`, are routed."""
-        y, routing = self._routed(x.flatten(0, 1), None if padding_mask is None else padding_mask.flatten())
-        return y.view_as(x) if self.shared is None else y.view_as(x) + self.shared(x), routing
+        drops = self.training and self.experts.dropout
+        of_tokens = keys_of_rows(forked(keys, 0), x, self.sequence_part).flatten() if drops else None
+        y, routing = self._routed(x.flatten(0, 1), None if padding_mask is None else padding_mask.flatten(), of_tokens)
+        return y.view_as(x) if self.shared is None else y.view_as(x) + self.shared(x, forked(keys, 1)), routing
 
-    def _routed(self, tokens: Tensor, padding_mask: Tensor | None) -> tuple[Tensor, Routing]:
+    def _routed(self, tokens: Tensor, padding_mask: Tensor | None, keys: Tensor | None) -> tuple[Tensor, Routing]:
         count, group = len(tokens), self.same_tokens
         if group:
             if missing := -count % group.size():
@@ -48,8 +52,9 @@ class MoE(nn.Module):
                 tokens = F.pad(tokens, (0, 0, 0, missing))
             tokens = split(tokens, group)
             padding_mask = None if padding_mask is None else own_part(padding_mask, group)
+            keys = None if keys is None else own_part(F.pad(keys, (0, missing)), group)
         chosen, weights, routing = self.router(tokens, padding_mask)
-        y = mix(tokens, chosen, weights, self.router.model.moe_top_k, self.experts, self.group)
+        y = mix(tokens, chosen, weights, self.router.model.moe_top_k, self.experts, self.group, keys)
         return unsplit(y, group)[:count] if group else y, routing
 
 
@@ -83,10 +88,10 @@ class Experts(nn.Module):
             config, Matrices((model.hidden_size,), experts=count), width, model.bias, is_projection=True
         )
 
-    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+    def forward(self, x: Tensor, counts: Tensor, keys: Tensor | None = None) -> Tensor:
         load = Load(counts, len(x))
         wide = self.activate(self.fc1(x, load))
-        wide = own_dropout(self.config, wide, self.dropout if self.training else 0.0)
+        wide = wide if keys is None else dropout_mask(self.dropout, keys, wide.shape[1]).apply(wide)
         return self.fc2(wide if self.norm is None else self.norm.by_expert(wide, load.for_each_row), load)
 
 

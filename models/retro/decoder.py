@@ -11,11 +11,13 @@ from shardwright.data.retrieval.samples import NEIGHBORS
 from shardwright.errors import UserError
 from shardwright.models.block import Block
 from shardwright.models.embedding import Embedding
+from shardwright.models.gauge import Gauge
 from shardwright.models.retro.layers import ChunkedCrossAttention, Encoder, RetrievalBlock, Retrieved
 from shardwright.models.scope import KeyValueCache
 from shardwright.models.transformer import TransformerDecoder, check_mask
 from shardwright.parallel.groups import own_part, sequence_group
 from shardwright.parallel.mcore import ModelParallelConfig
+from shardwright.parallel.randomness import NEIGHBOR_WORDS, Keys, forked
 
 
 class RetroDecoder(TransformerDecoder):
@@ -48,12 +50,13 @@ class RetroDecoder(TransformerDecoder):
         """The projections through which retrieval reaches the residual stream."""
         return [module.proj for module in self.retrieval_modules() if isinstance(module, ChunkedCrossAttention)]
 
-    def inputs_from(self, extras: Mapping[str, Tensor], embedding: Embedding | None) -> dict[str, Tensor]:
+    def inputs_from(self, extras: Mapping[str, Tensor], embedding: Embedding | None, keys: Keys) -> dict[str, Tensor]:
         """The neighbours are `[whole chunks, k, 2m, batch]` ids, negative at padding. None turns retrieval off."""
         if NEIGHBORS not in extras:
             return {}
         ids = extras[NEIGHBORS].permute(2, 0, 1, 3)
-        vectors = {"neighbors": embedding.dropout(embedding.words(ids.clamp(min=0)))} if embedding else {}
+        keys = forked(keys, NEIGHBOR_WORDS)
+        vectors = {"neighbors": embedding.dropout(embedding.words(ids.clamp(min=0)), keys)} if embedding else {}
         return {"neighbor_mask": ids >= 0} | vectors
 
     def carried_length(self, extras: Mapping[str, Tensor]) -> int:
@@ -69,6 +72,8 @@ class RetroDecoder(TransformerDecoder):
         documents: Tensor | None = None,
         cache: KeyValueCache | None = None,
         loss_weight: Tensor | float = 1.0,
+        keys: Keys = None,
+        gauge: Gauge | None = None,
     ) -> Tensor:
         """As the transformer's, with the word vectors `[2m, whole chunks, k, batch, hidden]` of the neighbours.
 
@@ -77,16 +82,18 @@ class RetroDecoder(TransformerDecoder):
         """
         x, kept_apart = self.input(hidden), documents if self.model.reset_attention_mask else None
         if neighbor_mask is None and neighbors is None:
-            return self.run_layers(x, self.attention_mask(x, mask, kept_apart, cache), None, loss_weight)[0]
+            return self.run_layers(
+                x, self.attention_mask(x, mask, kept_apart, cache, None, gauge), None, loss_weight, keys
+            )[0]
         if neighbor_mask is None or (neighbors is None) == self.pre_process:
             raise UserError("retrieval needs `neighbor_mask` on every stage, and `neighbors` on the first alone")
         shape = own_part(neighbor_mask, sequence_group(self.config)).shape
         if neighbors is None:
             x, neighbors = x.tensor_split([len(x) - shape[:3].numel()])
             neighbors = neighbors.unflatten(0, shape[:3])
-        attention_mask = self.attention_mask(x, mask, kept_apart, cache)
+        attention_mask = self.attention_mask(x, mask, kept_apart, cache, None, gauge)
         retrieved = self._retrieved(x, neighbors.to(x.dtype), neighbor_mask, mask, documents, cache)
-        x, retrieved = self.run_layers(x, attention_mask, retrieved, loss_weight)
+        x, retrieved = self.run_layers(x, attention_mask, retrieved, loss_weight, keys)
         return x if self.post_process else torch.cat([x, retrieved.states.flatten(0, 2)])
 
     def _retrieved(

@@ -16,12 +16,13 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels.table import wishes_of
 from shardwright.models.attention import CrossAttention
 from shardwright.models.attention_mask import AttentionMask, cross_attention_mask
-from shardwright.models.block import Block
+from shardwright.models.block import AFTER_CROSS, CROSS, FIRST_ENCODER_LAYER, Block
 from shardwright.models.norms import build_norm
 from shardwright.models.positions import Rope, rope, rotary_frequencies
 from shardwright.models.scope import KeyValueCache
 from shardwright.parallel.groups import changed
 from shardwright.parallel.mcore import ModelParallelConfig
+from shardwright.parallel.randomness import Keys, forked
 
 _ROTARY_BASE = 10000
 
@@ -37,11 +38,11 @@ class Retrieved(NamedTuple):
     cache: KeyValueCache | None
     encoder: "Encoder | None"  # until the states are encoded
 
-    def encoded(self, text: Tensor) -> "Retrieved":
+    def encoded(self, text: Tensor, keys: Keys) -> "Retrieved":
         if self.encoder is None:
             return self
         # Not `_replace`, which torch 2.11's compiler cannot trace.
-        return Retrieved(self.encoder(self, text), *self[1:-1], None)
+        return Retrieved(self.encoder(self, text, keys), *self[1:-1], None)
 
 
 def _rope(model: ModelConfig, first: int, count: int, device: torch.device) -> Rope | None:
@@ -82,7 +83,7 @@ class ChunkReading(_RetrievalAttention):
 class ChunkedCrossAttention(_RetrievalAttention):
     """Position t reads the neighbours of chunk ⌊(t + 1)/m⌋ - 1, the last whole one, from slot (t + 1) mod m."""
 
-    def forward(self, x: Tensor, context: Retrieved) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, context: Retrieved, keys: Keys = None) -> Tensor:  # type: ignore[override]
         m, batch, dtype = self.model.chunk_size, x.shape[1], x.dtype
         passed = max((context.first + 1) // m - 1, 0)  # sets that only cached tokens read
         padding_mask = context.padding_mask[:, passed:]
@@ -97,9 +98,8 @@ class ChunkedCrossAttention(_RetrievalAttention):
         sets, before = key.shape[1] // batch, context.first + 1 - m * (passed + 1)
         after = sets * m - before - len(query)
         slots = F.pad(query, (0, 0, 0, 0, 0, 0, before, after)).unflatten(0, (sets, m)).transpose(0, 1).flatten(1, 2)
-        mixed = self.attend(
-            self.apply_rope(slots), key, value, cross_attention_mask(self.config, self.model, key, padding_mask)
-        )
+        attention_mask = cross_attention_mask(self.config, self.model, key, self.training, padding_mask)
+        mixed = self.attend(self.apply_rope(slots), key, value, attention_mask.with_keys(keys))
         mixed = mixed.unflatten(1, (sets, batch)).transpose(0, 1).flatten(0, 1)
         return self.output(F.pad(mixed, (0, 0, 0, 0, 0, 0, -before, -after)))
 
@@ -118,16 +118,16 @@ class Encoder(nn.Module):
         )
         self.final_norm = build_norm(config, model, model.hidden_size)
 
-    def forward(self, retrieved: Retrieved, text: Tensor) -> Tensor:
+    def forward(self, retrieved: Retrieved, text: Tensor, keys: Keys) -> Tensor:
         """The encoded neighbours. `text` is the normalised residual stream of the first retrieval layer."""
         cache, m = retrieved.cache, self.model.chunk_size
         if cache is None:
-            return self._encode(retrieved, text, 0)
+            return self._encode(retrieved, text, 0, keys)
         done, (text,) = retrieved.first // m, cache.extend(self, text)
-        new = self._encode(retrieved, text[done * m :], done)
+        new = self._encode(retrieved, text[done * m :], done, keys)
         return cache.extend(self.final_norm, new.transpose(0, 1))[0].transpose(0, 1)
 
-    def _encode(self, retrieved: Retrieved, text: Tensor, done: int) -> Tensor:
+    def _encode(self, retrieved: Retrieved, text: Tensor, done: int, keys: Keys) -> Tensor:
         """The chunks after the first `done`, which are those of `text`."""
         states, padding_mask, visible = (
             part[:, done:] for part in (retrieved.states, retrieved.padding_mask, retrieved.visible_text)
@@ -136,12 +136,12 @@ class Encoder(nn.Module):
             return states
         x, mask_of_keys = (
             states.flatten(1, 3),
-            partial(cross_attention_mask, self.config, self.model, next(self.parameters())),
+            partial(cross_attention_mask, self.config, self.model, next(self.parameters()), self.training),
         )
         attention_mask = mask_of_keys(padding_mask.flatten(1), _rope(self.model, 0, len(padding_mask), x.device))
         context = text, mask_of_keys(visible.flatten(1))
-        for block in self.layers:
-            x, *_ = block(x, attention_mask, context)
+        for number, block in enumerate(self.layers, FIRST_ENCODER_LAYER):
+            x, *_ = block(x, attention_mask.with_keys(forked(keys, number)), context)
         return self.final_norm(x).view(states.shape)
 
 
@@ -151,12 +151,13 @@ class RetrievalBlock(Block):
     def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> None:
         super().__init__(config, model, number, ChunkedCrossAttention)
 
-    def cross(self, start: Tensor, x: Tensor, context: Retrieved) -> tuple[Tensor, Retrieved]:
+    def cross(self, start: Tensor, x: Tensor, context: Retrieved, keys: Keys) -> tuple[Tensor, Retrieved]:
         assert self.cross_attention is not None
         text = self.read(self.cross_attention_norm, start, x)
-        context = context.encoded(text)
+        context = context.encoded(text, keys)
         if not context.states.numel():
             return x, context
-        y = self.cross_attention_output_norm(self.cross_attention(text, context))
+        y = self.cross_attention_output_norm(self.cross_attention(text, context, forked(keys, CROSS)))
+        y = self.add(self.cross_attention_norm, x, y, forked(keys, AFTER_CROSS))
         # Where nothing is read the sublayer is the identity, without its bias or a norm after it.
-        return torch.where(context.reads, self.add(self.cross_attention_norm, x, y), x), context
+        return torch.where(context.reads, y, x), context

@@ -12,8 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from shardwright.kernels.dropout import DropoutMask, is_kept
+
 TILE = 128
 _SMALLEST_HEAD = 16
+_DROPPED = 1e4  # taken from a score. It is finite, since all of a row's may be dropped
 
 
 class Tiles(NamedTuple):
@@ -22,9 +25,18 @@ class Tiles(NamedTuple):
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, scale: float, dropout: float, sinks: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tiles: Tiles,
+    scale: float,
+    dropout: DropoutMask | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    assert not dropout
+    """With dropout or sinks, the keys that it mixes have only a share of the softmax, and its result gets that factor.
+
+    Dropout takes a second pass, for the sum over all keys.
+    """
     size, bias = value.shape[-1], tiles.by_distance
     query, key, value = (
         F.pad(part, (0, _SMALLEST_HEAD - part.shape[-1])) if part.shape[-1] < _SMALLEST_HEAD else part
@@ -34,21 +46,26 @@ def attention(
     if bias is not None:
         options["num_stages"] = 2  # with 3, its tiles of the bias overflow an H100's shared memory
     kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
-    mixed = kernel(
-        query,
-        key,
-        value,
-        None if bias is None else lambda score, _, head, q, k: score + bias[head, (q - k).abs()],
-        tiles.mask,
-        scale,
-        enable_gqa=key.shape[1] < query.shape[1],
-        kernel_options=options,
-        return_aux=None if sinks is None else AuxRequest(lse=True),
-    )
-    if sinks is not None:  # the keys keep this share of a softmax that has the sink too
-        mixed, sums = mixed
-        mixed = (mixed * (sums.lse - sinks[:, None]).sigmoid()[..., None]).to(mixed.dtype)
-    return mixed[..., :size]
+    probability, rows, columns = dropout or (0.0, query, key)  # the last two are then not read
+
+    def biased(score: Tensor, sample: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return score if bias is None else score + bias[head, (q - k).abs()]
+
+    def dropped(score: Tensor, sample: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        score = biased(score, sample, head, q, k)
+        return score.where(is_kept(rows[sample, head, q], columns[k], probability), score - _DROPPED)
+
+    def run(value: Tensor, modify: Callable[..., Tensor], sums: AuxRequest | None) -> Any:
+        is_grouped = key.shape[1] < query.shape[1]
+        return kernel(query, key, value, modify, tiles.mask, scale, is_grouped, kernel_options=options, return_aux=sums)
+
+    if not dropout and sinks is None:
+        return run(value, biased, None)[..., :size]
+    mixed, of_mixed = run(value, dropped if dropout else biased, AuxRequest(lse=True))
+    total = (run(value, biased, AuxRequest(lse=True))[1] if dropout else of_mixed).lse
+    total = total if sinks is None else total.logaddexp(sinks[:, None].to(total.dtype))
+    share = (of_mixed.lse - total).exp() / (1 - probability)
+    return (mixed * share[..., None]).to(mixed.dtype)[..., :size]
 
 
 @cache

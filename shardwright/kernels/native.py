@@ -15,27 +15,26 @@ def norm(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float, dropout: float, sinks: None = None
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float, dropout: None, sinks: None = None
 ) -> Tensor:
-    assert sinks is None
+    assert not dropout and sinks is None
     if query.dtype == torch.float32:  # a GPU's only fused kernel for fp32 has no GQA
         key, value = for_each_query(key, query), for_each_query(value, query)
     is_grouped = key.shape[1] < query.shape[1]
-    return F.scaled_dot_product_attention(
-        query, key, value, None, dropout, is_causal, scale=scale, enable_gqa=is_grouped
-    )
+    return F.scaled_dot_product_attention(query, key, value, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
 
 
 def masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, dropout: float, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, dropout: None, sinks: Tensor | None = None
 ) -> Tensor:
     """Never cuDNN's: with a mask and 64, 192, 320... keys, it can give NaN gradients (PyTorch issue 196678)."""
+    assert not dropout
     key, value = for_each_query(key, query), for_each_query(value, query)  # the kernel that is left has no GQA
     if sinks is not None:  # one more key and value of zeros, whose bias is the sink
         key, value, shape = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1)), (len(bias), *query.shape[1:3])
         bias = torch.cat([bias.expand(*shape, -1), sinks.to(bias.dtype)[:, None, None].expand(*shape, 1)], -1)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return F.scaled_dot_product_attention(query, key, value, bias, dropout, scale=scale)
+        return F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
 
 
 def for_each_query(heads: Tensor, query: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ class Wishes(NamedTuple):
     apex: bool = False
     fp8: bool = False
     compile: bool = False
+    exact: bool = False  # the same bits on any number of ranks
     gpu: tuple[int, int] | None = None  # the planner's, whose tensors have no device
 
 
@@ -42,6 +43,7 @@ class Target(NamedTuple):
     dtype: torch.dtype
     apex: bool = False
     fp8: bool = False
+    exact: bool = False
 
     def is_gpu_from(self, major: int) -> bool:
         return self.gpu is not None and self.gpu[0] >= major
@@ -59,9 +61,14 @@ def _persistent(at: Target, model: ModelConfig, size: int) -> bool:
 
 
 def _flex(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
-    """It has no dropout and no backward pass on a CPU, and it adds up a learned bias's gradient in any order."""
-    fits = mask == "rule" or (mask == "learned rule" and not torch.are_deterministic_algorithms_enabled())
-    return model.has_fused_attention and fits and not dropout and at.is_gpu_from(8) and at.dtype != torch.float64
+    """It has no backward pass on a CPU, and it adds up a learned bias's gradient in any order."""
+    fits = mask == "rule" or (mask == "learned rule" and not at.exact) or (mask == "plain" and dropout)
+    return model.has_fused_attention and fits and at.is_gpu_from(8) and at.dtype != torch.float64
+
+
+def _sdpa(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
+    """It draws its own dropout masks, which would depend on the layout."""
+    return model.has_fused_attention and not dropout
 
 
 def _grouped(at: Target, widths: tuple[int, int], rows: int) -> bool:
@@ -80,18 +87,8 @@ TABLE = (
     Kernel("norm", "Apex's fused norm", apex.fused_norm, lambda at, model, size: at.apex),
     Kernel("norm", "PyTorch's norm", native.norm, lambda at, model, size: not model.onnx_safe),
     Kernel("attention", "flex attention", flex.attention, _flex),
-    Kernel(
-        "attention",
-        "SDPA",
-        native.attention,
-        lambda at, model, mask, dropout: model.has_fused_attention and mask == "plain",
-    ),
-    Kernel(
-        "attention",
-        "SDPA with a dense mask",
-        native.masked_attention,
-        lambda at, model, mask, dropout: model.has_fused_attention,
-    ),
+    Kernel("attention", "SDPA", native.attention, lambda *facts: _sdpa(*facts) and facts[2] == "plain"),
+    Kernel("attention", "SDPA with a dense mask", native.masked_attention, _sdpa),
     Kernel("linear", "torchao's fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None),
     Kernel("linear", "torchao's fp8 matmul (emulated)", partial(fp8.linear, emulate=True), lambda at: at.fp8),
     Kernel(
@@ -103,7 +100,7 @@ TABLE = (
     Kernel("experts", "grouped matmul (idle experts masked)", native.masked_grouped_matmul, _grouped),
     Kernel("weight gradient", "Apex's gradient accumulation", apex.add_matmul, lambda at: at.apex),
     Kernel("weight gradient", "cuBLAS gradient accumulation", native.add_matmul, _mixed),
-    Kernel("optimizer", "Apex's FusedAdam", apex.fused_adamw, lambda at: at.apex),
+    Kernel("optimizer", "Apex's FusedAdam", apex.fused_adamw, lambda at: at.apex and not at.exact),
 )
 _BY_NAME = {kernel.name: kernel.function for kernel in TABLE}
 
@@ -133,4 +130,4 @@ def wishes_of(config: object) -> Wishes:
 
 def target(wishes: Wishes, device: torch.device, dtype: torch.dtype) -> Target:
     gpu = torch.cuda.get_device_capability(device) if device.type == "cuda" else wishes.gpu
-    return Target(gpu, dtype, wishes.apex, wishes.fp8)
+    return Target(gpu, dtype, wishes.apex, wishes.fp8, wishes.exact)

@@ -8,6 +8,7 @@ from pathlib import Path
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config, as_list
 from shardwright.errors import RankError, UserError
+from shardwright.launch.machine import usable_nodes
 from shardwright.launch.snapshot import CODE
 
 SCRIPT, FROZEN, LOG = "job.sh", "job.yaml", "slurm.log"  # in the run folder
@@ -24,7 +25,7 @@ newest_checkpoint() {{ ls "$run/checkpoints" 2>/dev/null | tail -n 1; }}
 before=$(newest_checkpoint)
 rm -f "$run/{refused}"
 
-# A task for each rank. It runs in the background, or this shell could pass no signal on.
+{choose_nodes}# A task for each rank. It runs in the background, or this shell could pass no signal on.
 {srun} \\
   {command} &
 step=$!
@@ -49,6 +50,12 @@ fi
 echo "Requeueing job $SLURM_JOB_ID."
 scontrol requeue "$SLURM_JOB_ID"
 """
+_CHOOSE_NODES = """\
+# Of the nodes that this start has got, the most that the batch size and the layout allow.
+for count in {counts}; do if ((count <= SLURM_JOB_NUM_NODES)); then nodes=$count; fi; done
+echo "Training on $nodes of this job's $SLURM_JOB_NUM_NODES nodes."
+
+"""
 
 
 def note_refusal(run: Path, error: UserError) -> None:
@@ -62,13 +69,15 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
     cpus = launcher.cpus_per_rank or (8 if gpus else 1)
     if re.search(r"[\\\x00-\x1f]", f"{run}{here}{config.run.name}"):
         raise UserError("Slurm cannot take a name or folder with a backslash or a line break. Choose another run.dir.")
+    counts, tasks = usable_nodes(config, launcher)
+    is_range = len(counts) > 1
     options = {
         "job-name": config.run.name,
         "account": launcher.account,
         "partition": launcher.partition,
         "time": launcher.time,
-        "nodes": launcher.nodes,
-        "ntasks-per-node": config.parallel.world_size // launcher.nodes,
+        "nodes": f"{counts[0]}-{counts[-1]}" if is_range else counts[0],
+        "ntasks-per-node": tasks,
         "gres": f"gpu:{gpus}" if gpus else None,
         "cpus-per-task": cpus,
         "chdir": here,
@@ -92,8 +101,12 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
         setup=setup,
         run=shlex.quote(str(run)),
         max_restarts=launcher.max_restarts,
-        srun=shlex.join([*srun, *(launcher.srun_options or [])]),
-        command=f'{shlex.join(python)} "$run/{CODE}" "$run/{FROZEN}"' + " --gpus" * bool(gpus),
+        choose_nodes=_CHOOSE_NODES.format(counts=" ".join(map(str, counts))) * is_range,
+        srun=shlex.join([*srun, *(launcher.srun_options or [])])
+        + f" --nodes=$nodes --ntasks=$((nodes * {tasks}))" * is_range,
+        command=f'{shlex.join(python)} "$run/{CODE}" "$run/{FROZEN}"'
+        + " --gpus" * bool(gpus)
+        + " --any-size" * is_range,
     )
 
 

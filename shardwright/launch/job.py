@@ -13,7 +13,7 @@ from shardwright.errors import RankError, UserError, reported
 from shardwright.launch.batch_script import note_refusal
 from shardwright.launch.environment import adopt_launcher, started_ranks
 from shardwright.launch.failures import this_host
-from shardwright.launch.machine import check_kernels, count_gpus, order_kernels
+from shardwright.launch.machine import check_kernels, count_gpus, order_kernels, with_ranks
 from shardwright.launch.run import launch
 from shardwright.registry import load_plugins
 from shardwright.training.run_folder import RunFolder
@@ -25,12 +25,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path)
     parser.add_argument("--gpus", action="store_true", help="fail where there are none")
+    parser.add_argument("--any-size", action="store_true", help="take the data size from the number of tasks")
     args = parser.parse_args()
     adopt_launcher()
     run = args.config.parent
     with reported():
         try:
-            stop = _run(stored_config(yaml.safe_load(args.config.read_bytes())), args.gpus)
+            stop = _run(stored_config(yaml.safe_load(args.config.read_bytes())), args.gpus, args.any_size)
         except UserError as error:
             note_refusal(run, error)
             RunFolder(run).record_failed_start(str(error))
@@ -38,8 +39,8 @@ def main() -> None:
     sys.exit(stop.exit_status if stop else 0)
 
 
-def _run(config: Config, on_gpus: bool) -> Stop | None:
-    if (ranks := started_ranks() or 1) != config.parallel.world_size:
+def _run(config: Config, on_gpus: bool, has_any_size: bool) -> Stop | None:
+    if (ranks := started_ranks() or 1) != config.parallel.world_size and not has_any_size:
         raise UserError(
             f"Slurm started {ranks} task(s) for a layout of {config.parallel.world_size}. Choose the size with "
             "launcher.nodes and launcher.gpus_per_node, and not with flags for sbatch or srun."
@@ -49,7 +50,7 @@ def _run(config: Config, on_gpus: bool) -> Stop | None:
     if on_gpus and not count_gpus():
         raise RankError(f"the job asked for GPUs, and torch finds none on {this_host()}.")
     check_kernels(config, on_gpus)
-    return launch(config)
+    return launch(with_ranks(config, ranks) if has_any_size else config)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,12 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from shardwright.conf.checks import check_stages
+from shardwright.conf.launch_schema import LauncherConfig
+from shardwright.conf.parse import number_range
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config
 from shardwright.conf.stages import in_stages
 from shardwright.errors import UserError
@@ -77,22 +80,53 @@ def fit_to_machine(config: Config, gpus: int, ranks: int | None) -> Config:
     if train.micro_batch_size is None:  # the fewest that give every stage one, unless that would change results
         batch = math.gcd(train.ramp_batch_size or 0, *(each.train.global_batch_size for each in in_stages(config)))
         size, left_over = divmod(batch, layout.world_size // replica * layout.pipeline)
-        train = replace(train, micro_batch_size=1 if left_over or config.model.depends_on_micro_batch else size)
+        is_one = left_over or config.model.depends_on_micro_batch or train.deterministic
+        train = replace(train, micro_batch_size=1 if is_one else size)
     config = replace(config, run=run, parallel=layout, train=train)
     check_stages(config)
     return config
 
 
 def fit_to_cluster(config: Config) -> Config:
-    """To the nodes that the launcher will ask for: a rank for each GPU, or else as few as give each node the same."""
-    launcher, layout = config.launcher, config.parallel
-    ranks = launcher.nodes * launcher.gpus_per_node or math.lcm(layout.world_size, launcher.nodes)
-    if not launcher.gpus_per_node and layout.data and layout.world_size != ranks:
-        raise UserError(
-            f"the layout's {layout.world_size} rank(s) do not divide among launcher.nodes={launcher.nodes}."
-        )
-    try:
-        return fit_to_machine(config, launcher.gpus_per_node, ranks)
-    except UserError as error:
-        asked = f"launcher.nodes={launcher.nodes} and launcher.gpus_per_node={launcher.gpus_per_node}"
-        raise UserError(f"with {asked}, {error}") from None
+    """To the nodes that the launcher will ask for, or the most of a range. All of a range get one micro-batch size."""
+    launcher = config.launcher
+    if len(counts := number_range(launcher.nodes)) > 1 and config.parallel.data:
+        raise UserError(f"with launcher.nodes={launcher.nodes}, the job picks the data size. Set parallel.data=null.")
+    fitted, refusals = [], []
+    for nodes in counts:
+        try:
+            fitted.append(_fit_to_nodes(config, nodes, is_range=len(counts) > 1))
+        except UserError as error:
+            refusals.append(f"with launcher.nodes={nodes} and launcher.gpus_per_node={launcher.gpus_per_node}, {error}")
+    if not fitted:
+        raise UserError(f"no number of nodes in {launcher.nodes} fits the run: " * (len(counts) > 1) + refusals[0])
+    size = math.gcd(*(each.train.micro_batch_size or 1 for each in fitted))
+    return replace(fitted[-1], train=replace(fitted[-1].train, micro_batch_size=size))
+
+
+def _fit_to_nodes(config: Config, nodes: int, is_range: bool) -> Config:
+    """A rank for each GPU. Without GPUs a node has one rank in a range, and otherwise as few as the layout allows."""
+    gpus, layout = config.launcher.gpus_per_node, config.parallel
+    ranks = nodes * gpus or (nodes if is_range else math.lcm(layout.world_size, nodes))
+    if not gpus and layout.data and layout.world_size != ranks:
+        raise UserError(f"the layout's {layout.world_size} rank(s) do not divide among launcher.nodes={nodes}.")
+    return fit_to_machine(config, gpus, ranks)
+
+
+def with_ranks(config: Config, ranks: int) -> Config:
+    """A config that has been fitted, with the data size of so many ranks."""
+    return fit_to_machine(
+        replace(config, parallel=replace(config.parallel, data=None)), config.run.device == "gpu", ranks
+    )
+
+
+def usable_nodes(config: Config, launcher: LauncherConfig) -> tuple[list[int], int]:
+    """For a config from `fit_to_cluster`: the numbers of nodes that it can run on, and the ranks of each node."""
+    counts, usable = number_range(launcher.nodes), []
+    if len(counts) == 1:
+        return [*counts], config.parallel.world_size // counts[0]
+    for nodes in counts:
+        with suppress(UserError):
+            with_ranks(config, nodes * (launcher.gpus_per_node or 1))
+            usable.append(nodes)
+    return usable, launcher.gpus_per_node or 1

@@ -25,7 +25,11 @@ from shardwright.training.start import Start, data_identity, run_folder
 
 def starting_checkpoint(config: Config) -> Checkpoint | None:
     """The run's own newest checkpoint, else the one that it forks or takes its weights from."""
-    origin = str(run_folder(config)) if list_checkpoints(run_folder(config)) else config.resume_from
+    return origin_of(config, str(run_folder(config)) if list_checkpoints(run_folder(config)) else config.resume_from)
+
+
+def origin_of(config: Config, origin: str | None) -> Checkpoint | None:
+    """The checkpoint with an optimizer's state at `origin`, or without one the weights of `init_from`."""
     if origin is None:
         return find_weights(config.init_from) if config.init_from else None
     checkpoint = None if is_foreign(Path(origin)) else open_checkpoint(Path(origin))
@@ -50,7 +54,7 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
             f"{run_folder(config)} has finished these stages. Keep them, or start another run with run.name=NAME", past
         )
     stage = stage_of(configs[0], step)
-    start = _plan_stage(configs[stage], checkpoint, is_resumed, say)
+    start = plan_stage(configs[stage], checkpoint, is_resumed, say)
     start = replace(start, stage=stage, later=_plan_later(start, configs, stage, say), rollbacks=rollbacks)
     shortest = min(each.train.seq_length for each in configs[stage:])
     start = replace(start, tasks=read_tasks(as_list(config.eval.tasks), start.dataset.tokenizer, shortest))
@@ -77,7 +81,7 @@ def _plan_later(
     return later
 
 
-def _plan_stage(config: Config, checkpoint: Checkpoint | None, is_resumed: bool, say: Callable[[str], None]) -> Start:
+def plan_stage(config: Config, checkpoint: Checkpoint | None, is_resumed: bool, say: Callable[[str], None]) -> Start:
     recipe = RECIPES.of(config)
     if checkpoint is None and recipe.needs_weights:
         raise UserError(f"recipe={config.recipe} starts from a trained model. Name its checkpoint with init_from=.")

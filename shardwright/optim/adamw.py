@@ -9,6 +9,8 @@ from shardwright.optim.rule import Rule, Shard, Step, Update
 from shardwright.registry import OPTIMIZERS
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from shardwright.kernels.table import Target
     from shardwright.parallel.placement import Declaration
 
@@ -28,6 +30,8 @@ class AdamW(Rule):
 
         if not (shards := [shard for shard in shards if len(shard.weight)]):
             return lambda step: None
+        if at.exact:
+            return partial(_unfused, shards, optim)
         alike: dict[tuple[float, float], list[torch.Tensor]] = {}
         for shard in shards:
             shard.weight.grad = shard.gradient
@@ -51,3 +55,18 @@ class AdamW(Rule):
             adam.step()
 
         return update
+
+
+def unfused_lerp(start: "Tensor", end: "Tensor", weight: float) -> "Tensor":
+    return start.mul_(1 - weight).add_(end * weight)
+
+
+def _unfused(shards: Sequence[Shard], optim: OptimConfig, step: Step) -> None:
+    """One rounded operation at a time. A fused kernel may round an element by where it lies in its shard."""
+    first_debias, second_debias = 1 - optim.beta1**step.number, 1 - optim.beta2**step.number
+    for weight, gradient, state, lr_scale, weight_decay, *_ in shards:
+        lr = step.lr * lr_scale
+        mean = unfused_lerp(state["exp_avg"], gradient.div_(step.divisor), 1 - optim.beta1)
+        square = unfused_lerp(state["exp_avg_sq"], gradient.square_(), 1 - optim.beta2)
+        size = square.div(second_debias).sqrt_().add_(optim.eps)
+        weight.mul_(1 - lr * weight_decay).sub_(mean.div(size).mul_(lr / first_debias))

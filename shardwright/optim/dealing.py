@@ -99,9 +99,15 @@ def _fragments(shard: Shard) -> Iterator[Fragment]:
 
 
 class Dealer:
-    """`cost` is that of a whole parameter. Matrices travel, and are worked on, in `dtype`."""
+    """`cost` is that of a whole parameter. Matrices travel, and are worked on, in `dtype`.
 
-    def __init__(self, shards: Sequence[Shard], cost: Callable[[Declaration], float], dtype: torch.dtype) -> None:
+    If it `is_exact`, no rounding depends on which matrices share a batch, or on where an element lies in its shard.
+    """
+
+    def __init__(
+        self, shards: Sequence[Shard], cost: Callable[[Declaration], float], dtype: torch.dtype, is_exact: bool
+    ) -> None:
+        self._is_exact = is_exact
         self._group = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
         self._ranks, self._me = dist.get_process_group_ranks(self._group), dist.get_rank()
         self._empty = shards[0].weight.new_empty(0, dtype=dtype)
@@ -135,11 +141,14 @@ class Dealer:
                 place.copy_(values)
             for _, columns, parts, groups in kinds[:1]:
                 for part in batch.view(len(batch), groups, -1, columns).split(list(parts), 2):
-                    part.copy_(function(part.flatten(1, 2)).view_as(part))
+                    for some in part.split(1) if self._is_exact else [part]:
+                        apart = some.clone(memory_format=torch.contiguous_format) if self._is_exact else some
+                        some.copy_(function(apart.flatten(1, 2)).view_as(some))
             weights = [(seat.rank, _owned(each.shard.weight, each.rectangle)) for seat, each in own]
             arrived = self._exchange([(each.owner, place) for each, place in places], weights)
             for (_, each), (weight, update) in zip(own, arrived, strict=True):
-                weight.sub_(update, alpha=lr * each.shard.lr_scale)
+                rate = lr * each.shard.lr_scale
+                weight.sub_(update.float() * rate) if self._is_exact else weight.sub_(update, alpha=rate)
 
     def _exchange(
         self, sent: Sequence[tuple[int, Tensor]], expected: Sequence[tuple[int, Tensor]]

@@ -6,9 +6,10 @@ from typing import Any
 
 from shardwright.conf.schema import Config, OptimConfig
 from shardwright.errors import UserError, refuse
+from shardwright.models.init import widening
 from shardwright.models.language_model import without_memory
 from shardwright.parallel.placement import Declaration
-from shardwright.registry import RECIPES
+from shardwright.registry import OPTIMIZERS, RECIPES
 
 
 def _setting(optim: OptimConfig, name: str, key: str, default: Any) -> Any:
@@ -17,11 +18,13 @@ def _setting(optim: OptimConfig, name: str, key: str, default: Any) -> Any:
     return next((value for value in given if value is not None), default)
 
 
-def lr_scale_and_decay(optim: OptimConfig, name: str, declared: Declaration) -> tuple[float, float]:
-    is_decayed = declared.decay and (optim.decay_embeddings or not declared.is_embedding)
-    return _setting(optim, name, "lr_scale", 1.0), _setting(
-        optim, name, "weight_decay", optim.weight_decay * is_decayed
-    )
+def lr_scale_and_decay(config: Config, name: str, declared: Declaration) -> tuple[float, float]:
+    """Where muP lowers a rate it raises the decay, so that a step takes the same share of the weight at any width."""
+    optim, is_decayed = config.optim, declared.decay and (config.optim.decay_embeddings or not declared.is_embedding)
+    exponent = OPTIMIZERS.of(optim).width_exponent(declared) * declared.reads(config.model.hidden_size)
+    factor = widening(config) ** exponent
+    lr_scale = _setting(optim, name, "lr_scale", 1.0)
+    return lr_scale / factor, _setting(optim, name, "weight_decay", optim.weight_decay * is_decayed) * factor
 
 
 def trained(config: Config) -> dict[str, bool]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from shardwright.conf.parse import Count, Probability
 from shardwright.conf.schema import OptimConfig
-from shardwright.optim.adamw import AdamW
+from shardwright.optim.adamw import AdamW, unfused_lerp
 from shardwright.optim.rule import Shard, Step, Update
 from shardwright.registry import OPTIMIZERS
 
@@ -32,6 +32,10 @@ class Muon(AdamW):
     def state(self, declared: "Declaration") -> tuple[str, ...]:
         return ("momentum",) if declared.matrices else super().state(declared)
 
+    def width_exponent(self, declared: "Declaration") -> float:
+        """Its updates have AdamW's RMS and full rank, so their spectral norm grows with the root of the width."""
+        return 0.5 if declared.matrices else 1.0
+
     def describe(self, adamw: str) -> str:
         return f"Muon with {adamw}"
 
@@ -53,15 +57,19 @@ class Muon(AdamW):
         if not (shards := [shard for shard in shards if shard.declared.matrices]):
             return adamw
         # In bf16 it would turn the rounding of an fp32 run into differences of a percent between layouts.
-        dealer = Dealer(shards, self.flops, torch.float32 if at.dtype == torch.float32 else torch.bfloat16)
+        dealer = Dealer(shards, self.flops, torch.float32 if at.dtype == torch.float32 else torch.bfloat16, at.exact)
         gradients, momenta = [shard.gradient for shard in shards], [shard.state["momentum"] for shard in shards]
 
         def update(step: Step) -> None:
             adamw(step)
             if step.divisor != 1:
                 torch._foreach_div_(gradients, step.divisor)
-            torch._foreach_lerp_(momenta, gradients, 1 - self.momentum)
-            torch._foreach_lerp_(gradients, momenta, self.momentum)
+            if at.exact:
+                for momentum, gradient in zip(momenta, gradients, strict=True):
+                    unfused_lerp(gradient, unfused_lerp(momentum, gradient, 1 - self.momentum), self.momentum)
+            else:
+                torch._foreach_lerp_(momenta, gradients, 1 - self.momentum)
+                torch._foreach_lerp_(gradients, momenta, self.momentum)
             decays = [1 - step.lr * shard.lr_scale * shard.weight_decay for shard in shards]
             torch._foreach_mul_([shard.weight for shard in shards], decays)
             dealer.descend(partial(orthogonalised, steps=self.ns_steps), step.lr)

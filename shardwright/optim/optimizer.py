@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from shardwright.conf.schema import OptimConfig
+from shardwright.conf.schema import Config
 from shardwright.kernels.table import target, wishes_of
 from shardwright.optim.groups import lr_scale_and_decay
 from shardwright.optim.rule import Shard, Step
@@ -19,7 +19,8 @@ from shardwright.registry import OPTIMIZERS
 class ShardedOptimizer:
     """Of the ranks that hold a parameter, each keeps fp32 master weights and the rule's state for a slice."""
 
-    def __init__(self, pipeline: Pipeline, optim: OptimConfig) -> None:
+    def __init__(self, pipeline: Pipeline, config: Config) -> None:
+        optim = config.optim
         self._pipeline, self._updates, world, rule = pipeline, 0, pipeline.world, OPTIMIZERS.of(optim)
         self._pieces, self.shards = defaultdict[str, list[Piece]](list), list[Shard]()
         self._copies: dict[Tensor, Tensor] = {}  # for master weights, the model's 16-bit slice
@@ -31,14 +32,14 @@ class ShardedOptimizer:
                 if (master := part.weight.float()) is not part.weight:
                     self._copies[master] = part.weight
                 state = {kind: torch.zeros_like(master) for kind in rule.state(declared)}
-                settings = lr_scale_and_decay(optim, declared.placement.name or name, declared)
+                settings = lr_scale_and_decay(config, declared.placement.name or name, declared)
                 self.shards.append(Shard(master, part.gradient, state, *settings, declared, part))
                 flats = {"weight": master, "grad": part.gradient, **state}
             for kind, flat in flats.items():
                 pieces = cut(name, declared, flat, part.elements(part.replica).start)
                 self._pieces[kind] += [replace(p, is_copy=True) if part.replica >= part.shards else p for p in pieces]
         at = target(wishes_of(pipeline.config), world.device, pipeline.config.params_dtype)
-        self._update = rule.build(self.shards, optim, at)
+        self._is_exact, self._update = at.exact, rule.build(self.shards, optim, at)
 
     def pieces(self, kind: str) -> list[Piece]:
         """This rank's share of the "weight", the "grad" or a state of the rule, as live views.
@@ -59,10 +60,15 @@ class ShardedOptimizer:
         self._pipeline.gathering.finish()
 
     def squared_norm(self) -> Tensor:
-        """This rank's share of the squared gradient norm: the sum over ranks counts each element once."""
+        """This rank's share of the squared gradient norm, in two parts. The sum over ranks counts each element once."""
+        own = [piece.values for piece in self._pieces["grad"] if not piece.is_copy]
+        parts = torch.zeros(2, dtype=torch.float64, device=self._pipeline.world.device)
+        if self._is_exact:
+            return sum(map(_exact_squares, own), parts)
         # Row by row, since the rounding error of one long fp32 sum would depend on the layout.
-        rows = [piece.values.norm(dim=-1).view(-1) for piece in self._pieces["grad"] if not piece.is_copy]
-        return torch.cat([torch.zeros(1, device=self._pipeline.world.device), *rows]).double().square().sum()
+        rows = [values.norm(dim=-1).view(-1) for values in own]
+        parts[0] = torch.cat([parts.float(), *rows]).double().square().sum()
+        return parts
 
     @torch.no_grad()
     def step(self, lr: float, gradient_divisor: float) -> None:
@@ -75,3 +81,10 @@ class ShardedOptimizer:
         if self._copies:
             torch._foreach_copy_(list(self._copies.values()), list(self._copies))
         self._pipeline.gathering.outdate()
+
+
+def _exact_squares(values: Tensor) -> Tensor:
+    """Their sum, as whole multiples of 2⁻²⁸ and a rest in multiples of 2⁻⁴⁸, which each add up alike in any order."""
+    squares = values.double().square_().mul_(2.0**28)
+    high = squares.round()
+    return torch.stack([high.sum() * 2.0**-28, squares.sub_(high).mul_(2.0**20).round_().sum() * 2.0**-48])

@@ -52,6 +52,10 @@ class Rule(Entry):
         """The most that a rank with these parameters needs for an update. A weight has `element` bytes."""
         return 0
 
+    def width_exponent(self, declared: "Declaration") -> float:
+        """Under muP, a matrix's rate falls with this power of the width."""
+        return 1.0
+
     def describe(self, adamw: str) -> str:
         """For the line `Kernels`, given the name of AdamW's kernel."""
         return type(self).__name__

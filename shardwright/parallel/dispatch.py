@@ -11,15 +11,18 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwright.kernels.dropout import fork
 from shardwright.parallel.collectives import all_to_all
 from shardwright.parallel.groups import Group
 from shardwright.parallel.mcore import tensor_parallel
 
-# From rows sorted by expert, and how many each of this rank's experts has, to their outputs.
-Experts = Callable[[Tensor, Tensor], Tensor]
+# From rows sorted by expert, how many each of this rank's experts has, and any dropout keys, to their outputs.
+Experts = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def mix(x: Tensor, chosen: Tensor, weights: Tensor, top_k: int, experts: Experts, group: Group) -> Tensor:
+def mix(
+    x: Tensor, chosen: Tensor, weights: Tensor, top_k: int, experts: Experts, group: Group, keys: Tensor | None
+) -> Tensor:
     """For each token of `[tokens, hidden]`, the sum of its `chosen` experts' outputs by their `weights`.
 
     Those two are `[tokens, experts]`. The ranks of `group` hold the experts in their order. A token with fewer choices
@@ -33,23 +36,28 @@ def mix(x: Tensor, chosen: Tensor, weights: Tensor, top_k: int, experts: Experts
     order, places = _sorting(expert.flatten())
     counts = (expert.view(-1, 1) == torch.arange(count, device=x.device)).sum(0)
     rows = _Rows.apply(x, order // top_k, places)
-    outputs = experts(rows, counts) if group is None else _across_ranks(rows, counts, experts, group)
+    keys = None if keys is None else fork(keys[:, None], expert).flatten()[order]
+    outputs = experts(rows, counts, keys) if group is None else _across_ranks(rows, counts, keys, experts, group)
     return (_Rows.apply(outputs, places, order).unflatten(0, shares.shape) * shares[..., None]).sum(1).to(x.dtype)
 
 
 @torch.compiler.disable  # its shapes depend on the choices
-def _across_ranks(rows: Tensor, counts: Tensor, experts: Experts, group: dist.ProcessGroup) -> Tensor:
+def _across_ranks(
+    rows: Tensor, counts: Tensor, keys: Tensor | None, experts: Experts, group: dist.ProcessGroup
+) -> Tensor:
     """`experts` of the rows, where `counts` has those of all ranks' experts."""
     arriving = all_to_all(counts, group).view(group.size(), -1)
     sent, received = sizes_on_host(counts.view_as(arriving), arriving, len(rows))
     left_out, own = len(rows) - sum(sent), arriving.shape[1]
     rows = tensor_parallel.all_to_all(group, rows[: sum(sent)] if left_out else rows, received, sent)
+    keys = None if keys is None else tensor_parallel.all_to_all(group, keys[: sum(sent)], received, sent)
     if own == 1:
-        outputs = experts(rows, arriving.sum(0))
+        outputs = experts(rows, arriving.sum(0), keys)
     else:  # they have come rank by rank
         expert = torch.arange(arriving.numel(), device=rows.device) % own
         order, places = _sorting(expert.repeat_interleave(arriving.flatten(), output_size=len(rows)))
-        outputs = _Rows.apply(experts(_Rows.apply(rows, order, places), arriving.sum(0)), places, order)
+        outputs = experts(_Rows.apply(rows, order, places), arriving.sum(0), None if keys is None else keys[order])
+        outputs = _Rows.apply(outputs, places, order)
     outputs = tensor_parallel.all_to_all(group, outputs, sent, received)
     return F.pad(outputs, (0, 0, 0, left_out)) if left_out else outputs
 

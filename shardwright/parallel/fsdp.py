@@ -18,8 +18,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwright.conf.schema import round_up
+from shardwright.kernels.table import wishes_of
 from shardwright.parallel import mcore
-from shardwright.parallel.gradients import give_buffer
+from shardwright.parallel.gradients import addend, buffer_dtype, give_buffer
 from shardwright.parallel.layers import is_expert
 from shardwright.parallel.replicas import Replicas, Slice, slice_of
 from shardwright.parallel.stage import Stage
@@ -45,17 +46,17 @@ def until_sharded(config: mcore.ModelParallelConfig, block: M) -> M:
 class _Bucket:
     """Parameters that are gathered and reduced together. Autograd's saved views survive, since only storages shrink."""
 
-    def __init__(self, parameters: Sequence[Tensor], replicas: Replicas) -> None:
+    def __init__(self, parameters: Sequence[Tensor], replicas: Replicas, summed_in: torch.dtype) -> None:
         first, self.parameters, self.replicas = parameters[0], parameters, replicas
         self.is_trained, self._group = first.requires_grad, replicas.shard
         offsets, share = bucket_layout((each.numel() for each in parameters), self._group.size())
         self.weight = first.new_zeros(share, dtype=torch.float32 if self.is_trained else first.dtype)
-        self.gradient = torch.zeros_like(self.weight) if self.is_trained else None
+        self.gradient = torch.zeros_like(self.weight, dtype=summed_in) if self.is_trained else None
         places = [*zip(parameters, offsets, strict=True)]
         self.slices = [slice_of(each, replicas, at, self.weight, self.gradient) for each, at in places]
 
         self._weights = first.new_empty(share * self._group.size())
-        self._gradients = torch.empty_like(self._weights, dtype=torch.float32)
+        self._gradients = torch.empty_like(self._weights, dtype=summed_in)
         self._whole_weights, self._whole_gradients = (
             [flat[at : at + each.numel()].view(each.shape) for each, at in places]
             for flat in (self._weights, self._gradients)
@@ -104,7 +105,7 @@ class _Bucket:
     def start_reduction(self) -> None:
         for parameter, gradient in zip(self.parameters, self._whole_gradients, strict=True):
             if parameter.grad is not None:
-                gradient.add_(parameter.grad)
+                gradient.add_(addend(gradient, parameter.grad))
                 parameter.grad = None
         own = self._own(self._gradients)
         self._reducing = dist.reduce_scatter_tensor(own, self._gradients, group=self._group, async_op=True)
@@ -149,10 +150,11 @@ class FullySharded(nn.Module):
             # One that stages share has a bucket of its own, so that they own the same elements of it.
             alone = getattr(weight, "shared_embedding", False) and id(weight)
             alike.setdefault((*numbers, is_expert(weight), weight.requires_grad, alone), []).append(weight)
-        self._buckets = [_Bucket(weights, world.replicas_of(weights[0])) for weights in alike.values()]
+        summed_in = buffer_dtype(wishes_of(stage.config))
+        self._buckets = [_Bucket(weights, world.replicas_of(weights[0]), summed_in) for weights in alike.values()]
         self._segments = [[b for b in self._buckets if n in users[b.parameters[0]]] for n in range(len(segments))]
         for each in self.slices():
-            mcore.mark(each.parameter, main_grad=each.gradient)
+            mcore.mark(each.parameter, main_grad=each.gradient if each.exact is None else each.exact)
         for number, module in enumerate(segments):
             module.register_forward_pre_hook(partial(self._enter, number))
         self._held: list[_Bucket] = []

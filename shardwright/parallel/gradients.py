@@ -3,6 +3,9 @@
 Autograd would store each in a tensor of the weight's size and dtype, for a hook to add. Here it gets None instead. The
 buffer is an input of the operation that writes it, so a compiled graph knows of the write and keeps it. A weight
 without a buffer, as outside a `Pipeline`, gets its gradient in the usual way.
+
+With `train.deterministic` the buffers are fp64, and each use of a weight adds whole numbers to them. Such sums are
+exact below 2⁵³, so any order of micro-batches, and any all-reduce, gives the same bits.
 """
 
 from typing import Any
@@ -15,6 +18,32 @@ from shardwright.kernels.table import Wishes, choose, named, target
 from shardwright.parallel import mcore
 from shardwright.parallel.collectives import c10d
 from shardwright.parallel.groups import Group, size_of
+
+_UNIT = 2.0**-16  # of an exact sum
+
+
+def exact_scale(tokens: int) -> float:
+    """For the summed loss of a step, so that the mean's gradient has a unit of at most 2⁻⁴⁴, and is exact up to 256."""
+    return 2.0 ** (29 - tokens.bit_length())
+
+
+def buffer_dtype(wishes: Wishes) -> torch.dtype:
+    return torch.float64 if wishes.exact else torch.float32
+
+
+def addend(total: Tensor, grad: Tensor) -> Tensor:
+    """What to add to the buffer `total` for a gradient."""
+    return (grad.float() / _UNIT).round_() if total.dtype == torch.float64 else grad
+
+
+def narrowed(total: Tensor) -> Tensor:
+    """Where the optimizer finds a flat buffer's gradient, in fp32. An exact sum lends its first half."""
+    return total.view(torch.float32)[: len(total)]
+
+
+def narrow(total: Tensor) -> None:
+    """Of an exact sum that is complete."""
+    narrowed(total).copy_(total.float().mul_(_UNIT))
 
 
 def give_buffer(weight: Tensor, total: Tensor) -> None:
@@ -49,7 +78,7 @@ class _Buffered(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.total.add_(grad)
+        ctx.total.add_(addend(ctx.total, grad))
         return None, None
 
 
@@ -100,7 +129,10 @@ def _linear_backward(
         x_grad = c10d.reduce_scatter_tensor(x_grad, "sum", slices, group)
     elif group is not None:
         c10d.all_reduce_(x_grad, "sum", group)
-    named(kernel, add_matmul)(total, grad.T, whole)
+    apart = torch.zeros_like(total, dtype=torch.float32) if total.dtype == torch.float64 else total
+    named(kernel, add_matmul)(apart, grad.T, whole)
+    if apart is not total:
+        total.add_(addend(total, apart))
     return x_grad if group is None else c10d.wait_tensor(x_grad)
 
 
@@ -122,5 +154,6 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        ctx.total.index_add_(0, ctx.saved_tensors[0].flatten(), grad.reshape(-1, grad.shape[-1]).float())
+        rows = addend(ctx.total, grad.reshape(-1, grad.shape[-1])).to(ctx.total.dtype)
+        ctx.total.index_add_(0, ctx.saved_tensors[0].flatten(), rows)
         return None, None, None

@@ -15,8 +15,9 @@ from shardwright.parallel import mcore
 from shardwright.parallel.buffers import WithBuffers
 from shardwright.parallel.fsdp import FullySharded
 from shardwright.parallel.gathering import Gathering
+from shardwright.parallel.gradients import narrow
 from shardwright.parallel.groups import changed, context_group, own_part, pipeline_group
-from shardwright.parallel.randomness import seed_forward
+from shardwright.parallel.randomness import sample_keys, seed_generator
 from shardwright.parallel.stage import Stage
 from shardwright.parallel.world import World, virtual_size
 
@@ -53,23 +54,25 @@ def megatron_config(
 class Pipeline:
     """This rank's stages: one, or several when the pipeline is interleaved."""
 
-    def __init__(self, world: World, stages: Sequence[Stage]) -> None:
+    def __init__(self, world: World, stages: Sequence[Stage], has_dropout: bool) -> None:
         self.world, self.stages, self.config = world, stages, stages[0].config
+        self._has_dropout = has_dropout
         is_full = world.layout.shard == "full"
         self.wrapped: list[Any] = [(FullySharded if is_full else WithBuffers)(stage, world) for stage in stages]
         self.gathering = Gathering([] if is_full else self.wrapped)
+        self._exact = [each.exact for stage in self.wrapped for each in stage.slices() if each.exact is not None]
         pauses = [stage.no_sync for stage in self.wrapped]
         self.config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
         self.config.finalize_model_grads_func = mcore.finalize_model_grads
 
     def forward_backward(
-        self, batch: Batch[Tensor], seed: Sequence[int], scale: float, counted_share: Tensor | float
+        self, batch: Batch[Tensor], seed: tuple[int, int], scale: float, counted_share: Tensor | float
     ) -> Tensor:
         """Leave the gradient of the global batch's mean loss in the buffers.
 
         `batch` has this data rank's micro-batches. Returns this rank's share
         of (sum of losses, counted tokens), on the device: the sum over all ranks counts each token once.
-        The backward pass runs on gradients `scale` times as large, to keep them in fp16's range.
+        The backward pass runs on gradients `scale` times as large, for the range of fp16 or of exact sums.
         """
         for stage in self.wrapped:
             stage.zero_grad_buffer()
@@ -80,6 +83,8 @@ class Pipeline:
         if scale != 1:
             for stage in self.wrapped:
                 stage.scale_gradients(totals.new_full((), 1 / scale, dtype=torch.float32))
+        for total in self._exact:
+            narrow(total)
         return totals
 
     def _sum_over_stages(self) -> None:
@@ -99,14 +104,12 @@ class Pipeline:
         return self._totals(self._run(batch, None, 1.0, 1.0))
 
     @torch.no_grad()
-    def score(self, batch: Batch[Tensor]) -> Tensor:
-        """This rank's share of `Prediction.scores`, as `[micro-batches, batch, 2]`."""
-        reports, (count, _, size) = self._run(batch, None, 1.0, 1.0, by_sample=True), batch.tokens.shape
-        return (
-            torch.stack(reports)
-            if reports
-            else torch.zeros(count, size, 2, dtype=torch.float64, device=self.world.device)
-        )
+    def read(self, batch: Batch[Tensor], reader: Callable[[Any], Tensor], gauge: object = None) -> Tensor:
+        """This rank's share of the two numbers that `reader` gives for each sample, as `[micro-batches, batch, 2]`."""
+        reports, (count, _, size) = self._run(batch, None, 1.0, 1.0, reader, gauge), batch.tokens.shape
+        if reports:
+            return torch.stack(reports)
+        return torch.zeros(count, size, 2, dtype=torch.float64, device=self.world.device)
 
     def _totals(self, reports: list[Tensor]) -> Tensor:
         return torch.stack(reports).sum(0) if reports else torch.zeros(2, dtype=torch.float64, device=self.world.device)
@@ -114,28 +117,32 @@ class Pipeline:
     def _run(
         self,
         batch: Batch[Tensor],
-        seed: Sequence[int] | None,
+        seed: tuple[int, int] | None,
         scale: float,
         counted_share: Tensor | float,
-        by_sample: bool = False,
+        *reading: object,
     ) -> list[Tensor]:
         """What the last stage reports of each micro-batch, on the first of its tensor ranks."""
         world = self.world
         count, _, micro_batch_size = batch.tokens.shape
-        replica, context = world.data_rank * world.layout.context + world.context_rank, context_group(self.config)
+        context, keys = context_group(self.config), None
+        if seed is not None and self._has_dropout:
+            samples = torch.arange(count * world.data_size * micro_batch_size, device=world.device)
+            keys = sample_keys(*seed, samples.view(count, world.data_size, -1)[:, world.data_rank])
 
         def forward_step(numbers: Any, stage: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             number = next(numbers)
             if seed is not None:
-                seed_forward(self.config, world.device, *seed, number, replica, stage.module.index)
+                place = number * world.data_size + world.data_rank, world.context_rank, stage.module.index
+                seed_generator(self.config, world.device, *seed, *place)
 
             def report(loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
                 counted = (own_part(batch.labels[number], context) != IGNORED).sum(dtype=torch.int)
-                if by_sample:
+                if reading:
                     return loss.sum(), counted, loss
                 return loss * scale, counted, torch.stack([loss.detach().double(), counted.double()])
 
-            return stage(batch[number], scale, counted_share, by_sample), report
+            return stage(batch[number], scale, counted_share, None if keys is None else keys[number], *reading), report
 
         for stage in self.stages:
             if stage.training != (seed is not None):

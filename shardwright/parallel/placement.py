@@ -78,6 +78,11 @@ class Declaration:
     matrices: Matrices | None = None  # a vector, an embedding, the output layer and a router have none
     is_embedding: bool = False
 
+    def reads(self, hidden_size: int) -> bool:
+        """Whether it is a matrix whose inputs grow in number with the hidden size, and so one that muP scales."""
+        fits = self.matrices is not None or self.placement.shape[1:] == (hidden_size,)
+        return fits and isinstance(self.init, Normal) and not self.is_embedding
+
     @property
     def matrix_shapes(self) -> list[tuple[int, int]]:
         """Of the whole tensor's logical matrices."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwright.conf.schema import ParallelConfig
+from shardwright.parallel.gradients import narrowed
 from shardwright.parallel.groups import Group
 from shardwright.parallel.mcore import parallel_state
 
@@ -31,6 +32,7 @@ class Slice(NamedTuple):
     offset: int
     weight: Tensor  # this rank's elements, flat
     gradient: Tensor | None  # their sum over all replicas, in fp32. A frozen parameter has none
+    exact: Tensor | None = None  # with `train.deterministic`, the fp64 sum from which that is made
 
     @property
     def replica(self) -> int:
@@ -52,7 +54,10 @@ def slice_of(parameter: Tensor, replicas: Replicas, offset: int, weights: Tensor
     first = offset - replicas.shard.rank() * len(weights)
     own = slice(max(first, 0), max(first + parameter.numel(), 0))
     place = replicas.ranks, replicas.shard.size(), len(weights), offset
-    return Slice(parameter, *place, weights[own], None if gradients is None else gradients[own])
+    if gradients is None:
+        return Slice(parameter, *place, weights[own], None)
+    total = gradients[own]
+    return Slice(parameter, *place, weights[own], narrowed(total), total if total.dtype == torch.float64 else None)
 
 
 def unsharded(tensor: Tensor, replicas: Replicas) -> Slice:

@@ -10,8 +10,9 @@ from shardwright.parallel.placement import place_as_copy
 class Stage(nn.Module):
     """What megatron-core asks of the part of a model that a rank runs.
 
-    A subclass is called with a whole micro-batch, the factor that its loss will get, and the step's share of tokens
-    with a label. The last stage returns the sum of its context rank's losses, and the others return hidden states.
+    A subclass is called with a whole micro-batch, the factor that its loss will get, the step's share of tokens
+    with a label, and its samples' dropout keys. The last stage returns the sum of its context rank's losses, and the
+    others return hidden states.
     """
 
     model_type = mcore.ModelType.encoder_or_decoder

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from shardwright.conf.schema import round_up
 from shardwright.errors import UserError
-from shardwright.parallel.gradients import embedding
+from shardwright.parallel.gradients import buffered, embedding
 from shardwright.parallel.groups import Group, changed, own_part, rank_in, sequence_group, size_of, tensor_group
 from shardwright.parallel.layers import replicated
 from shardwright.parallel.mcore import ModelParallelConfig, mark, tensor_parallel
@@ -48,7 +49,8 @@ class EmbeddingTable(nn.Module):
         return self._look_up(tokens)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
-        return (F.embedding if self.group else embedding)(own_part(tokens, self.sequence_group), self.weight)
+        tokens = own_part(tokens, self.sequence_group)
+        return F.embedding(tokens, buffered(self.weight)) if self.group else embedding(tokens, self.weight)
 
     def enter(self, hidden: Tensor) -> Tensor:
         """From the residual stream to the tokens and features that this rank's part multiplies."""
@@ -88,7 +90,8 @@ class VocabParallelTable(EmbeddingTable):
             init_method=None,
             tp_group=self.group,
         )
-        self._megatrons = layer.forward  # not the module, which would give the weight a second name
+        # Not as a submodule, which would give the weight a second name.
+        self._megatrons = partial(torch.func.functional_call, layer)
         self.first_token = layer.vocab_start_index
         self.real_rows = max(min(layer.vocab_end_index, self.vocab_size) - self.first_token, 0)
         rows = (Span(0, self.first_token, self.real_rows),)
@@ -97,7 +100,7 @@ class VocabParallelTable(EmbeddingTable):
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         # It takes [batch, seq], and scatters seq.
-        return self._megatrons(tokens.reshape(1, -1)).view(
+        return self._megatrons({"weight": buffered(self.weight)}, tokens.reshape(1, -1)).view(
             *own_part(tokens, self.sequence_group).shape, self.weight.shape[1]
         )
 
@@ -120,7 +123,9 @@ class HiddenParallelTable(EmbeddingTable):
         return weight
 
     def _look_up(self, tokens: Tensor) -> Tensor:
-        x = tensor_parallel.gather_from_tensor_model_parallel_region(F.embedding(tokens, self.weight), self.group)
+        x = tensor_parallel.gather_from_tensor_model_parallel_region(
+            F.embedding(tokens, buffered(self.weight)), self.group
+        )
         return tensor_parallel.scatter_to_sequence_parallel_region(x, self.group) if self.sequence_group else x
 
     def enter(self, hidden: Tensor) -> Tensor:

@@ -64,9 +64,8 @@ class Recorder(OperatorMode):
             storage.is_stored |= not is_fused or storage.place.part != place.part
         largest = max((each.numel() for each in inputs), default=0)
         for tensor in tensors_in(result):
-            is_mask = name_of(operator) == "native_dropout" and tensor.dtype == torch.bool
             is_sum = 8 * tensor.numel() <= largest
-            written = self._storage(tensor, place, not is_fused or is_sum or is_mask, inputs)
+            written = self._storage(tensor, place, not is_fused or is_sum, inputs)
             if written is not None:
                 written.sources += [each for each in read if each is not written]
         return result

@@ -45,7 +45,7 @@ def state_of(sizes: Sizes, traces: Traces, rank: int, replica: int = 0, expert_r
     """Of a pipeline rank. Its replicas differ, by their number, in what their share holds."""
     layout, rule, element = sizes.layout, OPTIMIZERS.of(sizes.config.optim), sizes.element
     is_full, weights, gradients, optimizer, gathered = layout.shard == "full", 0, 0, 0, 0
-    trained, declared = [0, 0], []
+    trained, declared, masters = [0, 0], [], 0
     for layers in sizes.layers[rank]:
         held = list(_parameters(sizes, traces, layers))
         buckets = list(_fully_sharded(sizes, held) if is_full else _in_buffers(sizes, held, 0 in layers))
@@ -56,16 +56,25 @@ def state_of(sizes: Sizes, traces: Traces, rank: int, replica: int = 0, expert_r
             is_expert = members[0].parameter.is_expert
             trained[is_expert] += share * shards
             weights += share * 4 if is_full else share * shards * element
-            gradients += share * 4 if is_full else share * shards * 4
+            gradients += (share if is_full else share * shards) * _gradient_bytes(sizes)
             first = (expert_replica if is_expert else replica) % shards * share
             for (parameter, *_), at in zip(members, offsets, strict=True):
                 owned = max(min(first + share, at + parameter.size) - max(first, at), 0)
                 # With full sharding, and in fp32, the master weights are the weights themselves.
                 optimizer += 4 * owned * (len(rule.state(parameter.declared)) + (element < 4 and not is_full))
                 declared.append(parameter.declared)
+                masters += 4 * owned
         gathered = max(gathered, _most_gathered(sizes, buckets) if is_full else 0)
-    update = rule.working_bytes(declared, element), sum(map(rule.flops, declared))
+    # The health metrics keep a copy of the master weights during an update.
+    update = (
+        rule.working_bytes(declared, element) + masters * (sizes.config.train.health_every > 0),
+        sum(map(rule.flops, declared)),
+    )
     return StateBytes(weights, gradients, optimizer, trained[0], trained[1], gathered, *update)
+
+
+def _gradient_bytes(sizes: Sizes) -> int:
+    return 8 if sizes.config.train.deterministic else 4
 
 
 def _in_buffers(sizes: Sizes, held: Sequence[_Held], is_first: bool) -> Iterator[_Bucket]:
@@ -103,7 +112,7 @@ def _most_gathered(sizes: Sizes, buckets: Sequence[_Bucket]) -> int:
     for (first, *_), _, share, shards in buckets:
         for segment in first.segments:
             weights[segment] += share * shards * sizes.element
-            gradients[segment] += share * shards * 4 * (not first.is_frozen)
+            gradients[segment] += share * shards * _gradient_bytes(sizes) * (not first.is_frozen)
     model = sizes.model
     in_groups = model.activations_checkpoint_method != "block" and (model.activations_checkpoint_num_layers or 1) > 1
     recomputed = max(map(sum, zip(weights[1:], gradients[1:], strict=True))) * in_groups

@@ -36,7 +36,7 @@ from shardwright.plan.operators import evenly_loaded_experts
 from shardwright.plan.stages import Sizes, kinds_of
 from shardwright.registry import RECIPES
 from shardwright.training.random_samples import random_batch
-from shardwright.training.trainer import dtype_of, wishes_in
+from shardwright.training.trainer import dtype_of, has_dropout, wishes_in
 
 # The parts are these, and each kind of block under the number of its first layer. Every stage has `MASKS`.
 EMBEDDING, MASKS, LOSS = "embedding", "masks", "loss"
@@ -152,7 +152,7 @@ def _trace(model: LanguageModel, config: Config) -> dict[Hashable, Use]:
     batch = batch.map(lambda array: torch.from_numpy(array).to("meta"))
     with _without_a_device(), recorder:
         with _AsOnAGpu(recorder):
-            loss = model(batch)
+            loss = model(batch, keys=batch.tokens[0] if has_dropout(config.model) else None)
         turn = len(recorder.parts)
         loss.backward()
 
@@ -201,8 +201,6 @@ class _AsOnAGpu(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, place = kwargs or {}, self._recorder.place
-        if function is F.dropout and kwargs["p"] and kwargs["training"]:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
         self._recorder.place = place._replace(is_compiled=place.is_compiled or function is F.rms_norm)
         try:
             return function(*args, **kwargs)

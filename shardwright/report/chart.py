@@ -1,117 +1,130 @@
-"""Curves as one SVG image."""
+"""Charts, drawn by matplotlib, as SVG for the page. No text of a user's goes through matplotlib."""
 
-import math
+import io
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardwright.progress import quantity
-from shardwright.report.curves import Curve, Point
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-WIDTH, HEIGHT = 1200, 640  # twice the usual size on a screen, so that whole numbers are fine enough
-LEFT, RIGHT, TOP, BOTTOM = 110, 1160, 24, 584
+from shardwright.report.curves import Curve
+from shardwright.report.scaling import Law
+
+_COLOURS = "#2f6fde #e8710a #1a9e5c #d93848 #9457d6 #12a5b8 #d6539f #a39a00 #96603c #7b8794".split()  # noqa: SIM905
+_DASHES = ((), (4, 2), (1, 2))
+_GREY = "#7b8088"  # on a light page and on a dark one
+_STYLE: Any = {
+    **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"), _GREY),
+    **{"axes.grid": True, "grid.alpha": 0.25, "axes.spines.top": False, "axes.spines.right": False},
+    **{"svg.fonttype": "none", "svg.hashsalt": "report", "font.family": "sans-serif"},
+    "axes.formatter.useoffset": False,
+}
 _MOST_DOTS = 40
 
 
 class Line(NamedTuple):
-    style: str  # its CSS class
+    run: int  # its number on the page
     name: str
     curve: Curve
 
 
-class Axis(NamedTuple):
-    low: float
-    high: float
-    start: int  # in the image
-    end: int
-    is_log: bool = False
-
-    def place(self, value: float) -> int:
-        """A value beyond the axis lies at its end."""
-        value, scale = min(max(value, self.low), self.high), math.log if self.is_log else float
-        share = (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
-        return round(self.start + share * (self.end - self.start))
-
-    def ticks(self, least: float = 0) -> list[float]:
-        if self.is_log:
-            first, last = math.ceil(math.log10(self.low)), math.floor(math.log10(self.high))
-            return [10.0**power for power in range(first, last + 1, (last - first) // 7 + 1)]
-        rough = max((self.high - self.low) / 7, least)
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = unit * next(factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
-        return [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+def look_of(run: int) -> tuple[str, tuple[int, ...]]:
+    """Its colour and its dashes."""
+    turn, place = divmod(run, len(_COLOURS))
+    return _COLOURS[place], _DASHES[turn % len(_DASHES)]
 
 
-def chart(lines: Sequence[Line], across: str, ceiling: float | None, from_zero: bool) -> str:
+class Chart:
+    """What is drawn for a run gets that run's class, by which the page hides it, and a tooltip."""
+
+    def __init__(self, across: str) -> None:
+        self._figure, self._groups = Figure(figsize=(6.5, 3.4)), list[str]()
+        with matplotlib.rc_context(_STYLE):
+            self.axes: Axes = self._figure.add_axes((0.11, 0.14, 0.86, 0.8), xlabel=across)
+
+    def group(self, run: int, kind: str, tooltip: str) -> str:
+        """The `gid` for an artist."""
+        self._groups.append(f'<g class="run r{run} {kind}"><title>{escape(tooltip)}</title>')
+        return f"own{len(self._groups) - 1}"
+
+    def svg(self) -> str:
+        with matplotlib.rc_context(_STYLE), io.StringIO() as file:
+            metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+            self._figure.savefig(file, format="svg", transparent=True, metadata=metadata)
+            image = file.getvalue()
+        image = re.sub(r"\s+", " ", image[image.index("<svg") :])
+        image = re.sub(r'(?<= d=")[^"]+', lambda path: re.sub(r"(\.\d)\d+", r"\1", path[0]), image)  # for its size
+        return re.sub(r'<g id="own(\d+)">', lambda match: self._groups[int(match[1])], image)
+
+
+def draw(lines: Sequence[Line], across: str, ceiling: float | None, from_zero: bool) -> str:
     """The axis ends at `ceiling` times the median run's level, so that one diverged run flattens no other.
 
     Without a ceiling, it is logarithmic where such a run would.
     """
-    places = [x for line in lines for x in (*(x for x, _ in line.curve.lows + line.curve.highs), *line.curve.gaps)]
-    margin = min(places) == max(places)
-    x = Axis(min(places) - margin, max(places) + margin, LEFT, RIGHT)
-    if 0 < x.low < (x.high - x.low) / 10:
-        x = x._replace(low=0)
-    y = _vertical([line.curve for line in lines if line.curve.means], ceiling, from_zero)
-    parts = [f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">']
-    for tick in y.ticks():
-        parts.append(f'<path class="grid" d="M{LEFT} {y.place(tick)}H{RIGHT}"/>')
-        parts.append(f'<text x="{LEFT - 14}" y="{y.place(tick) + 8}" text-anchor="end">{_label(tick)}</text>')
-    for tick in x.ticks(least=1):
-        parts.append(f'<path class="grid" d="M{x.place(tick)} {TOP}V{BOTTOM + 8}"/>')
-        parts.append(f'<text x="{x.place(tick)}" y="{BOTTOM + 38}" text-anchor="middle">{_label(tick)}</text>')
-    parts.append(f'<text y="{BOTTOM + 38}">{across}</text>')
+    chart = Chart(across)
+    chart.axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    top = _limit(chart.axes, [line.curve for line in lines if line.curve.means], ceiling, from_zero)
     is_sparse = all(len(line.curve.means) <= _MOST_DOTS for line in lines)
-    for line in reversed(lines):  # the best on top
-        parts += _drawn(line, x, y, across, has_dots=is_sparse or len(line.curve.means) < 10)
-    return "".join(parts) + "</svg>"
+    for run, name, (means, lows, highs, _) in reversed(lines):  # the best on top
+        colour, dashes = look_of(run)
+        if means:
+            step, highest = max(highs, key=lambda point: point[1])
+            tooltip = f"{name}: ends at {means[-1][1]:.5g}; highest {highest:.5g} at {across} {step:,.0f}"
+            marker = "." if is_sparse or len(means) < 10 else None
+            x, y = [x for x, _ in means], [min(y, top) for _, y in means]
+            chart.axes.plot(x, y, color=colour, dashes=dashes, marker=marker, gid=chart.group(run, "mean", tooltip))
+            if lows != highs:
+                x, y = (
+                    [min(point[axis], top) if axis else point[0] for point in highs + lows[::-1]] for axis in (0, 1)
+                )
+                chart.axes.fill(
+                    x, y, fc=(colour, 0.1), ec=(colour, 0.5), lw=0.7, gid=chart.group(run, "range", tooltip)
+                )
+    for line in lines:
+        for step, marker, text in _marks(line.curve, top):
+            gid = chart.group(line.run, "mark", f"{line.name}: {text} at {across} {step:,.0f}")
+            chart.axes.plot(step, top, marker, color=look_of(line.run)[0], clip_on=False, gid=gid)
+    return chart.svg()
 
 
-def _vertical(curves: Sequence[Curve], ceiling: float | None, from_zero: bool) -> Axis:
-    if not curves:
-        return Axis(0, 1, BOTTOM, TOP)
-    values = [value for curve in curves for _, value in curve.lows + curve.highs]
-    levels = [statistics.median(value for _, value in curve.means) for curve in curves]
-    low, high, level = min(values), max(values), statistics.median_low(levels)
+def draw_law(law: Law) -> str:
+    chart, (colour, _) = Chart("parameters"), look_of(0)
+    sizes = np.geomspace(law.sizes[0].parameters, max(law.target, law.sizes[-1].parameters), 40)
+    losses, lows, highs = np.array([law.predict(each) for each in sizes]).T
+    chart.axes.set(xscale="log", ylabel="validation loss")
+    chart.axes.fill_between(sizes, lows, highs, color=colour, alpha=0.15, lw=0)
+    chart.axes.plot(sizes, losses, color=colour)
+    chart.axes.plot([size.parameters for size in law.sizes], [size.loss for size in law.sizes], "o", color=colour)
+    chart.axes.plot(law.target, law.predict(law.target)[0], "o", color=colour, fillstyle="none")
+    return chart.svg()
+
+
+def _limit(axes: Axes, curves: Sequence[Curve], ceiling: float | None, from_zero: bool) -> float:
+    """Returns the top of the axis."""
+    values = [value for curve in curves for _, value in curve.lows + curve.highs] or [0]
+    level = statistics.median_low([statistics.median(value for _, value in curve.means) for curve in curves] or [0])
+    low, high = min(values), max(values)
     if ceiling and level > 0:
         high = min(high, ceiling * level)
     elif high > 30 * level > 0:
-        return Axis(min(value for value in values if value > 0) / 1.3, high * 1.3, BOTTOM, TOP, is_log=True)
+        axes.set_yscale("log")
+        return axes.set_ylim(min(value for value in values if value > 0) / 1.3, high * 1.3)[1]
     margin = max(high - low, abs(high) / 1000) / 25 or 1
-    return Axis(min(low, 0) if from_zero else low - margin, high + margin, BOTTOM, TOP)
+    return axes.set_ylim(min(low, 0) if from_zero else low - margin, high + margin)[1]
 
 
-def _label(tick: float) -> str:
-    if 1e3 <= tick < 1e15 and float(f"{tick:.3g}") == tick:
-        return quantity(tick)
-    return f"{tick:.0f}" if 1e4 <= tick < 1e8 else f"{tick:.6g}".replace("e-0", "e-")
-
-
-def _drawn(line: Line, x: Axis, y: Axis, across: str, has_dots: bool) -> Iterator[str]:
-    def path(points: Sequence[Point]) -> str:
-        return "M" + " ".join(f"{x.place(step)} {y.place(value)}" for step, value in points)
-
-    def mark(step: float, shape: str, text: str) -> str:
-        title = f"<title>{name}: {text} at {across} {step:,.0f}</title>"
-        return f'<path class="mark" d="M{x.place(step)} {TOP}{shape}">{title}</path>'
-
-    name, (means, lows, highs, gaps) = escape(line.name), line.curve
-    yield f'<g class="run {line.style}">'
-    if means:
-        step, highest = max(highs, key=lambda point: point[1])
-        yield f"<title>{name}: ends at {means[-1][1]:.5g}; highest {highest:.5g} at {across} {step:,.0f}</title>"
-        if lows != highs:
-            yield f'<path class="range" d="{path([*highs, *reversed(lows)])}z"/>'
-        yield f'<path class="mean" d="{path(means)}"/>'
-    for step, value in means if has_dots else ():
-        title = f"<title>{name}: {value:.5g} at {across} {step:,.0f}</title>"
-        yield f'<circle cx="{x.place(step)}" cy="{y.place(value)}" r="6">{title}</circle>'
+def _marks(curve: Curve, top: float) -> Iterator[tuple[float, str, str]]:
+    """Where it leaves the axis, and where it is not finite."""
     was_above = False
-    for step, value in highs:
-        if value > y.high and not was_above:
-            yield mark(step, "m0 -18l9 16h-18z", f"{value:.5g}")
-        was_above = value > y.high
-    for step in gaps:
-        yield mark(step, "m-8 -18l16 16m0 -16l-16 16", "not finite")
-    yield "</g>"
+    for step, value in curve.highs:
+        if value > top and not was_above:
+            yield step, "^", f"{value:.5g}"
+        was_above = value > top
+    yield from ((step, "x", "not finite") for step in curve.gaps)

@@ -1,6 +1,7 @@
 """A run's metrics as curves of a few hundred points, which keep every extreme."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,18 @@ import numpy as np
 from shardwright.report.runs import Row, number
 
 POINTS = 200
-LOAD, LOAD_BY_LAYER = "load", "load by layer"
-BY_NAME = {"val_loss": "Validation loss", "acc": "Accuracy", "bits_per_byte": "Bits per byte"}  # of a source or task
-_IMBALANCE = "moe_imbalance/"
+# Metrics of each source or task, and of each layer, with their titles.
+BY_NAME = {"loss": "Training loss", "val_loss": "Validation loss", "acc": "Accuracy", "bits_per_byte": "Bits per byte"}
+BY_LAYER = {
+    "moe_imbalance": "Busiest expert's load",
+    "grad_norm": "Gradient norm",
+    "weight_norm": "Weight norm",
+    "update_norm": "Update norm",
+    "activation_rms": "Activation RMS",
+    "attention_logit": "Largest attention logit",
+}
+WORST, LATE = "of the worst layer", "by layer"
+_EVERY_STEP, _OTHERS = ("loss", "grad_norm", "tokens_per_s"), ("lr", "val_loss", "slowest_rank_ratio", "data_wait")
 
 Point = tuple[float, float]
 
@@ -29,25 +39,34 @@ class Curve(NamedTuple):
 
 
 def curves_of(rows: Sequence[Row]) -> dict[str, Curve]:
-    """By the metric's key, or by one of the two names above. A metric that the run lacks is left out."""
+    """By the metric's key, or for those of layers by that and `WORST` or `LATE`. What the run lacks is left out."""
     keys = set[str]().union(*rows)
     trained = [row for row in rows if row["step"] and row.get("skipped") != "skip_steps"]
-    series = {key: _series(trained, key) for key in ("loss", "grad_norm", "tokens_per_s")}
-    noisy = [*series, LOAD]
-    series |= {key: _series(rows, key) for key in keys if key == "lr" or key.partition("/")[0] in BY_NAME}
-
-    layers = sorted(int(name) for key in keys if (name := key.removeprefix(_IMBALANCE)) != key and name.isdecimal())
-    loads = {layer: _series(trained, f"{_IMBALANCE}{layer}") for layer in layers}
-    if loads:
-        every = np.concatenate(list(loads.values()))
-        steps, places = np.unique(every[:, 0], return_inverse=True)
-        worst = np.full(len(steps), np.nan)
-        np.fmax.at(worst, places, every[:, 1])
-        series[LOAD] = np.column_stack([steps, worst])
-        last = {layer: each[len(each) * 9 // 10 :, 1] for layer, each in loads.items()}
-        means = [(layer, np.nanmean(each)) for layer, each in last.items() if np.isfinite(each).any()]
-        series[LOAD_BY_LAYER] = np.array(means)
+    series = {key: _series(trained, key) for key in _EVERY_STEP}
+    series |= {
+        key: _series(rows, key) for key in keys if key in _OTHERS or ("/" in key and key.split("/")[0] in BY_NAME)
+    }
+    for kind in BY_LAYER:
+        layers = sorted(int(key[len(kind) + 1 :]) for key in keys if re.fullmatch(rf"{kind}/\d+", key))
+        if layers:
+            by_layer = {layer: _series(trained, f"{kind}/{layer}") for layer in layers}
+            series[f"{kind} {WORST}"], series[f"{kind} {LATE}"] = _worst(by_layer), _late(by_layer)
+    noisy = (*_EVERY_STEP, f"moe_imbalance {WORST}")
     return {key: _reduced(points, key in noisy) for key, points in series.items() if len(points)}
+
+
+def _worst(by_layer: Mapping[int, np.ndarray]) -> np.ndarray:
+    every = np.concatenate(list(by_layer.values()))
+    steps, places = np.unique(every[:, 0], return_inverse=True)
+    worst = np.full(len(steps), np.nan)
+    np.fmax.at(worst, places, every[:, 1])
+    return np.column_stack([steps, worst])
+
+
+def _late(by_layer: Mapping[int, np.ndarray]) -> np.ndarray:
+    """Each layer's mean over the last tenth of its values."""
+    last = {layer: each[len(each) * 9 // 10 :, 1] for layer, each in by_layer.items()}
+    return np.array([(layer, np.nanmean(each)) for layer, each in last.items() if np.isfinite(each).any()])
 
 
 def _series(rows: Sequence[Row], key: str) -> np.ndarray:

@@ -8,17 +8,16 @@ from typing import NamedTuple
 
 from shardwright.errors import UserError
 from shardwright.files import write_whole
-from shardwright.report.chart import Line, chart
-from shardwright.report.curves import BY_NAME, LOAD, LOAD_BY_LAYER, Curve
+from shardwright.report.chart import Line, draw, draw_law, look_of
+from shardwright.report.curves import BY_LAYER, BY_NAME, LATE, WORST, Curve
 from shardwright.report.ranking import Group
 from shardwright.report.runs import Run, names
+from shardwright.report.scaling import Law
 from shardwright.report.table import HEADINGS, REWEIGHTED, cells, compared, gist, printable
 
 # By this, a later report knows that it may replace the file.
 _START = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="shardwright report">\n'
-_COLOURS = "#2f6fde #e8710a #1a9e5c #d93848 #9457d6 #12a5b8 #d6539f #a39a00 #96603c #7b8794"
-_DASHES = ("none", "14 8", "3 7")
-_KEY = '<svg class="key" viewBox="0 0 52 20"><path class="mean" d="M0 10H52"/></svg>'
+_KEY = '<svg class="key" viewBox="0 0 52 20"><path d="M0 10H52"/></svg>'
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8883; --quiet: #7b8088 }
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1800px; margin: 0 auto; padding: 8px 24px 40px }
@@ -41,14 +40,8 @@ input { accent-color: var(--colour); vertical-align: -2px; margin: 0 4px 0 0 }
 .key { width: 26px; height: 10px; margin-right: 6px }
 main { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(480px, 100%), 1fr)); gap: 20px;
   margin-top: 16px }
-text { font-size: 24px; fill: var(--quiet) }
-.grid { stroke: var(--faint); stroke-width: 1.5 }
-.mean { fill: none; stroke: var(--colour); stroke-width: 3.5; stroke-dasharray: var(--dash); stroke-linejoin: round }
-.key .mean { stroke-width: 6 }
-.range { fill: var(--colour); fill-opacity: .1; stroke: var(--colour); stroke-opacity: .5; stroke-width: 1.5;
-  pointer-events: stroke }
-circle, .mark { fill: var(--colour) }
-.mark { stroke: var(--colour); stroke-width: 3.5 }
+section svg { width: 100%; height: auto }
+.key path { stroke: var(--colour); stroke-width: 6; stroke-dasharray: var(--dash) }
 """
 
 
@@ -70,8 +63,16 @@ _CHARTS = [
     _Chart("lr", "Learning rate", from_zero=True),
     _Chart("grad_norm", "Gradient norm", "before clipping", from_zero=True),
     _Chart("tokens_per_s", "Throughput", "tokens a second", from_zero=True),
-    _Chart(LOAD, "Expert load", "the busiest expert of any layer; 1 is even"),
-    _Chart(LOAD_BY_LAYER, "Expert load", "each layer's busiest, in the last tenth of the steps", across="layer"),
+    _Chart("slowest_rank_ratio", "Slowest rank", "its time for a matmul, over the median rank's", from_zero=True),
+    _Chart("data_wait", "Waiting for data", "the largest share of any rank's time", from_zero=True),
+    *(
+        chart
+        for kind, title in BY_LAYER.items()
+        for chart in (
+            _Chart(f"{kind} {WORST}", title, "the largest of any layer"),
+            _Chart(f"{kind} {LATE}", title, "by layer, in the last tenth of the steps", across="layer"),
+        )
+    ),
 ]
 
 
@@ -86,13 +87,15 @@ def check_destination(path: Path) -> None:
         raise UserError(f"{path} exists, and is not a report. Name another file with --out.")
 
 
-def write_page(path: Path, groups: Sequence[Group], curves: Mapping[Path, Mapping[str, Curve]]) -> None:
+def write_page(
+    path: Path, groups: Sequence[Group], curves: Mapping[Path, Mapping[str, Curve]], law: Law | None
+) -> None:
     """`curves` has those of each run's folder."""
     check_destination(path)
-    write_whole(path.resolve(), _START + "\n".join(_page(groups, curves)) + "\n")
+    write_whole(path.resolve(), _START + "\n".join(_page(groups, curves, law)) + "\n")
 
 
-def _page(groups: Sequence[Group], curves: Mapping[Path, Mapping[str, Curve]]) -> Iterator[str]:
+def _page(groups: Sequence[Group], curves: Mapping[Path, Mapping[str, Curve]], law: Law | None) -> Iterator[str]:
     runs = [run for group in groups for run in group.runs]
     labels = [printable(name) for name in names(runs)]
     title = escape(labels[0]) if len(runs) == 1 else f"{len(runs)} runs"
@@ -115,6 +118,8 @@ def _page(groups: Sequence[Group], curves: Mapping[Path, Mapping[str, Curve]]) -
     for n, label in enumerate(labels):
         yield f'<label class="r{n}"><input type="checkbox" id="r{n}" checked>{_KEY}{escape(label)}</label>'
     yield "</nav><main>"
+    if law:
+        yield f"<section><h2>Scaling law</h2>{draw_law(law)}<p>{'<br>'.join(law.describe())}</p></section>"
     yield from _charts(runs, labels, [curves[run.folder] for run in runs])
     yield "</main></html>"
 
@@ -131,16 +136,15 @@ def _charts(runs: Sequence[Run], labels: Sequence[str], curves: Sequence[Mapping
     for kind in [*_CHARTS, *named]:
         found = {n: each[kind.key] for n, each in enumerate(curves) if kind.key in each}
         found = {n: curve.means_after(half) if kind.is_late else curve for n, curve in found.items()}
-        if lines := [Line(f"r{n}", labels[n], curve) for n, curve in found.items() if curve.means or curve.gaps]:
+        if lines := [Line(n, labels[n], curve) for n, curve in found.items() if curve.means or curve.gaps]:
             heading = f"<h2>{kind.title} <small>{escape(printable(kind.note))}</small></h2>"
-            yield f"<section>{heading}{chart(lines, kind.across, kind.ceiling, kind.from_zero)}</section>"
+            yield f"<section>{heading}{draw(lines, kind.across, kind.ceiling, kind.from_zero)}</section>"
 
 
 def _style_of(n: int) -> str:
-    colours = _COLOURS.split()
-    turn, place = divmod(n, len(colours))
+    colour, dashes = look_of(n)
     return (
-        f".r{n} {{ --colour: {colours[place]}; --dash: {_DASHES[turn % len(_DASHES)]} }}\n"
+        f".r{n} {{ --colour: {colour}; --dash: {' '.join(str(4 * each) for each in dashes) or 'none'} }}\n"
         f"body:has(.r{n}:hover) .run:not(.r{n}) {{ opacity: .12 }}\n"
         f"body:has(.r{n}:hover) :is(tr, label).r{n} {{ background: var(--faint) }}\n"
         f"body:has(#r{n}:not(:checked)) .run.r{n} {{ display: none }}\n"

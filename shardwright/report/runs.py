@@ -15,6 +15,7 @@ import yaml
 
 from shardwright.conf.advice import spell
 from shardwright.conf.parse import flatten
+from shardwright.conf.upgrade import stored_train_config
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError
 from shardwright.stored.metrics import METRICS, read_metrics
@@ -126,9 +127,10 @@ def _planned(folder: Path, settings: dict[str, str]) -> Row:
         if settings.get("data.val_path", "null") != "null":
             text = [settings.get(f"data.{key}") for key in ("val_path", "val_tokens", "text_field")]
             text, weights = [text, load_tokenizer(str(folder.absolute())).digest], ()
-        steps = train["steps"] - stretches[-1]["first_step"] + 1
+        ramped = stored_train_config(train)
+        samples = ramped.samples_through(train["steps"]) - ramped.samples_through(stretches[-1]["first_step"] - 1)
         return {
-            "tokens": _tokens_before(stretches) + steps * train["global_batch_size"] * train["seq_length"],
+            "tokens": _tokens_before(stretches) + samples * train["seq_length"],
             "seq_length": train["seq_length"],
             "validation": hashlib.sha256(json.dumps(text).encode()).hexdigest(),
             "weights": weights,

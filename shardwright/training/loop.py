@@ -4,20 +4,19 @@ import math
 import time
 from collections.abc import Iterable
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 from shardwright.conf.schema import round_up
-from shardwright.data.dataset import Source
-from shardwright.data.loader import Loader, Samples
 from shardwright.errors import SharedError
 from shardwright.parallel.world import largest
 from shardwright.progress import Progress, duration, heartbeat, say
-from shardwright.registry import ARCHITECTURES
 from shardwright.stored.checkpoint import step_path
 from shardwright.stored.metrics import METRICS
 from shardwright.training.balance import IMBALANCE
+from shardwright.training.feed import Feed
+from shardwright.training.fingerprints import Fingerprints, computed_with
 from shardwright.training.health import Health
+from shardwright.training.monitor import Monitor
 from shardwright.training.profiling import profiled, trace_path
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.saving import Saver
@@ -26,7 +25,7 @@ from shardwright.training.spikes import note_loss
 from shardwright.training.start import Start
 from shardwright.training.stopping import BY_FILE, STOPS, Stop, Stopping
 from shardwright.training.summary import MOST_SOURCES, summary
-from shardwright.training.trainer import Trainer
+from shardwright.training.trainer import Observer, StepResult, Trainer
 from shardwright.training.usage import Usage, keep_freed_memory
 
 
@@ -37,34 +36,18 @@ class Loop:
         config, train, world = self.config, self.config.train, trainer.world
         if world.device.type == "cpu":
             keep_freed_memory()
-        if trainer.loss_scale and self.counters.loss_scale:
-            trainer.loss_scale = self.counters.loss_scale
         self.folder = RunFolder(start.folder) if world.is_leader else None
         self.stopping = Stopping(start.folder, config.run.stop_margin, world.is_leader)
         self.stop: Stop | None = None
         self.usage, self.health = Usage(trainer, config), Health(self.counters, start.dataset.tokenizer.vocab_size)
-        self.latest_update: tuple[int, range] | None = None  # its step, and its samples
+        self.latest_update: int | None = None  # its step
         self.saver, self.schedule = Saver(trainer, start, self.counters, self.folder), start.schedule
-        self.loader = Loader(
-            train.global_batch_size,
-            train.micro_batch_size or 1,
-            start.dataset.tokenizer.vocab_size,
-            world.data_rank,
-            world.data_size,
-            config.data.workers,
-            recipe.prepare,
-        )
+        self.feed, self.monitor = Feed(trainer, start), Monitor(trainer, start)
+        self.observers: list[Observer] = [Fingerprints(trainer).observe] if train.deterministic else []
         self.validation = [recipe.validation_samples(source, train.seq_length) for source in start.dataset.validation]
-        steps = range(self.counters.step + 1, start.last_step + 1)
-        self.samples_of = partial(train.samples_of, after=(self.counters.step, self.counters.samples))
-        self.samples = self.with_extras(recipe.training_samples(start.blend), start.dataset.training)
-        self.batches = self.loader.batches(
-            self.samples,
-            (self.samples_of(step) for step in steps if not train.skips(step)),
-        )
-
-    def with_extras(self, samples: Samples, sources: list[Source]) -> Samples:
-        return ARCHITECTURES.of(self.config.model).with_extras(samples, sources, self.config, self.start.dataset)
+        self.first_step = self.counters.step + 1
+        steps = range(self.first_step, start.last_step + 1)
+        self.batches = self.feed.batches(step for step in steps if not train.skips(step))
 
     @property
     def has_spiked(self) -> bool:
@@ -93,7 +76,7 @@ class Loop:
             return row
         if row.get("skipped") == "nonfinite" and counters.nonfinite_in_a_row >= config.train.max_nonfinite_steps:
             failure = f"the loss or the gradient was not finite in {counters.nonfinite_in_a_row} steps in a row, up to"
-        if self.folder and progress.update(step, self.describe(row), step == self.start.counters.step + 1 or is_last):
+        if self.folder and progress.update(step, self.describe(row), step == self.first_step or is_last):
             self.folder.set_status("running", step)
         if not failure and (is_last or step % config.eval.every == 0):
             row |= self.evaluate()
@@ -126,9 +109,8 @@ class Loop:
         """The loss of the last weights on a batch that has worked before, or NaN if its gradient is not finite."""
         if self.latest_update is None:
             return math.nan if self.counters.nonfinite_in_a_row and self.counters.step == self.config.train.steps else 0
-        step, samples = self.latest_update
-        (batch,) = self.loader.batches(self.samples, [samples])
-        result = self.trainer.compute_gradients(step, self.trainer.inputs(batch))
+        (batch,) = self.feed.batches([self.latest_update])
+        result = self.trainer.compute_gradients(self.latest_update, self.trainer.inputs(batch))
         return result.loss if result.is_finite else math.nan
 
     def remedy(self) -> str:
@@ -150,17 +132,17 @@ class Loop:
         return text
 
     def train_step(self) -> dict[str, Any]:
-        counters, train, began = self.counters, self.config.train, time.perf_counter()
+        counters, train = self.counters, self.config.train
         step = counters.step + 1
-        lr, samples = self.schedule.rate(step), self.samples_of(step)
+        lr, samples = self.schedule.rate(step), self.feed.samples_of(step)
         row: dict[str, Any] = {"step": step, "loss": None, "grad_norm": None, "lr": lr, "tokens_per_s": None}
+        if train.deterministic and step == self.first_step:
+            row["computed_with"] = computed_with(self.trainer.world.device)
         if train.skips(step):
             row["skipped"] = "skip_steps"
             self.say(f"step {step}: passed over, as train.skip_steps asks")
         else:
-            with profiled(train.profile, step, self.start.folder, self.trainer.world.rank):
-                result = self.trainer.step(step, next(self.batches), lr)
-                seconds = time.perf_counter() - began
+            result, seconds = self.timed_step(step, lr)
             row |= {"loss": result.loss, "grad_norm": result.grad_norm}
             row |= self.usage.speed(len(samples) * train.seq_length, seconds) | result.metrics
             counters.loss_scale = self.trainer.loss_scale
@@ -170,7 +152,7 @@ class Loop:
                 counters.tokens += result.tokens
                 counters.updates += 1
                 counters.nonfinite_in_a_row = 0
-                self.latest_update = step, samples
+                self.latest_update = step
                 self.health.note(result.loss)
                 if self.health.is_good(result.loss) and not counters.spiking:
                     self.saver.prove()
@@ -181,6 +163,19 @@ class Loop:
                 self.say(f"step {step}: skipped, with loss {result.loss:.4g} and gradient norm {result.grad_norm:.4g}")
         counters.step, counters.samples = step, samples.stop
         return row | {"tokens": counters.tokens}
+
+    def timed_step(self, step: int, lr: float) -> tuple[StepResult, float]:
+        """The seconds are without the forward passes for the health metrics."""
+        began, batch = time.perf_counter(), next(self.batches)
+        self.monitor.note_wait(waited := time.perf_counter() - began)
+        health, observers = {}, self.observers
+        if self.monitor.is_due(step):
+            health = self.monitor.before_step(batch, self.feed.loader.numbers(self.feed.samples_of(step)))
+            observers = [*observers, self.monitor.norms]
+        with profiled(self.config.train.profile, step, self.start.folder, self.trainer.world.rank):
+            began = time.perf_counter()
+            result = self.trainer.step(step, batch, lr, observers)
+            return result._replace(metrics=result.metrics | health), waited + time.perf_counter() - began
 
     def evaluate(self) -> dict[str, float]:
         return self.validate() | self.score_tasks()
@@ -199,14 +194,14 @@ class Loop:
 
     def validate(self) -> dict[str, float]:
         """The validation loss: of each source, and their mean by the sources' weights."""
-        sources, losses = self.start.dataset.validation, {}
+        sources, losses, loader = self.start.dataset.validation, {}, self.feed.loader
         if not sources:
             return {}
         for source, samples in zip(sources, self.validation, strict=True):
-            firsts = range(0, samples.count, self.loader.global_batch_size)
-            batches = self.loader.batches(self.with_extras(samples, [source]), firsts)
+            firsts = range(0, samples.count, loader.global_batch_size)
+            batches = loader.batches(self.feed.with_extras(samples, [source]), firsts)
             # Without the micro-batches that are padding on every rank. An interleaved pipeline needs whole rounds.
-            at_once, rounds = self.loader.micro_batch_size * self.loader.data_size, self.config.parallel.pipeline
+            at_once, rounds = loader.micro_batch_size * loader.data_size, self.config.parallel.pipeline
             counts = (round_up(math.ceil((samples.count - first) / at_once), rounds) for first in firsts)
             losses[source.name], _ = self.trainer.evaluate(each[:n] for each, n in zip(batches, counts, strict=True))
         mean = sum(s.weight * losses[s.name] for s in sources) / sum(s.weight for s in sources)

@@ -96,6 +96,7 @@ class RunFolder:
             "sources": [asdict(source) for source in start.blend.sources],
             "cursors": [asdict(cursor) for cursor in start.blend.cursors],
             "blend_start": start.blend.first_sample,
+            "config": asdict(config),
         }
         earlier = [each for each in read_stretches(self.path) if each["first_step"] <= counters.step]
         write_whole(self.path / DATA, json.dumps([*earlier, stretch]) + "\n")

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from shardwright.errors import SharedError
 from shardwright.stored.checkpoint import Checkpoint, Counters, prune, step_path
 from shardwright.training import state
 from shardwright.training.background import BackgroundSave
+from shardwright.training.fingerprints import compare_replicas
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.start import Start, data_identity
 from shardwright.training.trainer import Trainer
@@ -48,6 +50,13 @@ class Saver:
         """Unless it must be done `now`, training goes on while a copy of the state is written."""
         self.finish()
         counters, tokenizer = self._counters, self._start.dataset.tokenizer
+        try:
+            compare_replicas(self._trainer)
+        except SharedError as error:
+            raise SharedError(
+                f"step {counters.step} was not saved, since {error}. A device may be faulty. Earlier checkpoints are "
+                "kept, and the same command goes on from the last."
+            ) from None
         self._newest = counters.step
         self._spared = counters.proven = counters.step if is_proven else counters.proven
         checkpoint = self.checkpoint

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from shardwright.conf.schema import Config, round_up
 from shardwright.data.loader import Loader
 from shardwright.data.tasks import Task, TaskSamples
+from shardwright.models.output import Prediction
 from shardwright.progress import heartbeat
 from shardwright.training.trainer import Trainer
 
@@ -26,7 +27,9 @@ def score(task: Task, trainer: Trainer, config: Config) -> list[dict[str, Any]]:
     firsts = range(0, len(choices), batch_size)
     scores = torch.zeros(len(firsts) * batch_size, 2, dtype=torch.float64, device=world.device)
     for first, batch in zip(firsts, loader.batches(TaskSamples(choices, length), firsts), strict=True):
-        scores[torch.from_numpy(loader.numbers(first))] = trainer.pipeline.score(trainer.inputs(batch))
+        scores[torch.from_numpy(loader.numbers(first))] = trainer.pipeline.read(
+            trainer.inputs(batch), Prediction.scores
+        )
         heartbeat.set()
     dist.all_reduce(scores)
     return task.results(np.asarray(scores[: len(choices)].cpu()))

@@ -118,7 +118,7 @@ def describe_kernels(config: Config, device: torch.device) -> str:
         ("linear", (), ""),
         ("experts", (widths, train.seq_length), "a matmul for each expert"),
         ("weight gradient", (), ""),
-        ("optimizer", (), "fused AdamW"),
+        ("optimizer", (), "unfused AdamW" if at.exact else "fused AdamW"),
     ]
     names = {
         operation: kernel.name if (kernel := choose(operation, at, *facts)) else definition
@@ -128,7 +128,8 @@ def describe_kernels(config: Config, device: torch.device) -> str:
     if (better := choose("attention", at, model, mask, False)) and better.name != names["attention"]:
         names["attention"] += f" (model.attention_dropout=0 would allow {better.name})"
     of_global = mask_of(model.for_layers("global"), train.seq_length, is_learning, is_packed)
-    if model.global_layer_every and of_global != mask and (kernel := choose("attention", at, model, of_global, False)):
+    kernel = choose("attention", at, model, of_global, model.attention_dropout > 0)
+    if model.global_layer_every and of_global != mask and kernel:
         names["attention"] += f" and {kernel.name} in global layers"
     names["optimizer"] = OPTIMIZERS.of(config.optim).describe(names["optimizer"])
     return ", ".join(filter(None, names.values()))

@@ -15,7 +15,6 @@ from shardwright.launch.local import run_ranks, warm_up
 from shardwright.launch.machine import check_kernels, count_gpus, order_kernels
 from shardwright.verify.shrink import shrink
 
-_DROPOUTS = ("hidden_dropout", "attention_dropout", "ffn_dropout", "moe_dropout")
 _SHOWN = 5
 _NEAR_TIE = " A near tie between two experts can do that too: try another seed."
 
@@ -67,11 +66,11 @@ def verify(wanted: Config, given: Collection[str] = ()) -> None:
 
 
 def _comparable(config: Config, on_gpus: bool) -> Config:
-    """Without what would differ on any two layouts: dropout masks, and the rounding of 16 bits."""
+    """Without what would differ on any two layouts: the rounding of 16 bits."""
     model, train = config.model, config.train
     return replace(
         config,
-        model=replace(model, precision=None, **dict.fromkeys(_DROPOUTS, 0.0)),  # type: ignore[arg-type]
+        model=replace(model, precision=None),
         train=replace(train, precision="fp32", compile=on_gpus if train.compile is None else train.compile),
         # Some true gradients are zero, and with a small epsilon Adam would blow up their rounding.
         optim=replace(config.optim, eps=max(config.optim.eps, 1e-3)),

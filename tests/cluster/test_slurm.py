@@ -1,6 +1,7 @@
 """`launcher=slurm` on a real Slurm with two nodes."""
 
 import json
+import re
 import shutil
 import sys
 import time
@@ -147,3 +148,18 @@ def test_slurms_refusal_is_passed_on(submit):
     assert result.code == 1
     assert "launcher.gpus_per_node=0" in result.err
     assert status("run") == ("failed", 0)
+
+
+def test_a_requeued_job_goes_on_with_the_nodes_that_it_gets(slurm, submit, train):
+    settings = ["train.steps=60", "train.deterministic=true", "model.num_layers=1"]
+    job = job_of(submit(*settings, *ON_TWO_NODES, "launcher.nodes=1-2", "run.dir=run", with_fault("dawdle")))
+    wait_until(lambda: steps_done("run") > 3)
+    slurm.run("scontrol", "update", "nodename=n2", "state=drain", "reason=test")
+    try:
+        slurm.run("scancel", "--signal=USR1", job)
+        assert outcome(slurm, job) == ("COMPLETED", 1)
+    finally:
+        slurm.run("scontrol", "update", "nodename=n2", "state=resume")
+    assert re.findall(r"Layout  (\d) × CPU rank", Path("run/slurm.log").read_text()) == ["2", "1"]
+    train("whole", *settings)
+    assert column("run", "fingerprint") == column("whole", "fingerprint")

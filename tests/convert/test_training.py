@@ -18,7 +18,7 @@ from shardwright.convert.tensors import Lazy
 from shardwright.data.tokenizer import train_tokenizer
 from shardwright.launch import command
 from shardwright.parallel.placement import Piece
-from shardwright.training.replay import replay
+from shardwright.training.step_samples import samples_of_step
 from tests.convert.families import difference, edit_config, our_logits, reload, their_logits
 from tests.convert.support import assert_same, loaded
 from tests.support import column, stored_tensors
@@ -27,7 +27,7 @@ BRIEFLY = ["train.steps=2", "train.seq_length=16", "train.global_batch_size=4", 
 
 
 def first_loss_in_transformers(source, run):
-    windows = torch.tensor([sample.tokens for sample in replay(Path(run), 1)])
+    windows = torch.tensor([sample.tokens for sample in samples_of_step(Path(run), 1)])
     return F.cross_entropy(reload(source)(windows[:, :-1]).logits.flatten(0, 1), windows[:, 1:].flatten()).item()
 
 

@@ -72,19 +72,14 @@ def generated_code(trainer, step):
 def test_masked_attention_has_a_fused_kernel_other_than_cudnns(h100):
     retro = small_config(LLAMA | RETRO | {"kv_channels": 64}, train=BF16)
     assert h100.call(in_a_step, attention_operators, retro) == {"cudnn", "efficient"}
-    windowed = small_config(
-        GPT2 | {"reset_attention_mask": True, "attention_dropout": 0.1}, train=BF16 | {"compile": True}
-    )
-    assert set(
-        re.findall(r"aten\._scaled_dot_product_(\w+)_attention", h100.call(in_a_step, generated_code, windowed))
-    ) == {"efficient"}
 
 
-def test_recomputed_dropout_draws_from_the_generator_that_each_micro_batch_seeds(h100):
-    options = {"attention_dropout": 0.1, "activations_checkpoint_granularity": "selective", "num_layers": 1}
-    code = h100.call(in_a_step, generated_code, small_config(GPT2 | options, train=BF16 | {"compile": True}))
-    assert "run_and_save_rng_state" in code
-    assert "graphsafe_run_with_rng_state" not in code
+def test_attention_dropout_is_inside_flex_attention_and_draws_from_no_generator(h100):
+    options = {"attention_dropout": 0.1, "hidden_dropout": 0.1, "activations_checkpoint_granularity": "selective"}
+    config = small_config(GPT2 | options | {"num_layers": 1}, train=BF16 | {"compile": True, "deterministic": True})
+    code = h100.call(in_a_step, generated_code, config)
+    assert "flex_attention" in code
+    assert not re.search(r"extern_kernels\.bmm|aten\._scaled_dot_product|rng_state|tl\.rand", code)
 
 
 def threads_of_the_backward_pass(trainer, step):

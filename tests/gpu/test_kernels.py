@@ -97,7 +97,7 @@ def test_masks_over_several_tiles_match_explicit_scores(options, compiled, devic
     )
 
 
-@pytest.mark.parametrize("kernel", [{}, EXPLICIT, {"attention_dropout": 0.1}], ids=["flex", "explicit", "dense"])
+@pytest.mark.parametrize("kernel", [{}, EXPLICIT, {"attention_dropout": 0.1}], ids=["flex", "explicit", "dropout"])
 def test_one_document_does_not_reach_the_next(kernel, device):
     length = 4 * TILE if device.type == "cuda" else 16
     decoder, end = build(WIDE_HEADS | DOCUMENTS | kernel | {"precision": "bf16"}).to(device), length // 2 - 3

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from shardwright.kernels import flex
+from shardwright.kernels.dropout import dropout_mask
 from shardwright.kernels.table import TABLE
 from shardwright.models import attention, norms
 from shardwright.models.moe import expert_matmul
@@ -57,16 +58,16 @@ def distances(query):
 
 def plain_attention(function, is_definition, query, key, value):
     masks = (hidden(distances(query) >= 0, query), None) if is_definition else (True, False)
-    return torch.stack([function(query, key, value, mask, 0.1, 0.0) for mask in masks])
+    return torch.stack([function(query, key, value, mask, 0.1, None) for mask in masks])
 
 
 def masked_attention(function, is_definition, query, key, value, bias, sinks):
     mask = bias + hidden(distances(query) % 3 != 1, bias)
-    return torch.stack([function(query, key, value, mask, 0.1, 0.0, each) for each in (None, sinks + 2)])
+    return torch.stack([function(query, key, value, mask, 0.1, None, each) for each in (None, sinks + 2)])
 
 
 def attention_by_rule(function, is_definition, query, key, value, by_distance, sinks):
-    """A window, two documents, a learned bias and sinks, over two tiles and a part of a third."""
+    """A window, two documents, a learned bias, sinks and dropout, over two tiles and a part of a third."""
     distance, length = distances(query), query.shape[2]
     documents = (torch.arange(length, device=query.device)[:, None] >= 200).int()
     if is_definition:
@@ -75,7 +76,9 @@ def attention_by_rule(function, is_definition, query, key, value, by_distance, s
     else:
         tiles = torch.compiler.disable(flex.block_mask)(length, 0, 149, documents, query.device)  # as in a run
         mask = flex.Tiles(tiles, by_distance.float())
-    return function(query, key, value, mask, 0.1, 0.0, sinks + 2)
+    rows = torch.arange(query.shape[:3].numel(), device=query.device).view(query.shape[:3]) * 7919
+    dropouts = None, dropout_mask(0.4, rows, length)  # which leaves some of the first queries no key
+    return torch.stack([function(query, key, value, mask, 0.1, each, sinks + 2) for each in dropouts])
 
 
 def linear(function, is_definition, x, weight):

@@ -7,7 +7,7 @@ from torch.nn.attention import flex_attention
 
 from shardwright.kernels import flex, native, table
 from shardwright.kernels.flex import TILE
-from shardwright.models import attention_mask
+from shardwright.models import attention, attention_mask
 from tests.models.test_loss import Largest
 from tests.models.test_options import assert_matches_the_oracle, build, inputs_for
 from tests.options import name
@@ -44,7 +44,7 @@ def test_flex_attention_matches_the_oracle(options, monkeypatch):
     ("options", "is_training", "is_tiled"),
     [
         ({}, True, True),
-        ({"attention_dropout": 0.1}, True, False),
+        ({"attention_dropout": 0.1}, True, True),
         ({"attention_dropout": 0.1}, False, True),
         ({"use_flash_attention": False}, True, False),
     ],
@@ -55,6 +55,20 @@ def test_a_mask_is_dense_only_where_the_kernel_lacks_something(options, is_train
     x, inputs = inputs_for(DOCUMENTS)
     found = build(DOCUMENTS | options).train(is_training).attention_mask(x, None, inputs["documents"], None)
     assert isinstance(found.mask, flex.Tiles if is_tiled else torch.Tensor)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("options", [{}, MASKED[0] | {"attention_sinks": True}], ids=name)
+def test_flex_attention_drops_what_the_definition_drops(options, monkeypatch):
+    def results():
+        decoder, (x, inputs) = build(options | {"attention_dropout": 0.4, "num_layers": 1}).train(), inputs_for(options)
+        (y := decoder(x, keys=torch.arange(x.shape[1]), **inputs)).square().mul(x).sum().backward()
+        return {"y": y} | {name: each.grad for name, each in decoder.named_parameters()}
+
+    explicit = results()
+    use_tiles_on_the_cpu(monkeypatch.setattr)
+    monkeypatch.setattr(attention, "explicit_attention", None)
+    assert_tensors_agree(results(), explicit)
 
 
 def spread(counts, columns, length):

@@ -136,10 +136,14 @@ def test_nothing_but_the_table_asks_which_device_computes():
 @pytest.mark.parametrize(
     ("at", "options", "mask", "dropout", "kernel"),
     [
-        (H100, {}, "plain", True, "SDPA"),
+        (H100, {}, "plain", False, "SDPA"),
+        (H100, {}, "plain", True, "flex attention"),
+        (H100, {}, "dense", True, None),
+        (H100._replace(gpu=None), {}, "plain", True, None),
+        (H100._replace(exact=True), {}, "learned rule", False, "SDPA with a dense mask"),
         (H100, {}, "rule", False, "flex attention"),
         (H100, {}, "learned rule", False, "flex attention"),
-        (H100, {}, "rule", True, "SDPA with a dense mask"),
+        (H100, {}, "rule", True, "flex attention"),
         (H100, {}, "dense", False, "SDPA with a dense mask"),
         (H100._replace(gpu=(7, 5)), {}, "rule", False, "SDPA with a dense mask"),
         (H100._replace(gpu=None), {}, "rule", False, "SDPA with a dense mask"),

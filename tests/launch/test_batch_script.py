@@ -87,3 +87,18 @@ def test_a_job_runs_the_code_that_was_submitted(call, text, tmp_path):
     job = subprocess.run(["bash", "run/job.sh"], env=environment, capture_output=True, text=True, timeout=600)
     assert (job.returncode, status("run")) == (0, ("finished", 6))
     assert "edited" not in job.stderr
+
+
+def test_a_range_of_nodes_asks_only_for_numbers_that_fit(call):
+    script = call(command.main, *BIG, "launcher.nodes=3-20", "launcher.dry_run=true").out
+    assert "#SBATCH --nodes=4-16\n#SBATCH --ntasks-per-node=8\n" in script
+    choice = next(line for line in script.splitlines() if line.startswith("for count in"))
+    for given, used in [(4, 4), (7, 4), (15, 8), (16, 16)]:
+        shell = f"SLURM_JOB_NUM_NODES={given}; {choice}; echo $nodes"
+        assert subprocess.check_output(["bash", "-c", shell], text=True) == f"{used}\n"
+    for override, message in [
+        ("launcher.nodes=5-7", "no number of nodes in 5-7 fits the run"),
+        ("launcher.nodes=4-2", "a range of nodes"),
+        ("parallel.data=8", "the job picks the data size"),
+    ]:
+        assert message in call(command.main, *BIG, "launcher.nodes=3-20", override).err

@@ -76,7 +76,7 @@ def test_layer_scaling_keeps_fp16_scores_from_overflowing():
 
 @pytest.mark.parametrize(
     ("option", "operation"),
-    [("bias_activation_fusion", "gelu"), ("masked_softmax_fusion", "softmax"), ("bias_dropout_add_fusion", "0.25")],
+    [("bias_activation_fusion", "gelu"), ("masked_softmax_fusion", "softmax"), ("bias_dropout_add_fusion", str(2**30))],
 )
 def test_a_fusion_decides_whether_its_region_is_compiled(option, operation):
     def is_compiled(value):

@@ -1,62 +1,63 @@
+"""Dropout's masks. test_options.py compares every layout with one process while they are on."""
+
 import pytest
 import torch
-import torch.nn.functional as F
 
+from shardwright.kernels.dropout import DropoutMask, dropout_mask
 from shardwright.launch.local import run_ranks
-from tests.observe import observe, randomised_trainer, share_of_batch
+from shardwright.parallel.randomness import sample_keys
+from tests.observe import assert_parity, observe_all, randomised_trainer, share_of_batch
+from tests.options import RETRO, TOP_2, dropouts_of, name
 from tests.support import GPT2, small_config
 
 DROPOUTS = ("hidden_dropout", "attention_dropout", "ffn_dropout")
-ALL = GPT2 | dict.fromkeys(DROPOUTS, 0.5)
+EXPERTS = GPT2 | TOP_2 | {"moe_frequency": 2, "moe_shared_experts": 1}
+MODELS = [each | dropouts_of(each) for each in (EXPERTS | {"mtp_num_layers": 2}, GPT2 | RETRO)]
 
 
-def record_draws(world, config):
-    """A number from the generator at each place where a mask is drawn, over two steps."""
-    draws = {name: [] for name in DROPOUTS}
-    dropout, attention = F.dropout, F.scaled_dot_product_attention
+@pytest.mark.parametrize("probability", [0.1, 0.5])
+def test_elements_are_dropped_independently_and_the_mean_stays(probability):
+    size = 1000
+    kept = dropout_mask(probability, sample_keys(0, 1, torch.arange(size)), size).apply(torch.ones(size, size))
+    assert kept.unique().tolist() == pytest.approx([0, 1 / (1 - probability)])
+    assert kept.mean().item() == pytest.approx(1, abs=4 / size)
 
-    def spy(function, name_of):
-        def call(x, *args, **kwargs):
-            draws[name_of(x)].append(torch.rand((), dtype=torch.float64).item())
-            return function(x, *args, **kwargs)
+    def correlations(x):
+        """Of any two rows, in standard deviations."""
+        x = (x - 1) / (probability / (1 - probability)) ** 0.5
+        return (x @ x.T / size**0.5)[~torch.eye(size, dtype=torch.bool)]
 
-        return call
+    torch.manual_seed(0)
+    pytorchs = correlations(torch.nn.functional.dropout(torch.ones(size, size), probability))
+    for ours in map(correlations, (kept, kept.T)):
+        assert ours.std().item() == pytest.approx(pytorchs.std().item(), abs=0.02)
+        assert ours.abs().max() < pytorchs.abs().max() + 1
 
-    F.dropout = spy(dropout, lambda x: "hidden_dropout" if x.shape[-1] == 32 else "ffn_dropout")
-    F.scaled_dot_product_attention = spy(attention, lambda x: "attention_dropout")
+
+def keys_of_all_rows(world, config):
+    rows, apply = [], DropoutMask.apply
+    DropoutMask.apply = lambda mask, x: rows.append(mask.rows.flatten()) or apply(mask, x)
     trainer = randomised_trainer(world, config)
     for step in (1, 2):
         trainer.compute_gradients(step, share_of_batch(world, config, 0))
-    return draws
+    return torch.cat(rows)
 
 
-def draws_of(layout):
-    config = small_config(ALL, layout)
-    return run_ranks(config.parallel, record_draws, config)
+@pytest.mark.parametrize("model", MODELS, ids=["moe with mtp", "retro"])
+def test_no_two_steps_samples_layers_heads_or_tokens_share_a_mask(model):
+    config = small_config(model)
+    (keys,) = run_ranks(config.parallel, keys_of_all_rows, config)
+    by_chance = len(keys) ** 2 / 2**33
+    assert len(keys) > 5000
+    assert len(keys) - len(keys.unique()) <= 3 + 3 * by_chance
 
 
-def assert_all_differ(ranks, names):
-    draws = [draw for rank in ranks for name in names for draw in rank[name]]
-    assert all(rank[name] for rank in ranks for name in names)
-    assert len(set(draws)) == len(draws)
-
-
-def test_no_two_steps_micro_batches_or_ranks_share_a_mask():
-    layout = {"tensor": 2, "sequence": True, "pipeline": 2, "virtual_pipeline": 2, "data": 2}
-    assert_all_differ(draws_of(layout), DROPOUTS)
-
-
-def test_tensor_ranks_share_masks_only_where_they_hold_the_same_values():
-    first, second = draws_of({"tensor": 2})
-    assert first["hidden_dropout"] == second["hidden_dropout"]
-    assert_all_differ([first], DROPOUTS)
-    assert_all_differ([first, second], ["attention_dropout", "ffn_dropout"])
-
-
-@pytest.mark.parametrize("sequence", [False, True])
-def test_replicas_stay_equal_under_dropout(sequence):
-    result = observe(small_config(ALL, {"tensor": 2, "sequence": sequence}))  # which compares them
-    assert all(change.any() for change in result.change.values())
+@pytest.mark.parametrize("layout", [{}, {"data": 2, "tensor": 2}], ids=name)
+def test_the_micro_batch_size_changes_no_mask(layout):
+    ours = observe_all([small_config(each, layout, {"micro_batch_size": 2}) for each in MODELS], steps=2)
+    whole = observe_all([small_config(each, {}, {"micro_batch_size": 8}) for each in MODELS], steps=2)
+    for found, wanted in zip(ours, whole, strict=True):
+        assert_parity(found._replace(metrics=()), wanted._replace(metrics=()))  # the experts' losses depend on it
 
 
 def losses(world, configs):

@@ -112,7 +112,7 @@ def norm_of_ones(world, config):
     for stage in trainer.pipeline.wrapped:
         for buffer in stage.buffers + stage.expert_parallel_buffers:
             buffer.grad_data.fill_(1)
-    return float(trainer.optimizer.squared_norm())
+    return float(trainer.optimizer.squared_norm().sum())
 
 
 @pytest.mark.parametrize("layout", [{}, {"expert": 2, "data": 4}, EXPERT | {"tensor": 2, "context": 2}], ids=name)

@@ -8,7 +8,7 @@ import torch
 
 from shardwright.models.language_model import LanguageModel
 from tests.observe import assert_parity, observe_all
-from tests.options import ALONE, COMPUTATION, EMBEDDING, FUNCTION, MIXTRAL, RETRO_CHOICES, covering, name
+from tests.options import ALONE, COMPUTATION, EMBEDDING, FUNCTION, MIXTRAL, RETRO_CHOICES, covering, dropouts_of, name
 from tests.support import assert_identical, small_config
 
 pytestmark = pytest.mark.option_by_layout
@@ -48,6 +48,7 @@ def models(sample):
     # Behind a norm on its output, very sharp attention makes a step magnify rounding. These keep it softer.
     found = [each | {"init_method_std": 0.1} if "sandwich_norm" in each.values() else each for each in found]
     found = [each | {"qk_layernorm": True} if "reordered_norm" in each.values() else each for each in found]
+    found = [each | dropouts_of(each) if number % 2 else each for number, each in enumerate(found)]
     return [{"max_position_embeddings": None if "position_embedding_type" in each else 16} | each for each in found]
 
 

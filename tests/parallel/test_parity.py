@@ -160,7 +160,7 @@ def norm_of_ones(world, config):
     for wrapped in trainer.pipeline.wrapped:
         for buffer in wrapped.buffers:
             buffer.grad_data.fill_(1)
-    return float(trainer.optimizer.squared_norm()), trainer.count_parameters()
+    return float(trainer.optimizer.squared_norm().sum()), trainer.count_parameters()
 
 
 @pytest.mark.parametrize("layout", [{}, {"tensor": 2, "pipeline": 2}, SEQUENCE | INTERLEAVED | {"data": 2}], ids=name)

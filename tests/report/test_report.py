@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from shardwright.report.chart import BOTTOM, TOP
-from shardwright.report.curves import LOAD, LOAD_BY_LAYER, curves_of
+from shardwright.report.curves import LATE, WORST, curves_of
 from shardwright.report.table import print_table
 from shardwright.tools import report
 from shardwright.training.run_folder import RunFolder
@@ -52,8 +51,11 @@ class Page(HTMLParser):
 
     def heights(self, kind):
         """Of the points of each such line or band, as shares of its chart."""
-        paths = [each["d"] for _, each in self.tags if each.get("class") == kind and "H" not in each["d"]]
-        return [[(BOTTOM - int(y)) / (BOTTOM - TOP) for y in re.findall(r"\d+", path)[1::2]] for path in paths]
+        rest = [self.tags[n:] for n, (_, each) in enumerate(self.tags) if each.get("class", "").endswith(f" {kind}")]
+        paths = [next(each["d"] for tag, each in tags if tag == "path") for tags in rest]
+        axes = next(each for tag, each in self.tags if tag == "rect")  # which the lines are clipped to
+        top, height = float(axes["y"]), float(axes["height"])
+        return [[1 - (float(y) - top) / height for y in re.findall(r"[\d.]+", path)[1::2]] for path in paths]
 
 
 def test_runs_are_ranked_with_their_failures_and_the_settings_that_differ(tmp_path, capsys):
@@ -97,14 +99,18 @@ def test_of_many_settings_a_run_lists_those_in_which_it_departs_from_most(call):
 
 
 def test_a_real_run_has_every_chart_and_its_own_figures(call, train):
-    train("run", "moe=mixtral", "eval.every=2")
+    train("run", "moe=mixtral", "eval.every=2", "train.health_every=3")
     result = call(report.main, "run")
     assert f"{column('run', 'val_loss')[-1]:.4f}  {column('run')[-1]:.4f}" in result.out
-    text = Page().text
-    for title in ("Training loss", "Validation loss", "Learning rate", "Gradient norm", "Throughput", "Expert load"):
+    text, last = Page().text, rows("run")[-1]
+    for title in ("Training loss", "Validation loss", "Learning rate", "Throughput", "expert's load", "Slowest rank"):
         assert title in text
-    for key in ("loss", "grad_norm", "lr", "tokens_per_s", "val_loss"):
-        assert f"run: {column('run', key)[3]:.5g} at step 4" in text
+    for key in ("loss", "grad_norm", "lr", "tokens_per_s", "val_loss", "data_wait"):
+        assert f"run: ends at {last[key]:.5g}; highest" in text
+    for kind in ("grad_norm", "weight_norm", "update_norm", "activation_rms", "attention_logit"):
+        values = [last[f"{kind}/{layer}"] for layer in range(4)]
+        assert f"ends at {max(values):.5g}; highest" in text
+        assert f"highest {max(values):.5g} at layer {values.index(max(values))}" in text
 
 
 def test_sweeps_are_found_two_levels_down_and_each_run_is_listed_once(call):
@@ -136,7 +142,7 @@ def test_a_long_run_makes_a_small_page_that_shows_a_spike_of_one_step(call):
     make_run("run", losses=losses)
     call(report.main, "run")
     page = Page()
-    assert Path("report.html").stat().st_size < 20_000
+    assert Path("report.html").stat().st_size < 40_000
     assert "highest 5 at step 43,211" in page.text
     assert "not finite at step 77,777" in page.text
     assert sorted(page.heights("range")[0])[-2:] == [pytest.approx(0.05, abs=0.02), pytest.approx(0.96, abs=0.02)]
@@ -154,8 +160,8 @@ def test_a_diverged_run_is_marked_and_does_not_flatten_the_others(call):
 def test_expert_load_is_the_worst_layer_and_steps_passed_over_are_no_gaps():
     rows = [{"step": n, "loss": 1.0, "moe_imbalance/1": n, "moe_imbalance/10": 3 - n} for n in (1, 2)]
     curves = curves_of([*rows, {"step": 3, "loss": None, "skipped": "skip_steps"}])
-    assert curves[LOAD].means == [(1, 2), (2, 2)]
-    assert curves[LOAD_BY_LAYER].means == [(1, 2), (10, 1)]
+    assert curves[f"moe_imbalance {WORST}"].means == [(1, 2), (2, 2)]
+    assert curves[f"moe_imbalance {LATE}"].means == [(1, 2), (10, 1)]
     assert curves["loss"].gaps == []
 
 

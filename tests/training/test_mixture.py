@@ -101,7 +101,7 @@ def test_upcycling_needs_a_dense_checkpoint_and_its_recipe(train):
     train("mixture", *MIXTRAL, "train.steps=1")
     assert "add recipe=upcycle" in train("run", *MIXTRAL, "init_from=dense", ok=False).err
     assert "init_from=" in train("run", *MIXTRAL, "recipe=upcycle", ok=False).err
-    assert "is a mixture already" in train("run", *MIXTRAL, "recipe=upcycle", "init_from=mixture", ok=False).err
+    assert "is an MoE model already" in train("run", *MIXTRAL, "recipe=upcycle", "init_from=mixture", ok=False).err
     assert "model.num_moe_experts is 4 there" in train("run", "moe=mixtral", "init_from=mixture", ok=False).err
     assert not Path("run").exists()
 

@@ -193,7 +193,7 @@ def test_evaluation_gives_the_runs_loss_and_each_models_bits_by_overlap(call, tr
     assert 0 < result["by_overlap"][2]["chunks"] < len(chunks)
     assert len(set(result["by_overlap"][-1]["bits_per_byte"].values())) == 3
     assert "retrieval off" in call(evaluate.main, "run").out
-    assert "only on a retrieval model" in call(evaluate.main, "plain", "--neighbors", 1).err
+    assert "only to a retrieval model" in call(evaluate.main, "plain", "--neighbors", 1).err
     assert "multiple of that" in call(evaluate.main, "run", "--seq-length", 6).err
 
 
@@ -217,7 +217,7 @@ def test_a_release_reads_back_and_a_retrofits_base_exports(call, train):
     assert column("from-release") == column("from-run")
 
     assert "arch=retro" in call(convert.main, "run", "run.gguf", "--to", "gguf").err
-    assert "only on a retrieval model" in call(convert.main, "base", "nothing", "--to", "hf", "--base").err
+    assert "only to a retrieval model" in call(convert.main, "base", "nothing", "--to", "hf", "--base").err
     del weights["decoder.encoder.final_norm.weight"]
     save_file(weights, "release/model.safetensors")
     assert "decoder.encoder.final_norm.weight is missing" in call(generate.main, "./release", "--neighbors", 0).err

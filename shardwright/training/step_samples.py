@@ -33,7 +33,7 @@ class Sample:
     counted: list[bool]  # whether the loss has that token as a label
 
 
-def replay(run: Path, step: int) -> Iterator[Sample]:
+def samples_of_step(run: Path, step: int) -> Iterator[Sample]:
     stretches = read_stretches(run)
     if not stretches:
         raise UserError(f"{run} is not a run folder. Give one such as runs/tiny.")
