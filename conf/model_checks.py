@@ -48,7 +48,7 @@ def _shape_problems(model: ModelConfig) -> Iterator[str]:
             f"model.kv_channels is set; {nearest_divisors(heads, model.hidden_size)}"
         )
     if len(model.layer_types) != model.num_layers:
-        yield f"model.layer_type has {len(model.layer_types)} entries; give one, or {model.num_layers}: one a layer"
+        yield f"model.layer_type has {len(model.layer_types)} entries; give 1, or {model.num_layers} for all layers"
     if not model.qk_layernorm:
         yield from _without_effect(model, ["qk_layernorm_across_heads"], "qk_layernorm")
     if not model.normalize_attention_scores:
@@ -86,7 +86,7 @@ def _alternation_problems(model: ModelConfig) -> Iterator[str]:
     if every is None:
         yield from _without_effect(model, options, "global_layer_every")
     elif not 1 < every <= model.num_layers:
-        yield f"model.global_layer_every={every} leaves one kind of layer; use 2 to {model.num_layers}, or null"
+        yield f"model.global_layer_every={every} makes all layers alike; use 2 to {model.num_layers}, or null"
     elif model.position_embedding_type != "rope":
         yield from _without_effect(model, options, "position_embedding_type")
     elif model.no_rope_layers:
@@ -106,7 +106,7 @@ def _moe_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
     experts, top_k = model.num_moe_experts, model.moe_top_k
     if experts == 1:
         yield from _without_effect(model, MOE_OPTIONS, "num_moe_experts")
-        yield from without_effect(layout, "parallel.expert", "model.num_moe_experts=1 (moe=mixtral makes a mixture)")
+        yield from without_effect(layout, "parallel.expert", "model.num_moe_experts=1 (moe=mixtral turns on MoE)")
         return
     if experts % layout.expert:
         yield (
@@ -119,7 +119,7 @@ def _moe_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
             if model.moe_dense_layers
             else ("moe_frequency", model.num_layers)
         )
-        yield f"model.{key}={getattr(model, key)} makes no layer a mixture; use at most {most}"
+        yield f"model.{key}={getattr(model, key)} leaves no MoE layer; use at most {most}"
     groups, top_groups = model.moe_groups, model.moe_top_groups
     if experts % groups or (groups > 1 and experts < 2 * groups):
         yield f"model.moe_groups={groups} must divide model.num_moe_experts={experts} into groups of two or more"
@@ -130,7 +130,7 @@ def _moe_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
     if top_k > experts:
         yield f"model.moe_top_k={top_k} must be at most model.num_moe_experts={experts}"
     if model.router == "sinkhorn" and (top_k > 1 or model.moe_expert_bias):
-        yield "Sinkhorn routing chooses one expert, and balances by itself; set model.moe_router=softmax or sigmoid"
+        yield "Sinkhorn routing is top-1 only, and takes no expert bias; set model.moe_router=softmax or sigmoid"
     if model.moe_renormalize and top_k == 1:
         yield (
             "model.moe_renormalize makes a single expert's weight 1, so the router would not learn; set it to "
@@ -140,11 +140,9 @@ def _moe_problems(model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
         yield from _without_effect(model, ["moe_bias_update_rate"], "moe_expert_bias")
     if not model.has_dense_mlp:
         yield from without_effect(model, "model.mlp", "MoE in every layer")
-        yield from without_effect(
-            model, "model.ffn_dropout", "a mixture in every layer, where model.moe_dropout replaces it"
-        )
+        yield from without_effect(model, "model.ffn_dropout", "MoE in every layer, where model.moe_dropout replaces it")
     if model.onnx_safe:
-        yield "model.onnx_safe cannot export a mixture, whose shapes depend on its input; set it to false"
+        yield "model.onnx_safe cannot export an MoE model, whose shapes depend on its input; set it to false"
 
 
 def _computation_problems(model: ModelConfig) -> Iterator[str]:

@@ -43,7 +43,7 @@ def prepare(
         tokenizer = tokenizer.with_start([]) if rules == 1 else tokenizer
         settings = replace(settings, reader=replace(settings.reader, end_token=tokenizer.end_token, rules=rules))
         if (out / MANIFEST).exists() and not all(each.is_complete for each in _journals(out, shares)):
-            raise UserError(f"{out} holds a corpus of other or since changed files. Choose a new folder.")
+            raise UserError(f"{out} holds a corpus whose input files were different. Choose a new folder.")
         mine = Journal(out, part, shares[part])
         if not mine.is_complete:
             kinds = Counter(map(settings.reader.format_of, shares[part]))

@@ -90,7 +90,7 @@ def read_tasks(paths: Sequence[str], tokenizer: Tokenizer, seq_length: int) -> l
                     if (len(items[0].choices) > 1) != (len(items[-1].choices) > 1):
                         raise ValueError("it mixes multiple-choice and cloze items; give each kind a file")
             except ValueError as error:
-                raise UserError(f"{path}, line {number}, is no item of a task: {error}.") from None
+                raise UserError(f"{path}, line {number}, is not a valid task item: {error}.") from None
         if not items:
             raise UserError(f"{path} has no items. Give it a JSON object on each line, or leave it out of eval.tasks.")
         tasks.append(Task(name, items))

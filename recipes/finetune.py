@@ -400,7 +400,7 @@ class Rows:
         folder, ((start, stop),) = Path(source.location), source.ranges
         if not (folder / _INDEX).exists():
             raise UserError(
-                f"the examples of {source.name} have left the cache. The run's command prepares them again."
+                f"the examples of {source.name} are no longer cached. The run's command prepares them again."
             )
         with np.load(folder / _INDEX) as index:
             self._examples, self._firsts = index["examples"], index["firsts"][start // length :]

@@ -19,9 +19,9 @@ class Retrofit(Recipe):
 
     def problems(self, config: Config) -> Iterator[str]:
         if config.model.arch != "retro":
-            yield "recipe=retrofit adds retrieval to the model of init_from; name that"
+            yield "recipe=retrofit adds retrieval to a trained model; give it as init_from"
         if config.model.transformer_block_type == "post_ln":
-            yield "recipe=retrofit cannot start as a post_ln model, whose states each new sublayer would normalise"
+            yield "recipe=retrofit cannot start from a post_ln model: each new sublayer's norm would change it"
 
     def first_weights(self, weights: "Weights") -> None:
         decoders: list[Any] = [stage.decoder for stage in weights.stages]

@@ -1,4 +1,4 @@
-"""Upcycling: a mixture of experts that starts as the dense model of `init_from`, with each expert a copy of its MLP."""
+"""Upcycling: an MoE model that starts as the dense model of `init_from`, with each expert a copy of its MLP."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,17 +17,17 @@ if TYPE_CHECKING:
 @RECIPES.register("upcycle")
 class Upcycle(Recipe):
     needs_weights = True
-    adds = Addition("a mixture", MOE_OPTIONS, lambda model: model.moe_layers)
+    adds = Addition("an MoE model", MOE_OPTIONS, lambda model: model.moe_layers)
 
     def problems(self, config: Config) -> Iterator[str]:
         """Copies of one MLP compute what it does only if a token's weights sum to 1 and none is dropped."""
         if (model := config.model).num_moe_experts == 1:
-            yield "recipe=upcycle makes a mixture of experts; add moe=mixtral"
+            yield "recipe=upcycle needs an MoE config; add moe=mixtral"
             return
         if not model.moe_renormalize:
-            yield "recipe=upcycle needs weights that sum to 1; use moe=mixtral or deepseek, with model.moe_renormalize"
+            yield "recipe=upcycle needs routing weights that sum to 1; use moe=mixtral or deepseek (moe_renormalize)"
         if model.moe_scaling_factor != 1:
-            yield "recipe=upcycle needs weights that sum to 1; set model.moe_scaling_factor=1"
+            yield "recipe=upcycle needs routing weights that sum to 1; set model.moe_scaling_factor=1"
         if model.expert_width != model.ffn_hidden_size:
             yield "recipe=upcycle copies the dense MLP into each expert; set model.moe_ffn_hidden_size=null"
         if model.moe_capacity_factor is not None:

@@ -47,11 +47,24 @@ def share(holds: Callable[[float], bool]) -> Callable[[str], float]:
 def add_gpus(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     """The GPUs that a job is to run on. Their number is required unless it has a `default`."""
     add, stated, leave = parser.add_argument, " (default: %(default)s)", share(lambda x: 0 <= x < 1)
-    in_all = f"in all (default: {default})" if default else "in all"
+    in_all = "the total number of GPUs" + (f" (default: {default})" if default else "")
     add("--gpus", type=positive(int), required=not default, metavar="N", help=in_all)
-    add("--device", type=str.lower, choices=DEVICES, default="h100", metavar="NAME", help="%(choices)s" + stated)
-    add("--memory", type=positive(float), metavar="GIB", help="of each GPU (default: the device's)")
-    add("--reserve", type=leave, default=0.1, metavar="SHARE", help="of memory, for CUDA and fragmentation" + stated)
+    add(
+        "--device",
+        type=str.lower,
+        choices=DEVICES,
+        default="h100",
+        metavar="NAME",
+        help="the GPU: %(choices)s" + stated,
+    )
+    add("--memory", type=positive(float), metavar="GIB", help="the memory of each GPU (default: the device's)")
+    add(
+        "--reserve",
+        type=leave,
+        default=0.1,
+        metavar="SHARE",
+        help="the share of memory left for CUDA, NCCL and fragmentation" + stated,
+    )
 
 
 def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -75,7 +88,9 @@ def add_plugins(parser: argparse.ArgumentParser) -> None:
             load_plugins([module])
         return module
 
-    parser.add_argument("--plugins", type=imported, nargs="+", metavar="MODULE", help="that the model needs")
+    parser.add_argument(
+        "--plugins", type=imported, nargs="+", metavar="MODULE", help="the plugins that the model needs"
+    )
 
 
 def dtype_name(text: str) -> str:
@@ -89,7 +104,11 @@ def precision_name(text: str) -> str:
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--precision", type=precision_name, choices=("fp32", "bf16"), default="fp32", help="default: %(default)s"
+        "--precision",
+        type=precision_name,
+        choices=("fp32", "bf16"),
+        default="fp32",
+        help="bf16 halves the memory (default: %(default)s)",
     )
 
 
@@ -100,6 +119,11 @@ def add_retrieval(parser: argparse.ArgumentParser) -> Callable[..., object]:
         return 0 if text == "0" else int(positive(int)(text))
 
     add = parser.add_argument_group("for a retrieval model").add_argument
-    add("--database", metavar="DIR", help="default: its run's")
-    add("--neighbors", type=count, metavar="K", help="default: as in training; 0 turns retrieval off")
+    add("--database", metavar="DIR", help="the retrieval database (default: the run's)")
+    add(
+        "--neighbors",
+        type=count,
+        metavar="K",
+        help="neighbours for each chunk (default: as in training); 0 turns retrieval off",
+    )
     return add

@@ -14,12 +14,14 @@ from shardwright.errors import reported
 def main() -> None:
     spin_briefly()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", metavar="CHECKPOINT", help="or a run folder, or a Hugging Face model")
+    parser.add_argument(
+        "models", nargs="+", metavar="CHECKPOINT", help="checkpoints, run folders or Hugging Face models"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="DEST", help="a new folder")
     add_plugins(parser)
     args = parser.parse_args()
     if len(args.models) < 2:
-        parser.error("give at least two checkpoints; a run folder stands for only its newest")
+        parser.error("give at least two checkpoints; a run folder stands for only its newest one")
     with reported(f"Nothing was written to {args.out}."):
         from shardwright.convert.targets import write_average
 

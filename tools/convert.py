@@ -18,25 +18,35 @@ def main() -> None:
     add = parser.add_argument
     add_model(parser, "SOURCE")
     add("destination", type=Path, metavar="DEST", help="a new folder, or for gguf and mindspore a new file")
-    add("--to", choices=DTYPES, required=True)
+    add("--to", choices=DTYPES, required=True, help="the format to write")
     add(
         "--dtype",
         type=dtype_name,
         choices=(*FLOATS, "q8_0"),
-        help="default: as stored, or float16 for gguf and mindspore",
+        help="the dtype of the weights (default: as stored, or float16 for gguf and mindspore)",
     )
-    add("--shard-size", type=positive(float), metavar="GB", help="hf: the most that a file holds (default: 5)")
-    add("--context", type=positive(int), metavar="N", help="hf, gguf: the length to state (default: as in training)")
-    add("--no-verify", action="store_true", help="hf: do not reload it in transformers, which needs it whole in memory")
-    add("--base", action="store_true", help="of a retrieval model, only the transformer: for a retrofit, its base")
-    add("--overwrite", action="store_true", help="replace DEST, with all that is in it")
+    add(
+        "--shard-size",
+        type=positive(float),
+        metavar="GB",
+        help="for hf: the largest size of a safetensors file (default: 5)",
+    )
+    add(
+        "--context",
+        type=positive(int),
+        metavar="N",
+        help="for hf and gguf: the context length to declare (default: as in training)",
+    )
+    add("--no-verify", action="store_true", help="for hf: skip the check in transformers, which loads the whole model")
+    add("--base", action="store_true", help="convert a RETRO model's base transformer, without its retrieval layers")
+    add("--overwrite", action="store_true", help="replace DEST and everything in it")
     args = parser.parse_args()
     if args.dtype and args.dtype not in DTYPES[args.to]:
         parser.error(f"--to {args.to} takes the --dtype {' or '.join(DTYPES[args.to])}")
     if args.to != "hf" and (args.shard_size or args.no_verify):
-        parser.error("--shard-size and --no-verify act only with --to hf")
+        parser.error("--shard-size and --no-verify apply only to --to hf")
     if args.context and args.to not in ("hf", "gguf"):
-        parser.error("--context acts only with --to hf or gguf")
+        parser.error("--context applies only to --to hf or gguf")
     if args.to == "mindspore" and args.destination.suffix != ".ckpt":
         parser.error("MindSpore loads only files whose names end in .ckpt")
     with reported(f"Nothing was written to {args.destination}."):

@@ -23,20 +23,20 @@ def main() -> None:
         "--mindspore_ckpt_path",
         default="./run/qwen_7b_ms.ckpt",
         metavar="FILE",
-        help="the .ckpt; writing replaces it (default: %(default)s)",
+        help="the .ckpt file; an existing one is replaced (default: %(default)s)",
     )
     add(
         "--dtype",
         type=dtype_name,
         choices=("float16", "float32", "bfloat16"),
-        help="of the result (default: float16, or with --reverse as stored)",
+        help="the dtype to write (default: float16, or with --reverse as stored)",
     )
     for flag, purpose in (
         ("--use_qkv_concat", "keep the language model's Q, K and V in one tensor"),
         ("--enable_emb_opt", f"pad the vocabulary with zero rows, to a multiple of {ROWS_PER_PART} × S"),
     ):
         add(flag, type=switch, nargs="?", const=True, metavar="true|false", help=purpose)
-    add("--emb_strategy", type=int, metavar="S", help="the number of parts that the embedding will be cut into")
+    add("--emb_strategy", type=int, metavar="S", help="the number of shards that the embedding will be split into")
     add("--vit_num_head", type=int, metavar="N", help="vision heads (default: visual.heads in config.json, or 16)")
     add("--reverse", action="store_true", help="read FILE, and write safetensors into a new DIR")
     add("--vocab_size", type=int, metavar="N", help="with --reverse: drop the padding after the first N rows")

@@ -21,10 +21,15 @@ def main() -> None:
     add = parser.add_argument
     add_model(parser)
     add("--data", nargs="+", default=[], metavar="PATH", help="text or corpora (default: the run's validation data)")
-    add("--text-field", default="text", metavar="NAME", help="of records in --data (default: %(default)s)")
-    add("--seq-length", type=positive(int), metavar="N", help="tokens in a window (default: as in training)")
+    add(
+        "--text-field",
+        default="text",
+        metavar="NAME",
+        help="the field that holds the text in --data (default: %(default)s)",
+    )
+    add("--seq-length", type=positive(int), metavar="N", help="the sequence length (default: as in training)")
     add_precision(parser)
-    add("--json", action="store_true", help="print one object")
+    add("--json", action="store_true", help="print one JSON object")
     add_retrieval(parser)("--baseline", metavar="CHECKPOINT", help="a transformer to score on the same chunks")
     args = parser.parse_args()
     if args.text_field != "text" and not args.data:
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> tuple["Scores", list["Row"], int]:
     stored, device = open_model(args.model), best_device()
     length, sources = choose_length(stored, args.seq_length), choose_sources(stored, args.data, args.text_field)
     if len(sources) > 1 and not args.data:
-        print("Each token counts alike here. The run's val_loss weighs its sources instead.")
+        print("Each token counts alike here, while the run's val_loss weighs its sources.")
     retriever, baseline = (
         open_retriever(stored, args.database, args.neighbors),
         args.baseline and open_model(args.baseline),
@@ -64,7 +69,7 @@ def run(args: argparse.Namespace) -> tuple["Scores", list["Row"], int]:
     if baseline and not (
         retriever and baseline.model.arch != "retro" and baseline.tokenizer.digest == stored.tokenizer.digest
     ):
-        raise UserError("--baseline sets a transformer beside a model that retrieves, and both need one tokenizer.")
+        raise UserError("--baseline compares a retrieval model with a transformer, and both need one tokenizer.")
     module = load_model(stored, device, args.precision)
     if retriever is None:
         return evaluate(module, sources, stored.tokenizer, length, device), [], length

@@ -3,7 +3,7 @@
   python tools/from_megatron.py train_llama.sh TOKENIZER=/models/llama > my_conf/exp/llama.yaml
   python train.py --config-dir my_conf +exp=llama
 
-Each flag that has no equal is listed, at the top of the file and on the terminal. ??? marks a key for you to fill in.
+Flags without an equivalent are listed at the top of the file and on the terminal. ??? marks a key for you to fill in.
 """
 
 import argparse
@@ -20,8 +20,13 @@ from shardwright.errors import UserError, reported
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("script", type=Path, metavar="SCRIPT")
-    parser.add_argument("variables", nargs="*", metavar="NAME=VALUE", help="of a variable, or of $1 as 1=VALUE")
+    parser.add_argument("script", type=Path, metavar="SCRIPT", help="a shell script that calls pretrain*.py")
+    parser.add_argument(
+        "variables",
+        nargs="*",
+        metavar="NAME=VALUE",
+        help="a value for one of the script's variables; give $1 as 1=VALUE",
+    )
     args = parser.parse_args()
     if wrong := [word for word in args.variables if "=" not in word]:
         parser.error(f"{wrong[0]} is not NAME=VALUE")
@@ -29,7 +34,9 @@ def main() -> None:
         text = args.script.read_text("utf-8-sig", "replace")
         calls = training_words(text, dict(word.split("=", 1) for word in args.variables))
         if len(calls) != 1:
-            raise UserError(f"{args.script} has {len(calls)} different calls of a pretrain*.py. Give one that has one.")
+            raise UserError(
+                f"{args.script} has {len(calls)} different calls of a pretrain*.py. Give a script with one call."
+            )
         flags = Flags(calls[0])
         try:
             keys = experiment(flags, str(args.script))

@@ -16,20 +16,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add_model(parser)
-    add("--prompt", default="", metavar="TEXT", help="default: none, which starts a document")
-    add("--max-new-tokens", type=positive(int), default=64, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which takes the likeliest token")
+    add("--prompt", default="", metavar="TEXT", help="the text to continue (default: start a new document)")
+    add(
+        "--max-new-tokens",
+        type=positive(int),
+        default=64,
+        metavar="N",
+        help="the most tokens to generate (default: %(default)s)",
+    )
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="T",
+        help="the sampling temperature (default: 0, which is greedy)",
+    )
     add("--top-k", type=positive(int), metavar="K", help="sample from the K likeliest tokens")
-    add("--top-p", type=positive(float), metavar="P", help="and of those, from the fewest whose chances sum to P")
-    add("--seed", type=int, metavar="N", help="of the sampling (default: 0)")
+    add("--top-p", type=positive(float), metavar="P", help="nucleus sampling with this probability mass, after --top-k")
+    add("--seed", type=int, metavar="N", help="the seed for sampling (default: 0)")
     add_precision(parser)
-    add("--json", action="store_true", help="print one object, with the exact text and the token ids")
+    add("--json", action="store_true", help="print one JSON object, with the exact text and the token ids")
     add_retrieval(parser)("--show-neighbors", action="store_true", help="after the text, print what was retrieved")
     args = parser.parse_args()
     if not args.temperature >= 0 or (args.top_p or 1) > 1:
         parser.error("--temperature must be at least 0, and --top-p at most 1")
     if not args.temperature and (args.top_k, args.top_p, args.seed) != (None, None, None):
-        parser.error("--top-k, --top-p and --seed act only in sampling; add --temperature 1")
+        parser.error("--top-k, --top-p and --seed apply only to sampling; add --temperature 1")
     with reported(""):
         try:
             run(args)

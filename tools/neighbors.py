@@ -27,22 +27,50 @@ def main() -> None:
     spin_briefly()
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("corpus", nargs="+", metavar="CORPUS", help="what the run has as data.path; with --show, a database")
+    add("corpus", nargs="+", metavar="CORPUS", help="the run's data.path; with --show, a database")
     task = parser.add_mutually_exclusive_group(required=True).add_argument
     task("--out", metavar="DIR", help="a new folder on disk")
-    task("--show", type=int, metavar="N", help="print chunk N, from 0, of the training text")
-    add("--records", nargs="+", default=[], metavar="CORPUS", help="retrieve from these (default: the training text)")
+    task("--show", type=int, metavar="N", help="print chunk N of the training text, counted from 0, and its neighbours")
+    add(
+        "--records",
+        nargs="+",
+        default=[],
+        metavar="CORPUS",
+        help="the corpora to retrieve from (default: the training text; name it too, to have both)",
+    )
     add("--chunk-size", type=positive(int), default=64, metavar="M", help="the run's model.chunk_size (default: 64)")
-    add("--neighbors", type=positive(int), default=2, metavar="K", help="how many to store for a chunk (default: 2)")
-    add("--embedder", default=DEFAULT_EMBEDDER, metavar="NAME", help=f"an encoder, or {LEXICAL} (default: %(default)s)")
+    add(
+        "--neighbors",
+        type=positive(int),
+        default=2,
+        metavar="K",
+        help="neighbours to store for each chunk (default: 2)",
+    )
+    add(
+        "--embedder",
+        default=DEFAULT_EMBEDDER,
+        metavar="NAME",
+        help=f"a Hugging Face encoder, or {LEXICAL} (default: %(default)s)",
+    )
     add("--index", metavar="FACTORY", help="a FAISS factory string (default: exact when small, else IVF-PQ)")
-    add("--part", type=part, default=(0, 1), metavar="I/N", help="do only part I, from 0, of N; run each part twice")
-    same = parser.add_argument_group("as the run's data section").add_argument
+    add(
+        "--part",
+        type=part,
+        default=(0, 1),
+        metavar="I/N",
+        help="do only part I of N, counted from 0; run each part twice",
+    )
+    same = parser.add_argument_group("these must match the run's data section").add_argument
     same("--val-path", nargs="+", metavar="CORPUS")
     same("--val-fraction", type=float, default=DataConfig.val_fraction, metavar="SHARE", help="(default: %(default)s)")
     same("--val-tokens", type=positive(int), default=DataConfig.val_tokens, metavar="N", help="(default: %(default)s)")
-    same("--tokenizer", metavar="NAME_OR_PATH", help="for raw text or .bin/.idx")
-    same("--text-field", default=DataConfig.text_field, metavar="NAME", help="of raw text (default: %(default)s)")
+    same("--tokenizer", metavar="NAME_OR_PATH", help="the tokenizer for raw text or .bin/.idx files")
+    same(
+        "--text-field",
+        default=DataConfig.text_field,
+        metavar="NAME",
+        help="the field that holds raw text (default: %(default)s)",
+    )
     args = parser.parse_args()
     if args.show is not None and args != parser.parse_args([f"--show={args.show}", "--", args.corpus[0]]):
         parser.error("--show takes one database, and no other option")

@@ -1,6 +1,7 @@
 """List the layouts of a config that fit a cluster, best first. It needs no GPU and reads no data.
 
-It takes the arguments of train.py. Sizes, a micro-batch size or recomputation that you give there are kept.
+It takes the arguments of train.py, and keeps any parallel size, micro-batch size or activation checkpointing that
+you set on the command line.
 
   python tools/plan.py +exp=llama_8b --gpus 64 --memory 80
   python tools/plan.py +exp=mixtral_8x7b parallel.expert=8 --gpus 128 --device a100
@@ -25,11 +26,17 @@ def main() -> None:
     )
     add, count, number, default = parser.add_argument, positive(int), positive(float), " (default: %(default)s)"
     add_gpus(parser)
-    add("--gpus-per-node", type=count, metavar="N", help="that share the quick link (default: the launcher's, 8)")
-    add("--link", type=number, metavar="GB/S", help="each way, within a node (default: the device's)")
-    add("--network", type=number, metavar="GB/S", help="each way for each GPU, between nodes; 400 Gbit/s is 50")
+    add("--gpus-per-node", type=count, metavar="N", help="GPUs in a node (default: the launcher's, 8)")
+    add("--link", type=number, metavar="GB/S", help="bandwidth within a node, each way (default: the device's)")
+    add("--network", type=number, metavar="GB/S", help="a GPU's bandwidth between nodes, each way; 400 Gbit/s is 50")
     reach, usual = share(lambda x: 0 < x <= 1), Cluster.efficiency
-    add("--efficiency", type=reach, default=usual, metavar="SHARE", help="of the peak, in matmuls" + default)
+    add(
+        "--efficiency",
+        type=reach,
+        default=usual,
+        metavar="SHARE",
+        help="the share of peak FLOP/s that matmuls reach" + default,
+    )
     add("--top", type=count, default=5, metavar="N", help="how many layouts to list" + default)
     args = parse_flags(parser)
     device = DEVICES[args.device]

@@ -43,29 +43,46 @@ def main() -> None:
     )
     task = parser.add_mutually_exclusive_group(required=True).add_argument
     task("--out", metavar="DIR", help="a new folder on disk")
-    task("--check", action="store_true", help="the inputs are prepared corpora: verify their checksums")
+    task("--check", action="store_true", help="verify the checksums of prepared corpora")
     choice = parser.add_mutually_exclusive_group().add_argument
     choice("--tokenizer", metavar="NAME_OR_PATH", help="a Hugging Face name, a tokenizer.json or its folder")
-    choice("--vocab-size", type=positive(int), default=32768, metavar="N", help="or train a BPE (default: 32768)")
-    add("--eod-token", metavar="TOKEN", help="what ends a document (default: the tokenizer's eos_token)")
+    choice(
+        "--vocab-size",
+        type=positive(int),
+        default=32768,
+        metavar="N",
+        help="without --tokenizer, train a BPE of this size (default: 32768)",
+    )
+    add("--eod-token", metavar="TOKEN", help="the token that ends a document (default: the tokenizer's eos_token)")
     add(
         "--text-field",
         default="text",
         metavar="NAME",
         help="the JSON field, or the CSV or Parquet column (default: text)",
     )
-    add("--separator", type=separator, metavar="TEXT", help=r"what splits a text file into documents, such as '\n\n'")
-    add("--format", choices=FORMATS, help="of all files (default: by each one's suffix)")
+    add(
+        "--separator",
+        type=separator,
+        metavar="TEXT",
+        help=r"the text that separates documents in a text file, such as '\n\n'",
+    )
+    add("--format", choices=FORMATS, help="the format of all inputs (default: by each file's suffix)")
     add("--skip-bad", action="store_true", help="drop and count documents that cannot be read")
     add(
         "--part",
         type=part,
         default=(0, 1),
         metavar="I/N",
-        help="do only part I, from 0, of N independent ones",
+        help="do only part I of N independent parts, counted from 0",
     )
     add("--workers", type=positive(int), metavar="N", help="tokenizer threads (default: all cores)")
-    add("--shard-tokens", type=positive(int), default=SHARD_TOKENS, metavar="N", help="(default: %(default)s)")
+    add(
+        "--shard-tokens",
+        type=positive(int),
+        default=SHARD_TOKENS,
+        metavar="N",
+        help="tokens in a shard (default: %(default)s)",
+    )
     args = parser.parse_args()
     if args.check:
         if args != parser.parse_args(["--check", "--", *args.inputs]):

@@ -89,7 +89,7 @@ class Builder:
             self.tasks.once(self.work / "index.json", partial(self._index, [task.path for task in tasks]))
         index = json.loads((self.work / "index.json").read_bytes())
         if self.factory not in (None, index["factory"]):
-            raise UserError(f"{self.out} has the index {index['factory']}. Leave that, or use a new folder.")
+            raise UserError(f"{self.out} has the index {index['factory']}. Keep that, or use a new folder.")
         if not self.tasks.do("Finding the neighbours of", list(self._searches()), part, parts):
             self.say("This part is done. Run the others, also those that have only embedded. The last completes it.")
             return

@@ -41,7 +41,7 @@ def new_index(factory: str, size: int) -> Any:
 
 def _refused(factory: str, error: RuntimeError) -> UserError:
     reason = str(error).rpartition("failed:")[2].strip().splitlines()[0]
-    return UserError(f"FAISS cannot build the index {factory} ({reason}). Give another, or leave the choice open.")
+    return UserError(f"FAISS cannot build the index {factory} ({reason}). Give another, or use the default.")
 
 
 def _rows(blocks: Blocks, numbers: np.ndarray) -> np.ndarray:

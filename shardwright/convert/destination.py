@@ -27,13 +27,15 @@ def check_replaceable(destination: Path, source: Path) -> None:
     if Path.cwd().is_relative_to(path):
         raise UserError(f"replacing {destination} would remove the current folder. Choose another name.")
     if path.is_file() and not _is_export(path):
-        raise UserError(f"--overwrite replaces only a GGUF or .ckpt file, and {destination} is none. Choose another.")
+        raise UserError(
+            f"--overwrite replaces only a GGUF or .ckpt file, and {destination} is not one. Choose another."
+        )
     names = {each.name for each in path.iterdir()} if path.is_dir() else set()
     if not names:
         return
     is_megatrons = TRACKER in names and (path / RELEASE / INDEX).is_file() and not any(path.glob("iter_*"))
     if not ("tokenizer.json" in names and (names & {CONFIG, DESCRIPTION} if TRACKER not in names else is_megatrons)):
-        raise UserError(f"--overwrite replaces only a model's folder, and {destination} is none. Choose another name.")
+        raise UserError(f"--overwrite replaces only a model's folder, and {destination} is not one. Choose another.")
     if git := next(path.rglob(".git"), None):
         raise UserError(f"replacing {destination} would remove {git}. Convert to a new folder, and copy the files in.")
     for file in path.rglob(DESCRIPTION):

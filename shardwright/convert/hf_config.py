@@ -97,7 +97,7 @@ def _moe_problems(options: Mapping[str, Any], family: Family) -> Iterator[str]:
     """In the config's own words, where our checks would name options that it lacks."""
     if options.get("num_moe_experts") == 1 and options.get("moe_router"):
         key = next(key for key, rule in family.keys.items() if rule[0] == "num_moe_experts")
-        yield f"{key} is 1, and a mixture needs at least 2"
+        yield f"{key} is 1, and an MoE model needs at least 2"
     elif options.get("moe_top_k") == 1 and options.get("moe_renormalize"):
         yield "num_experts_per_tok is 1 with weights that sum to 1, so the router could not learn; we need at least 2"
 
@@ -207,7 +207,7 @@ def obstacles(model: ModelConfig, family: Family) -> list[str]:
     if family.heads_divide_hidden and model.hidden_size % model.num_attention_heads:
         found.append(f"model.num_attention_heads={model.num_attention_heads} (it must divide the hidden size)")
     if "moe_router" in family.options and not model.moe_layers:
-        found.append("model.num_moe_experts=1 (it is a mixture)")
+        found.append("model.num_moe_experts=1 (it is an MoE model)")
     return found
 
 

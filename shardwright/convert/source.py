@@ -68,11 +68,11 @@ class StoredModel:
 
     def with_context(self, context: int) -> "StoredModel":
         if self.model.arch == "retro":
-            raise UserError("--context does not act on a retrieval model. Leave it out, or add --base.")
+            raise UserError("--context does not apply to a retrieval model. Leave it out, or add --base.")
         if (learned := self.model.max_position_embeddings) and context != learned:
             raise UserError(f"this model has learned {learned:,} positions, which are its context. Omit --context.")
         if context < self._least_context:
-            raise UserError(f"--context must be above {self._least_context - 1}, for this model's rotary scaling.")
+            raise UserError(f"--context must be above {self._least_context - 1}, for this model's RoPE scaling.")
         return replace(self, chosen_context=context)
 
 
@@ -106,7 +106,7 @@ def open_model(source: str, base: bool = False) -> StoredModel:
 def _without_retrieval(checkpoint: Checkpoint) -> Checkpoint:
     config = checkpoint.config
     if config.model.arch != "retro":
-        raise UserError(f"--base acts only on a retrieval model, and {checkpoint.path} is a transformer.")
+        raise UserError(f"--base applies only to a retrieval model, and {checkpoint.path} is a transformer.")
     model = replace(
         config.model, **{name: getattr(ModelConfig, name) for name in ("arch", "layer_type", *RETRO_OPTIONS)}
     )

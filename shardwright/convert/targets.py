@@ -51,7 +51,7 @@ def convert(source: str, destination: Path, target: str, options: Options) -> li
     if stored.model.mtp_num_layers and target != "shardwright" and not (target == "hf" and has_family):
         stored, notes = (
             stored.without_mtp(),
-            ["The layers of multi-token prediction are left out: it has no place for them"],
+            ["The layers of multi-token prediction are left out, because this format has no MTP"],
         )
     if options.context:
         stored = stored.with_context(options.context)
@@ -120,7 +120,7 @@ def _to_mindspore(stored: StoredModel, path: Path, options: Options) -> list[str
         write_ckpt(path, shown, options.torch_dtype or torch.float16)
     return [
         "the weights of Qwen's language model",
-        f"A .ckpt has no config. This one needs {model.num_attention_heads} heads, a rotary base of "
+        f"A .ckpt has no config. This one needs {model.num_attention_heads} heads, a RoPE base of "
         f"{model.rotary_base:g} and a norm epsilon of {model.layernorm_epsilon:g}.",
         *_dropped(stored),
     ]

@@ -88,7 +88,7 @@ def _add_shape(writer: gguf.GGUFWriter, model: ModelConfig, context: int) -> Non
 
 
 def _pair_neighbours(lazy: Lazy, head_size: int) -> torch.Tensor:
-    """We turn a head's feature i with feature i + size/2, and llama.cpp's Llama 2i with 2i + 1."""
+    """Our RoPE pairs a head's feature i with i + size/2, and that of llama.cpp's Llama 2i with 2i + 1."""
     return lazy.load().unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 

@@ -39,7 +39,7 @@ def open_retriever(stored: StoredModel, database: str | None, neighbors: int | N
     own = stored.checkpoint.config.retrieval
     if stored.model.arch != "retro":
         if (database, neighbors) != (None, None):
-            raise UserError("--database and --neighbors act only on a retrieval model, and this is a transformer.")
+            raise UserError("--database and --neighbors apply only to a retrieval model, and this is a transformer.")
         return None
     if neighbors == 0:
         if database:

@@ -77,7 +77,8 @@ def test_the_experiment_has_its_values_and_megatrons_defaults_and_trains(transla
     assert (found["parallel"], found["data"]["val_fraction"]) == ({"tensor": 2, "sequence": True}, 0.1)
     for shown in (result.out, result.err):
         assert (
-            "no equal:\n#   --lr-decay-iters: the rate decays over all of train.steps\n#   --rampup-batch-size" in shown
+            "no equal:\n#   --lr-decay-iters: the learning rate decays over all of train.steps\n#   --rampup-batch-size"
+            in shown
         )
         assert "not needed:\n#   --moe-grouped-gemm --use-distributed-optimizer" in shown
     Path("mine/exp").mkdir(parents=True)

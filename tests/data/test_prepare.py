@@ -126,7 +126,7 @@ def test_a_finished_corpus_and_other_folders_are_never_overwritten(prepare):
     prepare("in", out="in/out")
     before = contents(Path("in/out"))
     assert "already prepared" in prepare("in", out="in/out").out
-    assert "other or since changed files" in prepare("in/0.jsonl", out="in/out", ok=False).err
+    assert "whose input files were different" in prepare("in/0.jsonl", out="in/out", ok=False).err
     assert "other settings" in prepare("in", "--vocab-size", 280, out="in/out", ok=False).err
     assert contents(Path("in/out")) == before
     Path("mine").mkdir()
