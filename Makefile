@@ -20,8 +20,8 @@ ON_MEGATRON := tests/parallel tests/stored tests/convert/test_megatron.py tests/
 	tests/launch/test_plan.py::test_state_is_exact_for_models_with_every_option_between_them \
 	tests/launch/test_plan.py::test_state_is_exact_where_the_gradients_fill_several_buckets
 
-.PHONY: install cuda-torch gpu-kit train test test-slow test-cuda test-gpu test-cluster test-s3 test-runtimes test-versions lint format reference
-.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer
+.PHONY: install cuda-torch gpu-kit train test test-slow test-long test-cuda test-gpu test-cluster test-s3 test-runtimes test-versions lint format reference
+.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer bench-checks
 
 install: $(INSTALLED)
 
@@ -40,7 +40,11 @@ test: $(INSTALLED)
 
 # Each process takes a test at a time, and the longest come first.
 test-slow: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist load --maxschedchunk 1 -m slow
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist load --maxschedchunk 1 -m "slow and not long"
+
+# Whole training runs of the shipped MoE and RETRO experiments, for which CI has no time.
+test-long: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) -m long
 
 cuda-torch: .cuda/.torch-$(CUDA_TORCH)
 
@@ -81,7 +85,7 @@ $(READERS)/.installed: | $(INSTALLED)
 
 test-versions: $(INSTALLED)
 	$(MAKE) install PYTHON=$(OTHER_PYTHON) VENV=$(OTHER_VENV)
-	$(OTHER_VENV)/bin/python -m pytest -q -m "not slow or option_by_layout" $(ON_MEGATRON)
+	$(OTHER_VENV)/bin/python -m pytest -q -m "not slow" $(ON_MEGATRON)
 	OTHER_PYTHON=$(abspath $(OTHER_VENV))/bin/python $(BIN)/python -m pytest -q -m versions
 
 lint: $(INSTALLED)
@@ -112,6 +116,9 @@ bench-convert: $(INSTALLED)
 bench-optimizer: $(INSTALLED)
 	$(BIN)/python -m benchmarks.optimizer
 	$(BIN)/python -m benchmarks.sharding
+
+bench-checks: $(INSTALLED)
+	$(BIN)/python -m benchmarks.checks
 
 bench-retro: $(INSTALLED)
 	$(BIN)/python -m benchmarks.retro

@@ -76,6 +76,7 @@ class ClampedSwiGlu(ActivationKind):
 
     parts = 2
     swiglu_limit: Positive = 7.0
+    """The gate is clamped to at most this, and the value to this in both directions."""
 
     def build(self, model: ModelConfig) -> Function:
         return self._gate

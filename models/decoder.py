@@ -60,7 +60,7 @@ def get_decoder_model(
         raise UserError(f"sequence_parallel={model.sequence_parallel} needs the same setting in `config`")
     problems = list(model_problems(model, layout_of(config)))
     if model.moe_layers and config.expert_tensor_parallel_size != 1:
-        problems.append("tensor ranks share out a mixture's tokens; set config.expert_tensor_parallel_size=1")
+        problems.append("tensor ranks share out an MoE layer's tokens; set config.expert_tensor_parallel_size=1")
     refuse("this decoder cannot be built", problems)
     layers = layers or layers_of(*stage_of(config, vp_stage), model.num_layers)
     decoder = ARCHITECTURES.of(model).decoder()(config, model, layers, pre_process, post_process)

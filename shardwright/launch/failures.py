@@ -19,6 +19,10 @@ from shardwright.files import write_json
 SECONDS_TO_ANSWER = 5
 _SECONDS_FOR_EARLIER_CAUSES = 0.3
 _LOST_PEER = re.compile(r"(Connection (closed|reset)|Timed out|Broken pipe|remote process exited)", re.IGNORECASE)
+_ON_MEMORY = (
+    " To need less, lower train.micro_batch_size, or set model.activations_checkpoint_granularity=full or "
+    "parallel.shard=full. tools/plan.py lists the layouts that fit."
+)
 
 Kind = Literal["shared", "mistake", "crash", "hangs", "waits"]
 
@@ -35,6 +39,7 @@ def report_of(rank: int, error: BaseException) -> Report:
         return Report(rank, "shared" if isinstance(error, SharedError) else "mistake", str(error), time.time())
     has_lost_peer = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
     text = "".join(traceback.format_exception(error)).rstrip()
+    text += _ON_MEMORY * (type(error).__name__ == "OutOfMemoryError")
     return Report(
         rank, "waits" if has_lost_peer else "crash", text if has_lost_peer else f"failed:\n{text}", time.time()
     )

@@ -134,7 +134,7 @@ def _heading(config: Config, fixed: Sequence[str], cluster: Cluster) -> Iterator
     if fixed:
         yield f"Kept        {_spelled(config, fixed)}"
     if model.depends_on_micro_batch and MICRO_BATCH not in fixed:
-        yield f"Kept        {_spelled(config, [MICRO_BATCH])}, since another would change this mixture's results"
+        yield f"Kept        {_spelled(config, [MICRO_BATCH])}, since another would change this MoE's results"
 
 
 def _table(rows: Sequence[tuple[str, Plan]], cluster: Cluster) -> list[str]:

@@ -42,7 +42,7 @@ class Loop:
         self.usage, self.health = Usage(trainer, config), Health(self.counters, start.dataset.tokenizer.vocab_size)
         self.latest_update: int | None = None  # its step
         self.saver, self.schedule = Saver(trainer, start, self.counters, self.folder), start.schedule
-        self.feed, self.monitor = Feed(trainer, start), Monitor(trainer, start)
+        self.feed, self.monitor = Feed(trainer, start), Monitor(trainer, config, start.blend)
         self.observers: list[Observer] = [Fingerprints(trainer).observe] if train.deterministic else []
         self.validation = [recipe.validation_samples(source, train.seq_length) for source in start.dataset.validation]
         self.first_step = self.counters.step + 1

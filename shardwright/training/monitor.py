@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwright.conf.schema import Config
 from shardwright.data.batch import Batch
+from shardwright.data.blend import Blend
 from shardwright.models.gauge import new_gauge
 from shardwright.models.output import Prediction
 from shardwright.parallel.placement import Piece
 from shardwright.parallel.world import gather
-from shardwright.training.start import Start
 from shardwright.training.trainer import Trainer, dtype_of
 
 _TIMINGS = 3  # of which the shortest counts
@@ -29,8 +30,8 @@ def _part_of(piece: Piece) -> str:
 
 
 class Monitor:
-    def __init__(self, trainer: Trainer, start: Start) -> None:
-        self._trainer, self._start, self._config, self._device = trainer, start, start.config, trainer.world.device
+    def __init__(self, trainer: Trainer, config: Config, blend: Blend) -> None:
+        self._trainer, self._config, self._blend, self._device = trainer, config, blend, trainer.world.device
         self._waited, self._since = 0.0, time.perf_counter()
 
     def is_due(self, step: int) -> bool:
@@ -60,8 +61,8 @@ class Monitor:
         return row | {f"attention_logit/{layer}": x for layer, x in enumerate(logits.tolist()) if x != -math.inf}
 
     def _losses_by_source(self, batch: Batch[Tensor], samples: np.ndarray) -> dict[str, float]:
-        blend = self._start.blend
-        if len(blend.sources) == 1:
+        blend = self._blend
+        if len(blend.sources) < 2:
             return {}
         losses = self._trainer.pipeline.read(batch, Prediction.losses).flatten(0, 1)
         sources = torch.tensor([blend.place(number).source for number in samples.ravel().tolist()], device=self._device)

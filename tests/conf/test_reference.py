@@ -13,7 +13,7 @@ def test_every_key_has_a_description():
     keys = reference.all_keys()
     parts = {"model.options.kv_lora_rank", "optim.options.ns_steps", "recipe_options.drop_long"}
     assert {key.name for key in keys} >= {*flatten(defaults(Config)), *parts, "stages.N.steps", "optim.groups.N.freeze"}
-    assert {key.name for key in keys if not key.meaning} <= {"model.options.swiglu_limit"}  # see model.activation
+    assert [key.name for key in keys if not key.meaning] == []
 
 
 def test_the_page_is_current():

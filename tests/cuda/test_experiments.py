@@ -40,7 +40,11 @@ def rehearsed(call, mock, gpus, *arguments):
     return config, ranks, planned / peak
 
 
-@pytest.mark.parametrize("experiment", sorted(path.stem for path in (ROOT / "conf/exp").glob("*.yaml")))
+EXPERIMENTS = {path.stem for path in (ROOT / "conf/exp").glob("*.yaml")}
+
+
+# The three that are left out have the kinds of block of `tiny` and of `retro_172m`.
+@pytest.mark.parametrize("experiment", sorted(EXPERIMENTS - {"scaling", "tiny_staged", "tiny_retro"}))
 def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call, h100, experiment):
     vocabulary = [f"model.vocab_size={VOCABULARY[experiment]}"] if experiment in VOCABULARY else []
     config, ranks, ratio = rehearsed(call, h100, GPUS.get(experiment, 8), f"+exp={experiment}", *vocabulary)

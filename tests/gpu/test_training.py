@@ -110,3 +110,14 @@ def test_a_resume_is_exact(ranks, compiled, device, train):
     train("halves", *settings)
     assert column("halves") == column("whole")
     assert_identical(stored_tensors("halves", 6), stored_tensors("whole", 6))
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_two_ranks_have_the_bits_of_one(optimizer, device, train):
+    needs(device, 2)
+    settings = ["train.precision=bf16", "train.deterministic=true", "model.num_layers=2"]
+    settings += [f"optim.name={optimizer}", "model.hidden_dropout=0.1", "model.attention_dropout=0.1"]
+    train("one", *settings, "parallel.data=1")
+    train("moved", *settings, "parallel.data=2", "train.stop_at=3")
+    train("moved", *settings, "parallel.data=1", "parallel.pipeline=2")
+    assert column("moved", "fingerprint") == column("one", "fingerprint")

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from shardwright.launch import failures
 from shardwright.launch.environment import first_host
-from shardwright.launch.failures import FailureLog, Report
+from shardwright.launch.failures import FailureLog, Report, report_of
 from tests.launch.support import FAULTS, HOST, TORCHRUN, at_step, faulty, has_ended, started
 from tests.support import SMALL_RUN, status, wait_until
 
@@ -98,3 +99,9 @@ def test_the_verdict(tmp_path, monkeypatch, reports, message):
 )
 def test_the_first_host_of_a_slurm_list(hosts, first):
     assert first_host(hosts) == first
+
+
+def test_running_out_of_gpu_memory_comes_with_advice():
+    text = report_of(3, torch.OutOfMemoryError("CUDA out of memory.")).text
+    assert "CUDA out of memory. To need less, lower train.micro_batch_size" in text
+    assert "To need less" not in report_of(3, RuntimeError("other")).text

@@ -11,7 +11,6 @@ from tests.observe import assert_parity, observe_all
 from tests.options import ALONE, COMPUTATION, EMBEDDING, FUNCTION, MIXTRAL, RETRO_CHOICES, covering, dropouts_of, name
 from tests.support import assert_identical, small_config
 
-pytestmark = pytest.mark.option_by_layout
 SEQUENCE = {"tensor": 2, "sequence": True}
 EXPERT = {"expert": 2, "data": 2}
 CHOICES = FUNCTION | COMPUTATION | EMBEDDING

@@ -1,7 +1,10 @@
 """A run in stages, a ramp of the batch size, a length in tokens, the z-loss, and averaged checkpoints."""
 
 import json
+import math
+import re
 import weakref
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -10,14 +13,19 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwright.conf.schema import TrainConfig
+from shardwright.conf.checks import check
+from shardwright.conf.parse import parse
+from shardwright.conf.schema import Config, TrainConfig
+from shardwright.conf.stages import in_stages, stage_ends, with_length
 from shardwright.convert.source import open_model
 from shardwright.launch import command
+from shardwright.optim.schedule import StageSchedule
 from shardwright.tools import average, batch
 from shardwright.training import campaign
 from tests.observe import assert_parity, observe_all
 from tests.support import (
     LLAMA,
+    ROOT,
     SMALL_RUN,
     assert_identical,
     checkpoints,
@@ -186,3 +194,40 @@ def test_an_average_is_the_mean_of_checkpoints_from_any_layouts(train, call):
     assert "exists already" in call(average.main, "run", "next", "--out", "soup").err
     train("other", "model.rotary_base=500", "train.steps=1")
     assert "model.rotary_base was 10000" in call(average.main, "run", "other", "--out", "bad").err
+
+
+def planned(values):
+    """For each stage its tokens, and the rates of its first and last step."""
+    configs = in_stages(with_length(parse(Config, {"model": asdict(small_config(LLAMA).model)} | values)))
+    ends, found = [0, *stage_ends(configs[0])], []
+    for number, config in enumerate(configs):
+        check(config)
+        rate, tokens = StageSchedule.of(config, number).rate, config.train.global_batch_size * config.train.seq_length
+        found.append([tokens * (ends[number + 1] - ends[number]), rate(ends[number] + 1), rate(ends[number + 1])])
+    return found
+
+
+def test_the_schedules_of_olmo_2_and_smollm3_each_fit_one_file():
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/campaigns.md").read_text(), re.DOTALL)[1]
+    olmo = planned(yaml.safe_load(example))
+    left_at = 3e-5 + 2.7e-4 * (1 + math.cos(math.pi * (3.9e12 / 2**22 - 2000) / 1190000)) / 2
+    assert olmo[0] == pytest.approx([3.9e12, 3e-4 / 2000, left_at], rel=1e-3)
+    assert olmo[1] == pytest.approx([50e9, left_at, 0], rel=1e-3)
+
+    def longer(length, base):
+        train = {"seq_length": length, "global_batch_size": 576 * 4096 // length}
+        return {"tokens": 50e9, "train": train, "model": {"rotary_base": base}, "optim": {"lr": 2e-5}}
+
+    blend = {"data": {"path": ["web", "code", "math"], "weights": [85, 12, 3]}}
+    stages = [{"tokens": 8e12}, {"tokens": 2e12, "data": {"weights": [75, 15, 10]}}]
+    stages += [
+        {"tokens": 1.1e12, "data": {"weights": [63, 24, 13]}, "optim": {"schedule": "linear", "min_lr_ratio": 0}}
+    ]
+    smol = planned(
+        blend
+        | {"train": {"seq_length": 4096, "global_batch_size": 576}}
+        | {"optim": {"lr": 2e-4, "warmup_steps": 2000, "schedule": "constant"}}
+        | {"stages": [*stages, longer(32768, 1.5e6), longer(65536, 5e6)]}
+    )
+    wanted = [[8e12, 1e-7, 2e-4], [2e12, 2e-4, 2e-4], [1.1e12, 2e-4, 0], *[[50e9, 2e-5, 2e-5]] * 2]
+    assert smol == [pytest.approx(each, rel=1e-3) for each in wanted]

@@ -113,7 +113,7 @@ def test_a_mixture_keeps_its_balancing_loss_when_a_run_starts_from_it(train):
 
 
 @pytest.mark.slow
-@pytest.mark.longest
+@pytest.mark.long
 def test_the_tiny_mixture_learns_and_stays_balanced(tmp_path):
     result = python(ROOT / "train.py", "+exp=tiny_moe", "parallel.expert=2", "eval.every=1000", cwd=tmp_path)
     assert (result.code, result.err) == (0, "")

@@ -118,7 +118,7 @@ def test_a_retrofit_of_smollm2_trains_and_leaves_its_base_alone(train):
     assert (logits[:, 0] - theirs).abs().max() < 1e-4 * theirs.abs().max()
 
 
-@pytest.mark.longest
+@pytest.mark.long
 def test_the_tiny_experiment_builds_its_database_and_learns(tmp_path):
     short = ["train.steps=700", "eval.every=1000"]
     result = python(ROOT / "train.py", "+exp=tiny_retro", *short, "data.cache_dir=cache", cwd=tmp_path)
