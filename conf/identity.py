@@ -25,6 +25,12 @@ _WITHOUT_RESULT = (*(f"model.{name}" for name in COMPUTATION_OPTIONS), "data.cac
 # These say where something lies. Files may move, so `launch/start.py` has its own rules for them.
 _LOCATIONS = ("init_from", "resume_from", "data.path", "data.val_path", "data.tokenizer", "retrieval.path")
 _LONGEST_NAME = 120
+# Beside the settings that name a run, these decide its bits with `train.deterministic`.
+ROUNDING = (
+    *(f"parallel.{key}" for key in ("tensor", "sequence", "context", "expert")),
+    *(f"train.{key}" for key in ("micro_batch_size", "precision", "compile", "kernels", "deterministic")),
+    *(f"model.{key}" for key in COMPUTATION_OPTIONS),
+)
 
 
 def _names_the_run(key: str, config: Config) -> bool:
@@ -79,6 +85,11 @@ def changes(saved: Config, wanted: Config) -> dict[str, str]:
         and key not in _LOCATIONS
         and (_names_the_run(key, wanted) or key in ("train.steps", "train.precision"))
     }
+
+
+def other_rounding(saved: Config, wanted: Config) -> list[str]:
+    old, new = flatten(asdict(saved)), flatten(asdict(wanted))
+    return [f"{key} was {spell(old[key])} and is now {spell(new[key])}" for key in ROUNDING if old[key] != new[key]]
 
 
 def follows_the_device(saved: Config, wanted: Config) -> bool:

@@ -39,6 +39,10 @@ def number_range(entry: int | str) -> range:
     return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
 
 
+def as_sequence(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def parse(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Build the dataclass `schema`, or raise a `UserError` that lists all that is wrong."""
     problems: list[str] = []

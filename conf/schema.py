@@ -273,8 +273,8 @@ class CheckpointConfig:
     """How many of the newest checkpoints to keep. Milestones, and checkpoints at which the run or a stage finished, are
     kept as well."""
     milestone_every: Count | None = None
-    """Every so many steps, save a checkpoint with a file `KEEP` in it. A checkpoint that has this file is never
-    removed."""
+    """Every so many steps, save a checkpoint with a file `KEEP` in it. Only a rollback to an earlier step
+    removes a checkpoint that has this file."""
     background: bool = True
     """Save asynchronously: training waits only while each rank copies its shard to host memory, and a thread writes
     that copy. `false` saves this memory, which is 12 bytes a parameter over all ranks."""

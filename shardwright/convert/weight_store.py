@@ -2,11 +2,7 @@
 
 import io
 import math
-import mmap
 import pickle
-import struct
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
-from shardwright.convert.megatron.pickles import ZIP_HEADER
+from shardwright.convert.pickles import SavedTensor, Storage, read_saved
 from shardwright.convert.tensors import Lazy, cast
 from shardwright.errors import UserError
 from shardwright.parallel.placement import PIECE_ELEMENTS
@@ -30,7 +26,7 @@ _KIND, _FILE = "weight/", "__0_0.distcp"
 
 @dataclass
 class _StoredPiece:
-    """A zip file from `torch.save`, within `path`. Its values are mapped and not loaded, which saves three copies."""
+    """A zip file from `torch.save`, within `path`."""
 
     path: Path
     place: _StorageInfo
@@ -42,31 +38,15 @@ class _StoredPiece:
         return range(self.chunk.offsets[0], self.chunk.offsets[0] + self.chunk.sizes[0])
 
     def load(self) -> torch.Tensor:
-        values = torch.frombuffer(self._map(), dtype=self.dtype, offset=self._start, count=self.chunk.sizes.numel())
-        return values.view(self.chunk.sizes)
-
-    def _map(self) -> mmap.mmap:
-        before = self.place.offset % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            first = self.place.offset - before
-            return mmap.mmap(file.fileno(), before + self.place.length, access=mmap.ACCESS_COPY, offset=first)
+        return torch.frombuffer(self._storage.mapped(), dtype=self.dtype).view(self.chunk.sizes)
 
     @cached_property
-    def _start(self) -> int:
-        """Where in the mapping the values begin, once their checksum is verified."""
-        mapped, size = self._map(), self.chunk.sizes.numel() * self.dtype.itemsize
-        # The mapping, a private copy, begins at a page. zipfile would take the end of an earlier piece for this one's.
-        before = len(mapped) - self.place.length
-        mapped[:before] = bytes(before)
-        try:
-            members = zipfile.ZipFile(mapped).infolist()  # type: ignore[call-overload]
-            (member,) = (each for each in members if each.filename.endswith("/data/0"))
-            start = member.header_offset + ZIP_HEADER.size + sum(ZIP_HEADER.unpack_from(mapped, member.header_offset))
-            if member.file_size == size and zlib.crc32(memoryview(mapped)[start : start + size]) == member.CRC:
-                return start
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error):
-            pass
-        raise UserError(f"{self.path} is damaged after byte {self.place.offset:,}. Copy it again.")
+    def _storage(self) -> Storage:
+        saved = read_saved(self.path, self.place.offset, self.place.length)
+        if not isinstance(saved, SavedTensor) or saved.storage.size != self.chunk.sizes.numel() * self.dtype.itemsize:
+            raise UserError(f"{self.path} is damaged after byte {self.place.offset:,}. Copy it again.")
+        saved.storage.check()
+        return saved.storage
 
 
 def read_store(folder: Path) -> dict[str, Lazy]:

@@ -19,7 +19,8 @@ def _scrambled(x: Tensor) -> Tensor:
 
 def fork(keys: Tensor | int, number: Tensor | int) -> Tensor:
     """Other keys for each `number`, which broadcasts against them. One of the two is a tensor."""
-    x: Tensor = (keys + (number + 1) * 0x9E3779B9) & _LOW  # type: ignore[assignment]
+    # The inner mask keeps Inductor from folding a multiple of `arange` into an index, which Triton computes in int32.
+    x: Tensor = (keys + (((number + 1) & _LOW) * 0x9E3779B9 & _LOW)) & _LOW  # type: ignore[assignment]
     x = _scrambled(x ^ (x >> 16))
     return x ^ (x >> 15)
 

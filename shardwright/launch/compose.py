@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardwright.conf.identity import run_name
-from shardwright.conf.parse import REQUIRED, defaults, flatten, parse, unknown_key
+from shardwright.conf.parse import REQUIRED, as_sequence, defaults, flatten, parse, unknown_key
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import with_length
 from shardwright.convert.hub import is_hub_name
@@ -86,15 +86,11 @@ def _with_absolute_paths(config: Config) -> Config:
     config = replace(config, retrieval=replace(config.retrieval, path=full(config.retrieval.path)))
     stages = [dict(stage) for stage in config.stages or ()]
     for stage in stages:
-        if isinstance(own := stage.get("data"), dict) and all(isinstance(x, str) for x in _listed(own.get("path"))):
+        if isinstance(own := stage.get("data"), dict) and all(isinstance(x, str) for x in as_sequence(own.get("path"))):
             stage["data"] = own | {"path": full(own["path"])}
     config = replace(config, stages=stages or None, eval=replace(config.eval, tasks=full(config.eval.tasks)))
     weights = config.init_from if is_hub_name(config.init_from or "") else full(config.init_from)
     return replace(config, data=data, init_from=weights, resume_from=full(config.resume_from))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def explain(error: Exception) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from shardwright.conf.advice import spell
 from shardwright.conf.checks import check
-from shardwright.conf.identity import changes, follows_the_device
+from shardwright.conf.identity import changes, follows_the_device, other_rounding
 from shardwright.conf.schema import Config, as_list, with_sizes
 from shardwright.conf.stages import KEYS, in_stages, name_of, stage_changes, stage_ends, stage_of
 from shardwright.convert.find import extras_of, find_weights, is_foreign
@@ -19,17 +20,14 @@ from shardwright.launch.migration import with_sources
 from shardwright.registry import ARCHITECTURES, RECIPES
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from shardwright.stored.extras import Extras
+from shardwright.stored.stretches import read_stretches
 from shardwright.training.spikes import read_rollbacks, with_rollbacks
 from shardwright.training.start import Start, data_identity, run_folder
 
 
 def starting_checkpoint(config: Config) -> Checkpoint | None:
     """The run's own newest checkpoint, else the one that it forks or takes its weights from."""
-    return origin_of(config, str(run_folder(config)) if list_checkpoints(run_folder(config)) else config.resume_from)
-
-
-def origin_of(config: Config, origin: str | None) -> Checkpoint | None:
-    """The checkpoint with an optimizer's state at `origin`, or without one the weights of `init_from`."""
+    origin = str(run_folder(config)) if list_checkpoints(run_folder(config)) else config.resume_from
     if origin is None:
         return find_weights(config.init_from) if config.init_from else None
     checkpoint = None if is_foreign(Path(origin)) else open_checkpoint(Path(origin))
@@ -55,12 +53,30 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
         )
     stage = stage_of(configs[0], step)
     start = plan_stage(configs[stage], checkpoint, is_resumed, say)
+    if checkpoint and is_resumed:
+        _refuse_other_past_data(start, configs[:stage], say)
     start = replace(start, stage=stage, later=_plan_later(start, configs, stage, say), rollbacks=rollbacks)
     shortest = min(each.train.seq_length for each in configs[stage:])
     start = replace(start, tasks=read_tasks(as_list(config.eval.tasks), start.dataset.tokenizer, shortest))
     if start.continued and start.later and step == stage_ends(start.config)[stage]:
         return replace(start.next_stage(start.continued, is_resumed), changes=start.changes)
     return start
+
+
+def _refuse_other_past_data(start: Start, finished: list[Config], say: Callable[[str], None]) -> None:
+    """A finished stage's files may be gone, or have moved. Another path must have the same text."""
+    assert start.checkpoint
+    saved, stretches = start.checkpoint.config.stages or [], read_stretches(start.folder)
+    for number, (config, old) in enumerate(zip(finished, saved, strict=False)):
+        its = [each for each in stretches if stage_of(config, each["first_step"]) == number]
+        if its and config.data.path != old["data"]["path"]:
+            dataset = RECIPES.of(config).dataset(config, start.dataset.tokenizer, start.extras, start.continued, say)
+            if [each.identity for each in dataset.training] != [each["identity"] for each in its[-1]["sources"]]:
+                raise UserError(
+                    f"{start.folder} has finished {name_of(old, number)}, in which data.path was "
+                    f"{spell(old['data']['path'])}, and {spell(config.data.path)} has other text. Keep it, or start "
+                    "another run with run.name=NAME."
+                )
 
 
 def _plan_later(
@@ -111,6 +127,8 @@ def plan_stage(config: Config, checkpoint: Checkpoint | None, is_resumed: bool, 
     noted = []
     if "train.precision" in different and follows_the_device(checkpoint.config, config):
         noted.append(f"{different.pop('train.precision')}, which is this device's default")
+    if checkpoint.config.train.deterministic and (rounding := other_rounding(checkpoint.config, config)):
+        noted.append(f"{', '.join(rounding)}, so from here the run is the same only to rounding")
     listed = [*different.values()]
     if checkpoint.config.stages and config.stages:  # those that have not begun may change
         begun = stage_of(checkpoint.config, checkpoint.counters.step) + 1

@@ -34,6 +34,8 @@ def replicated(config: ModelParallelConfig, *shape: int, partial_use: bool = Fal
         mark(parameter, sequence_parallel=True)  # megatron-core then sums the ranks' gradients, once a step
     elif group and (config.sequence_parallel or partial_use):
         parameter.register_hook(partial(sum_over, group=group))
+    elif group:
+        mark(parameter, computed_alike=True)
     return parameter
 
 

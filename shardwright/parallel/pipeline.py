@@ -16,7 +16,7 @@ from shardwright.parallel.buffers import WithBuffers
 from shardwright.parallel.fsdp import FullySharded
 from shardwright.parallel.gathering import Gathering
 from shardwright.parallel.gradients import narrow
-from shardwright.parallel.groups import changed, context_group, own_part, pipeline_group
+from shardwright.parallel.groups import changed, context_group, own_part, pipeline_group, tensor_group
 from shardwright.parallel.randomness import sample_keys, seed_generator
 from shardwright.parallel.stage import Stage
 from shardwright.parallel.world import World, virtual_size
@@ -60,7 +60,9 @@ class Pipeline:
         is_full = world.layout.shard == "full"
         self.wrapped: list[Any] = [(FullySharded if is_full else WithBuffers)(stage, world) for stage in stages]
         self.gathering = Gathering([] if is_full else self.wrapped)
-        self._exact = [each.exact for stage in self.wrapped for each in stage.slices() if each.exact is not None]
+        slices = [each for stage in self.wrapped for each in stage.slices() if each.gradient is not None]
+        self._exact = [each.exact for each in slices if each.exact is not None]
+        self._alike = [each.gradient for each in slices if getattr(each.parameter, "computed_alike", False)]
         pauses = [stage.no_sync for stage in self.wrapped]
         self.config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
         self.config.finalize_model_grads_func = mcore.finalize_model_grads
@@ -85,7 +87,14 @@ class Pipeline:
                 stage.scale_gradients(totals.new_full((), 1 / scale, dtype=torch.float32))
         for total in self._exact:
             narrow(total)
+        self._take_the_first_tensor_ranks()
         return totals
+
+    def _take_the_first_tensor_ranks(self) -> None:
+        """Gradients that every tensor rank has computed whole. Each tunes its own kernels, so they may round apart."""
+        if sum(sizes := [len(gradient) for gradient in self._alike]):
+            dist.broadcast(flat := torch.cat(self._alike), group=tensor_group(self.config), group_src=0)
+            torch._foreach_copy_(self._alike, flat.split(sizes))
 
     def _sum_over_stages(self) -> None:
         if group := pipeline_group(self.config):

@@ -62,7 +62,8 @@ class EmbeddingTable(nn.Module):
         where = placement_of(self.weight)
         is_copy = self.row_group is None and rank_in(self.group) > 0
         declare(bias, Placement((self.vocab_size,), where.rows, 1, is_copy=is_copy), init=0)
-        mark(bias, sequence_parallel=self.token_group is not None)
+        is_alike = self.group is not None and self.row_group is None and self.token_group is None
+        mark(bias, sequence_parallel=self.token_group is not None, computed_alike=is_alike)
         return bias
 
     @torch.no_grad()

@@ -97,6 +97,7 @@ class RunFolder:
             "cursors": [asdict(cursor) for cursor in start.blend.cursors],
             "blend_start": start.blend.first_sample,
             "config": asdict(config),
+            "checkpoint": start.checkpoint and str(start.checkpoint.path.absolute()),
         }
         earlier = [each for each in read_stretches(self.path) if each["first_step"] <= counters.step]
         write_whole(self.path / DATA, json.dumps([*earlier, stretch]) + "\n")

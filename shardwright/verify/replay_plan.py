@@ -1,6 +1,6 @@
 """Which checkpoints, settings and recorded rows a replay needs. The run folder is only read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from shardwright.conf.advice import spell
-from shardwright.conf.identity import changes
-from shardwright.conf.model_schema import COMPUTATION_OPTIONS
+from shardwright.conf.identity import ROUNDING, changes, other_rounding
 from shardwright.conf.parse import flatten, parse
 from shardwright.conf.schema import Config
 from shardwright.conf.upgrade import stored_config
+from shardwright.convert.find import find_weights
 from shardwright.errors import UserError
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.machine import check_kernels, count_gpus, fit_to_machine, order_kernels
-from shardwright.launch.start import origin_of, plan_stage
+from shardwright.launch.start import plan_stage
 from shardwright.progress import say
 from shardwright.registry import require_plugins
-from shardwright.stored.checkpoint import list_checkpoints, open_checkpoint
+from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from shardwright.stored.metrics import read_metrics
 from shardwright.stored.stretches import read_stretches
 from shardwright.training.run_folder import CONFIG
@@ -28,14 +27,8 @@ from shardwright.training.start import Start
 
 Row = dict[str, Any]
 
-# Beside the settings that name a run, these decide its bits.
-_ROUNDING = (
-    *(f"parallel.{key}" for key in ("tensor", "sequence", "context", "expert")),
-    *(f"train.{key}" for key in ("micro_batch_size", "precision", "compile", "kernels")),
-    *(f"model.{key}" for key in COMPUTATION_OPTIONS),
-)
 SETTABLE = (
-    *_ROUNDING,
+    *ROUNDING,
     *(f"parallel.{key}" for key in ("data", "pipeline", "virtual_pipeline", "shard", "shard_size")),
     *(f"data.{key}" for key in ("path", "val_path", "cache_dir")),
     "retrieval.path",
@@ -84,7 +77,7 @@ def plan_replay(run: Path, steps: range, settings: Mapping[str, Any], plugins: l
         own = [each for each in stretches[begun:] if each.first_step < stop]
         config = _here(own[0].config, run, settings, plugins)
         settings = {**settings, **flatten(asdict(config.parallel), "parallel.")}  # all legs run on the same ranks
-        checkpoint = origin_of(config, str(saved[done]) if done in saved else config.resume_from)
+        checkpoint = open_checkpoint(saved[done]) if done in saved else _origin(run, config)
         start = plan_stage(config, checkpoint, done in saved, say)
         if [each.identity for each in start.blend.sources] != own[0].sources:
             raise UserError(f"data.path no longer has the text that {run} trained on. Say where it is with data.path=.")
@@ -93,6 +86,19 @@ def plan_replay(run: Path, steps: range, settings: Mapping[str, Any], plugins: l
         is_coarse = {config.train.precision, *(each.config.train.precision for each in own)} != {"fp32"}
         legs.append(Leg(start, [rows[step] for step in range(done + 1, stop)], reasons, machines, is_coarse))
     return legs
+
+
+def _origin(run: Path, config: Config) -> Checkpoint | None:
+    """The very checkpoint that it began from. `init_from` and `resume_from` may name a run that has gone on since."""
+    if not (config.init_from or config.resume_from):
+        return None
+    path = read_stretches(run)[0].get("checkpoint")
+    if path is None or not Path(path).exists():
+        raise UserError(
+            f"{run} began from {path or 'a checkpoint that it has not recorded'}, which is not at hand. Replay steps "
+            "that come after one of its own checkpoints."
+        )
+    return find_weights(path) if config.init_from else open_checkpoint(Path(path))
 
 
 def _stretches(run: Path) -> list[_Stretch]:
@@ -127,11 +133,5 @@ def _here(config: Config, run: Path, settings: Mapping[str, Any], plugins: list[
     return fit_to_machine(config, gpus, started_ranks())
 
 
-def _reasons(then: Config, now: Config) -> Iterator[str]:
-    if not then.train.deterministic:
-        yield "it was trained without train.deterministic"
-        return
-    old, new = flatten(asdict(then)), flatten(asdict(now))
-    yield from (
-        f"{key} was {spell(old[key])} and is now {spell(new[key])}" for key in _ROUNDING if old[key] != new[key]
-    )
+def _reasons(then: Config, now: Config) -> list[str]:
+    return other_rounding(then, now) if then.train.deterministic else ["it was trained without train.deterministic"]

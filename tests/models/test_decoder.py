@@ -9,7 +9,7 @@ from shardwright.models import init
 from shardwright.models.decoder import get_decoder_model, layers_of
 from shardwright.models.init import Initializer
 from shardwright.parallel.mcore import ModelParallelConfig
-from shardwright.parallel.placement import Declaration, Normal, Piece
+from shardwright.parallel.placement import Placement, Declaration, Normal, Piece
 from shardwright.training.trainer import Trainer
 from tests.observe import assemble, snapshot
 from tests.support import LLAMA, assert_identical, small_config
@@ -79,7 +79,7 @@ def test_a_callers_init_methods_see_the_whole_tensor():
 
 def test_a_piece_draws_only_its_own_tiles(monkeypatch):
     initializer, shape = Initializer(small_config().model, seed=0), (600, 700)
-    normal = Declaration(None, Normal())
+    normal = Declaration(Placement(shape, (), 700), Normal())
     whole = Piece("weight", shape, (0, 0), torch.empty(shape), False, normal)
     initializer.fill([whole])
     assert not torch.equal(whole.values[:256, :256], whole.values[256:512, :256])

@@ -34,7 +34,7 @@ def copied_matrices(world, config):
     [
         (GPT2, {"data": 2}, {"precision": "bf16"}, {"positions"}),
         (LLAMA | MIXTRAL | {"moe_frequency": 2}, {}, {}, {"router"}),
-        (LLAMA, {"tensor": 2}, {}, {"words"}),
+        (LLAMA, {"tensor": 2}, {}, set()),
         pytest.param(LLAMA | MIXTRAL, {}, {"compile": True}, {"router"}, marks=pytest.mark.slow),
     ],
     ids=name,
@@ -156,7 +156,7 @@ class Penalised(torch.autograd.Function):
 
 def gradient_of_a_weight_that_is_used_twice(world, config):
     forward = FeedForward.forward
-    FeedForward.forward = lambda self, x: Penalised.apply(forward(self, x), self.fc1.weight)
+    FeedForward.forward = lambda self, *inputs: Penalised.apply(forward(self, *inputs), self.fc1.weight)
     trainer = randomised_trainer(world, config)
     trainer.compute_gradients(1, share_of_batch(world, config, 1))
     return [piece.values for piece in trainer.optimizer.pieces("grad") if piece.name.endswith("0.mlp.fc1.weight")]

@@ -47,7 +47,9 @@ def models(sample):
     # Behind a norm on its output, very sharp attention makes a step magnify rounding. These keep it softer.
     found = [each | {"init_method_std": 0.1} if "sandwich_norm" in each.values() else each for each in found]
     found = [each | {"qk_layernorm": True} if "reordered_norm" in each.values() else each for each in found]
-    found = [each | dropouts_of(each) if number % 2 else each for number, each in enumerate(found)]
+    # Every other model has dropout, but for those with unscaled scores, where it would magnify rounding too.
+    drops = [number % 2 and "normalize_attention_scores" not in each for number, each in enumerate(found)]
+    found = [each | dropouts_of(each) if drop else each for each, drop in zip(found, drops, strict=True)]
     return [{"max_position_embeddings": None if "position_embedding_type" in each else 16} | each for each in found]
 
 

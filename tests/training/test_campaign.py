@@ -113,6 +113,14 @@ def test_a_stage_that_has_not_begun_may_change_and_a_past_one_may_not(staged):
     assert_identical(stored_tensors("run", 7), stored_tensors("at once", 7))
 
 
+def test_a_finished_stages_data_may_move_and_may_not_change(staged, text):
+    stages = [{"steps": 2}, {"steps": 3, "data": {"path": str(text)}}]
+    assert staged("run", "train.stop_at=3", stages=stages).code == 0
+    assert "more.jsonl has other text" in staged("run", "data.path=more.jsonl", stages=stages).err
+    Path("moved.jsonl").write_bytes(text.read_bytes())
+    assert staged("run", "data.path=moved.jsonl", stages=stages).code == 0
+
+
 def refuse_two_models(world):
     build, earlier = campaign.Loop, []
 

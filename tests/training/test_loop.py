@@ -106,10 +106,10 @@ def test_a_blend_reports_each_source(train, text):
 def note_batches(world):
     step = Trainer.step
 
-    def noted(self, number, batch, lr):
+    def noted(self, number, batch, *rest):
         with Path(f"seen-{number}.jsonl").open("a") as file:
             file.write("".join(json.dumps(row) + "\n" for row in windows_of(batch).reshape(-1, 17).tolist()))
-        return step(self, number, batch, lr)
+        return step(self, number, batch, *rest)
 
     Trainer.step = noted
 

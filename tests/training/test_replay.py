@@ -107,6 +107,18 @@ def test_a_replay_that_cannot_be_exact_says_why_and_compares_to_rounding(train, 
         assert message in replay(*arguments).err
 
 
+def test_a_replay_starts_from_the_checkpoint_that_the_run_began_from(train, replay):
+    train("parent", *EXACT, "train.stop_at=2", "checkpoint.keep=9")
+    train("fork", *EXACT, "resume_from=parent", "optim.lr=0.02")
+    train("tuned", *EXACT, "init_from=parent")
+    result = train("parent", *EXACT, "checkpoint.keep=9", "parallel.tensor=2")
+    assert "parallel.tensor was 1 and is now 2, so from here the run is the same only to rounding" in result.out
+    assert "Steps 3 to 4 match the run bit for bit" in replay("fork", "3-4").out
+    assert "Steps 1 to 2 match the run bit for bit" in replay("tuned", "1-2").out
+    Path("parent/checkpoints/step_00000002").rename("gone")
+    assert "step_00000002, which is not at hand" in replay("tuned", "1-2").err
+
+
 def test_a_replay_goes_through_stages_each_with_its_own_settings(call, text, replay):
     stages = "stages=[{steps:3},{steps:3,train:{seq_length:32},optim:{schedule:linear}}]"
     settings = [each for each in SMALL_RUN if not each.startswith("train.steps")]
@@ -128,6 +140,23 @@ def test_a_replica_that_differs_is_named_and_nothing_is_published(train, tamper,
     result = train("run", *EXACT[1:], *layout, ok=False)
     assert re.search(f"step 4 was not saved, since the weights {named} in {GAIN}", result.err)
     assert (status("run")[0], checkpoints("run")) == ("failed", ["step_00000002"])
+
+
+def round_apart(world):
+    """As kernels that each tensor rank has tuned for itself may."""
+    build = Trainer.__init__
+
+    def built(trainer, *arguments):
+        build(trainer, *arguments)
+        trainer.stages[0].get_parameter(GAIN).register_hook(lambda grad: grad * (1 + 1e-3 * world.rank))
+
+    Trainer.__init__ = built
+
+
+def test_tensor_ranks_that_round_a_gradient_apart_stay_equal(train, tamper):
+    tamper(round_apart)
+    train("run", "model.num_layers=2", "parallel.tensor=2")
+    assert status("run") == ("finished", 6)
 
 
 def spoil_a_gathered_copy(world):

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.conf.parse import defaults
+from shardwright.conf.parse import as_sequence, defaults
 from shardwright.convert.families.table import Json
 from shardwright.convert.hf_config import model_of
 from shardwright.convert.megatron.family import MEGATRON, NEUTRAL
@@ -182,7 +182,7 @@ def experiment(flags: Flags, where: str) -> Json:
     elif flags.take("tensorboard_dir"):
         keys["logger.kind"] = "tensorboard"
     if skipped := flags.take("iterations_to_skip"):
-        keys["train.skip_steps"] = _listed(skipped)
+        keys["train.skip_steps"] = as_sequence(skipped)
     return {key: value for key, value in keys.items() if value is not None}
 
 
@@ -212,10 +212,6 @@ def _numbers(text: str) -> list[int] | str:
     return [int(number) for term in terms if term for number in term[1].split(",") * int(term[2] or 1)]
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 def _layout(flags: Flags, keys: Json, model: ModelConfig) -> Json:
     found: Json = {}
     if flags.take("sequence_parallel") and keys["parallel.tensor"] not in (None, 1):
@@ -230,15 +226,15 @@ def _layout(flags: Flags, keys: Json, model: ModelConfig) -> Json:
 
 
 def _data(flags: Flags, keys: Json) -> Json:
-    paths = _listed(flags.take("data_path") or flags.take("train_data_path") or "???")
+    paths = as_sequence(flags.take("data_path") or flags.take("train_data_path") or "???")
     found: Json = {"data.path": paths[0] if len(paths) == 1 else paths, "data.tokenizer": "???"}
     if len(paths) % 2 == 0 and all(isinstance(weight, int | float) for weight in paths[::2]):
         found |= {"data.path": paths[1::2], "data.weights": paths[::2]}
     if flags.take_if("tokenizer_type", "HuggingFaceTokenizer"):
         found["data.tokenizer"] = flags.take("tokenizer_model", "???")
     if held_out := flags.take("valid_data_path"):
-        found["data.val_path"] = [path for path in _listed(held_out) if isinstance(path, str)]
-        flags.left |= {"valid_data_path": True} if found["data.val_path"] != _listed(held_out) else {}
+        found["data.val_path"] = [path for path in as_sequence(held_out) if isinstance(path, str)]
+        flags.left |= {"valid_data_path": True} if found["data.val_path"] != as_sequence(held_out) else {}
     elif split := flags.take("split"):
         shares = [float(share) for share in re.findall(r"[\d.]+", str(split))]
         found["data.val_fraction"] = round(sum(shares[1:]) / sum(shares), 9)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwright.convert.megatron.pickles import Inert, read_pickled, read_saved
+from shardwright.convert.pickles import Inert, read_pickled, read_saved
 from shardwright.errors import UserError
 from shardwright.files import read_json
 

@@ -1,8 +1,6 @@
 """A Megatron-LM checkpoint's tensors, whole and under our names, from `torch_dist` or from `mp_rank_*` folders."""
 
-import mmap
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -15,7 +13,7 @@ import torch
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.megatron.family import MEGATRON
 from shardwright.convert.megatron.folder import Chunk, rank_files, read_arguments, read_chunks
-from shardwright.convert.megatron.pickles import SavedTensor, Storage, read_saved
+from shardwright.convert.pickles import SavedTensor, Storage, read_saved
 from shardwright.convert.rearrange import from_family
 from shardwright.convert.tensors import Lazy, joined_columns, joined_rows
 from shardwright.errors import UserError
@@ -69,23 +67,6 @@ def _renamed(name: str) -> str:
     return name
 
 
-def _mapped(storage: Storage, dtype: torch.dtype) -> torch.Tensor:
-    before = storage.start % mmap.ALLOCATIONGRANULARITY
-    with storage.path.open("rb") as file:
-        pages = mmap.mmap(file.fileno(), before + storage.size, access=mmap.ACCESS_COPY, offset=storage.start - before)
-    return torch.frombuffer(pages, dtype=dtype, offset=before)
-
-
-def _check(storage: Storage) -> None:
-    with storage.path.open("rb") as file:
-        file.seek(storage.start)
-        checksum = 0
-        for done in range(0, storage.size, 1 << 20):
-            checksum = zlib.crc32(file.read(min(storage.size - done, 1 << 20)), checksum)
-    if checksum != storage.checksum:
-        raise UserError(f"{storage.path} is damaged after byte {storage.start:,}. Copy it again.")
-
-
 def _lazy(name: str, saved: object, check: Check, place: tuple[int, ...] = ()) -> Lazy:
     """The tensor, or what lies at `place` along its first axes."""
     if not isinstance(saved, SavedTensor) or saved.storage.kind not in _DTYPES:
@@ -93,7 +74,9 @@ def _lazy(name: str, saved: object, check: Check, place: tuple[int, ...] = ()) -
 
     def load() -> torch.Tensor:
         check(saved.storage)
-        return _mapped(saved.storage, dtype)[saved.offset :].as_strided(saved.shape, saved.stride)[place]
+        return torch.frombuffer(saved.storage.mapped(), dtype=dtype)[saved.offset :].as_strided(
+            saved.shape, saved.stride
+        )[place]
 
     dtype = _DTYPES[saved.storage.kind]
     return Lazy(tuple(saved.shape[len(place) :]), dtype, load)
@@ -102,7 +85,7 @@ def _lazy(name: str, saved: object, check: Check, place: tuple[int, ...] = ()) -
 def _read_distributed(iteration: Path) -> dict[str, Lazy]:
     """Layers that are all alike are stacked along a first axis, and experts along the next."""
     bands: dict[str, dict[int, dict[tuple[int, ...], Lazy]]] = defaultdict(lambda: defaultdict(dict))
-    check = cache(_check)
+    check = cache(Storage.check)
     for key, chunks in read_chunks(iteration).items():
         if re.match(r"(embedding|decoder|output_layer|mtp)\.", key) and "_extra_state" not in key:
             for chunk in chunks:
@@ -128,7 +111,7 @@ def _unstacked(key: str, chunk: Chunk, check: Check) -> Iterator[tuple[str, tupl
 
 def _read_ranks(iteration: Path, model: ModelConfig) -> dict[str, Lazy]:
     """Each file numbers its layers and its experts from 0."""
-    args, files, check = read_arguments(iteration), rank_files(iteration), cache(_check)
+    args, files, check = read_arguments(iteration), rank_files(iteration), cache(Storage.check)
     tensor, pipeline, expert = (args.get(f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline", "expert"))
     if model.moe_layers and args.get("expert_tensor_parallel_size", tensor) != tensor:
         raise UserError(f"{iteration} has its own expert_tensor_parallel_size. Save it with --ckpt-format torch_dist.")

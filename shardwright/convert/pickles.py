@@ -1,9 +1,11 @@
 """What `torch.save` and `pickle` wrote, read without importing or calling anything that it names. No torch here."""
 
 import io
+import mmap
 import pickle
 import struct
 import zipfile
+import zlib
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 from shardwright.errors import UserError
 from shardwright.files import refuse_pointer_at
 
-ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields between it and a member's data
+_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields between it and a member's data
 _DAMAGE = (pickle.UnpicklingError, zipfile.BadZipFile, struct.error, EOFError, ValueError, LookupError, TypeError)
 
 
@@ -35,6 +37,22 @@ class Storage(NamedTuple):
     start: int
     size: int
     checksum: int
+
+    def check(self) -> None:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            checksum = 0
+            for done in range(0, self.size, 1 << 20):
+                checksum = zlib.crc32(file.read(min(self.size - done, 1 << 20)), checksum)
+        if checksum != self.checksum:
+            raise UserError(f"{self.path} is damaged after byte {self.start:,}. Copy it again.")
+
+    def mapped(self) -> memoryview:
+        """Its bytes, as a private mapping of the file, which saves the copies of loading them."""
+        before = self.start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), before + self.size, access=mmap.ACCESS_COPY, offset=self.start - before)
+        return memoryview(pages)[before:]
 
 
 class SavedTensor(NamedTuple):
@@ -67,7 +85,7 @@ class _ArchiveUnpickler(_Unpickler):
     def persistent_load(self, saved: Any) -> Storage:
         member = self._members[f"data/{saved[2]}"]
         self._part.seek(member.header_offset)
-        fields = sum(ZIP_HEADER.unpack(self._part.read(ZIP_HEADER.size)))
+        fields = sum(_ZIP_HEADER.unpack(self._part.read(_ZIP_HEADER.size)))
         start = self._part.start + self._part.tell() + fields
         return Storage(self._path, saved[1].__name__, start, member.file_size, member.CRC)
 
@@ -98,7 +116,7 @@ def read_saved(path: Path, start: int = 0, length: int | None = None) -> Any:
     with path.open("rb") as file:
         try:
             return _ArchiveUnpickler(path, _Part(file, start, length or path.stat().st_size)).load()
-        except (*_DAMAGE, AttributeError) as error:
+        except (*_DAMAGE, AttributeError, NotImplementedError) as error:
             raise UserError(f"{path} is damaged, or from PyTorch before 1.6 ({error}). Copy it again.") from None
 
 
