@@ -33,7 +33,7 @@ class WithBuffers(mcore.DistributedDataParallel):
     def slices(self) -> Iterator[Slice]:
         """Of the parameters that are trained."""
         for bucket in (each for buffer in self.buffers + self.expert_parallel_buffers for each in buffer.buckets):
-            for parameter in bucket.params:
+            for parameter in bucket.params_list:  # in the same order on every rank
                 replicas = self.world.replicas_of(parameter)
                 offset = parameter.main_grad.storage_offset() - bucket.grad_data.storage_offset()
                 weights, gradients = (
