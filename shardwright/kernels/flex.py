@@ -62,7 +62,10 @@ def attention(
     if not dropout and sinks is None:
         return run(value, biased, None)[..., :size]
     mixed, of_mixed = run(value, dropped if dropout else biased, AuxRequest(lse=True))
-    total = (run(value, biased, AuxRequest(lse=True))[1] if dropout else of_mixed).lse
+    total = of_mixed.lse
+    if dropout:
+        unused, of_all = run(value[..., :_SMALLEST_HEAD], biased, AuxRequest(lse=True))
+        total = of_all.lse + 0 * unused[..., 0]  # Inductor cannot compile the backward pass of a result without a use
     total = total if sinks is None else total.logaddexp(sinks[:, None].to(total.dtype))
     share = (of_mixed.lse - total).exp() / (1 - probability)
     return (mixed * share[..., None]).to(mixed.dtype)[..., :size]
