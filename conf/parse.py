@@ -146,7 +146,7 @@ def describe(kind: Any) -> str:
     if origin is Annotated:
         return f"{describe(arguments[0])} ({arguments[1].text})"
     if origin is Literal:
-        return " or ".join(map(str, arguments))
+        return " or ".join(dict.fromkeys(map(str, arguments)))
     if origin is list:
         return f"a list [a,b] with each entry {describe(arguments[0])}"
     if is_dataclass(kind):

@@ -340,9 +340,10 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     """The optimizer and its learning-rate schedule."""
     stages: list[dict[str, Any]] | None = None
-    """Splits a run into stages. Each entry has a length, and may have the sections `data` (path and weights), `train`
-    (sequence length and batch sizes), `model` (RoPE base and scaling) and `optim` (a new learning-rate schedule). See
-    docs/campaigns.md."""
+    """Splits a run into stages (docs/campaigns.md). Each entry has a length, and may set `data.path`, `data.weights`,
+    `train.seq_length`, the two batch sizes, and the RoPE base and scaling keys of `model`. An `optim` section begins a
+    new schedule, with `schedule` (by default `constant`), `lr` (by default the learning rate that was reached),
+    `warmup_steps` (from that rate), `min_lr_ratio`, `decay_fraction` and `decay_steps`."""
     eval: EvalConfig = field(default_factory=EvalConfig)
     """Validation and benchmark tasks during training."""
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

@@ -359,7 +359,7 @@ def _write_index(examples: np.ndarray, dropped: int, share: float, most: int, le
         digest = hashlib.file_digest(file, "sha256")
     digest.update(order.tobytes() + firsts.tobytes() + f"{len(training)} {length}".encode())
     summary = (
-        f"{len(keys):,} examples with {examples[:, 4].sum():,} answer tokens, of which {held:,} examples are for "
+        f"{len(keys):,} examples with {examples[:, 4].sum():,} answer tokens, of which {held:,} example(s) are for "
         f"validation. They fill {lengths.sum() / (len(firsts) - 1) / length:.0%} of {len(firsts) - 1:,} samples"
     ) + f". Dropped {dropped:,} example(s) longer than {length:,} tokens" * bool(dropped)
     # A resumed run knows its training examples by those that would be the first to be held out.

@@ -133,4 +133,4 @@ class StageSchedule:
         return self.curve.rate(step) + self.before * max(1 - step / warmup, 0) if warmup else self.curve.rate(step)
 
     def describe(self) -> str:
-        return self.curve.describe() + f", counted from step {self.first:,}" * bool(self.first)
+        return self.curve.describe() + f"; its step 0 is the run's step {self.first:,}" * bool(self.first)

@@ -4,7 +4,7 @@ import math
 
 from shardwright.stored.checkpoint import Counters
 
-_HOPELESS = 10  # times the loss of guessing
+_HOPELESS = 2  # times the loss of guessing, or the run's first
 _LEARNED = 1.0  # nats below the loss of guessing
 _MEMORY = 0.9  # of the running mean
 
@@ -15,7 +15,7 @@ class Health:
 
     def is_hopeless(self, loss: float) -> bool:
         """It is not finite, or far beyond both that of guessing and the run's first."""
-        return not loss <= max(_HOPELESS * self._guessing, 2 * self._counters.first_loss)
+        return not loss <= _HOPELESS * max(self._guessing, self._counters.first_loss)
 
     def has_collapsed(self, loss: float) -> bool:
         """The run has lost about all that it had learned."""

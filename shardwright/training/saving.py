@@ -54,8 +54,9 @@ class Saver:
             compare_replicas(self._trainer)
         except SharedError as error:
             raise SharedError(
-                f"step {counters.step} was not saved, since {error}. A device may be faulty. Earlier checkpoints are "
-                "kept, and the same command goes on from the last."
+                f"step {counters.step} was not saved, since {error}. Either a device is faulty, or a layer is "
+                "wrong on this layout, which tools/verify.py would show. Earlier checkpoints are kept, "
+                "and the same command goes on from the last."
             ) from None
         self._newest = counters.step
         self._spared = counters.proven = counters.step if is_proven else counters.proven

@@ -37,7 +37,7 @@ def _replay_leg(world: World, leg: Leg) -> str | None:
         f"{key} was {x} and is now {now[key]}" for then in leg.computed_with for key, x in then.items() if x != now[key]
     )
     reasons = [*leg.reasons, *dict.fromkeys(others)]
-    origin = start.checkpoint.path if start.checkpoint else "the first weights"
+    origin = start.checkpoint.path if start.checkpoint else "the initial weights"
     tell(f"{steps}, from {origin}, on {describe_layout(world.layout, now['device'])}")
     if reasons:
         tell(

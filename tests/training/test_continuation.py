@@ -1,6 +1,7 @@
 """Forks and longer runs: the data, the rate and the finished model. And runs that diverge at their very end."""
 
 import json
+import math
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -214,3 +215,9 @@ def test_weight_decay_can_leave_the_embeddings_out(train, layout):
     words = "weight/embedding.words.weight"
     assert not torch.equal(none[words], every[words])
     assert_identical(ours, every | {words: none[words]})
+
+
+def test_a_run_that_ends_far_worse_than_guessing_fails_though_it_had_learned_nothing(train):
+    result = train("run", "optim.lr=2", "optim=constant", "optim.clip_grad=0", "checkpoint.every=1", ok=False)
+    assert 2 < column("run", "val_loss")[-1] / math.log(300) < 10
+    assert "the run has diverged" in result.err
