@@ -77,7 +77,8 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
         "partition": launcher.partition,
         "time": launcher.time,
         "nodes": f"{counts[0]}-{counts[-1]}" if is_range else counts[0],
-        "ntasks-per-node": tasks,
+        # From tasks per node, Slurm would work out the tasks of the fewest nodes, and give no more nodes than that.
+        "mincpus" if is_range else "ntasks-per-node": tasks * cpus if is_range else tasks,
         "gres": f"gpu:{gpus}" if gpus else None,
         "cpus-per-task": cpus,
         "chdir": here,
@@ -103,7 +104,7 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
         max_restarts=launcher.max_restarts,
         choose_nodes=_CHOOSE_NODES.format(counts=" ".join(map(str, counts))) * is_range,
         srun=shlex.join([*srun, *(launcher.srun_options or [])])
-        + f" --nodes=$nodes --ntasks=$((nodes * {tasks}))" * is_range,
+        + f" --nodes=$nodes --ntasks=$((nodes * {tasks})) --ntasks-per-node={tasks}" * is_range,
         command=f'{shlex.join(python)} "$run/{CODE}" "$run/{FROZEN}"'
         + " --gpus" * bool(gpus)
         + " --any-size" * is_range,

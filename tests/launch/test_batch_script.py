@@ -91,7 +91,7 @@ def test_a_job_runs_the_code_that_was_submitted(call, text, tmp_path):
 
 def test_a_range_of_nodes_asks_only_for_numbers_that_fit(call):
     script = call(command.main, *BIG, "launcher.nodes=3-20", "launcher.dry_run=true").out
-    assert "#SBATCH --nodes=4-16\n#SBATCH --ntasks-per-node=8\n" in script
+    assert "#SBATCH --nodes=4-16\n#SBATCH --mincpus=64\n#SBATCH --gres=gpu:8\n" in script
     choice = next(line for line in script.splitlines() if line.startswith("for count in"))
     for given, used in [(4, 4), (7, 4), (15, 8), (16, 16)]:
         shell = f"SLURM_JOB_NUM_NODES={given}; {choice}; echo $nodes"
