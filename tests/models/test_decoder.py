@@ -9,7 +9,7 @@ from shardwright.models import init
 from shardwright.models.decoder import get_decoder_model, layers_of
 from shardwright.models.init import Initializer
 from shardwright.parallel.mcore import ModelParallelConfig
-from shardwright.parallel.placement import Placement, Declaration, Normal, Piece
+from shardwright.parallel.placement import Declaration, Normal, Piece, Placement
 from shardwright.training.trainer import Trainer
 from tests.observe import assemble, snapshot
 from tests.support import LLAMA, assert_identical, small_config

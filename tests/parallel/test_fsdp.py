@@ -67,7 +67,6 @@ def test_a_layout_matches_one_process(models, layout, tamper):
 
 
 @pytest.mark.slow
-@pytest.mark.option_by_layout
 def test_so_does_every_option():
     choices = every.FUNCTION | every.COMPUTATION | every.EMBEDDING | {"layers": [{}], "mask": RETRO_CHOICES["mask"]}
     models = covering(choices, random.Random(0)) + covering(RETRO_CHOICES, random.Random(1))[:4]
