@@ -111,6 +111,7 @@ def _on_a_cpu(layout):
     RotaryEmbedding._get_cached_emb = lambda self, *args: self._get_emb_and_scale(*args[:2])  # 0.21 caches by GPU
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.compiler.set_stance("force_eager")
+    dist.barrier()  # 0.21 closes the groups next, and a slower rank may still be connecting to the last one
     state.destroy_model_parallel()  # theirs splits an expert over the tensor ranks, and ours does not
     state.initialize_model_parallel(layout.tensor, layout.pipeline, expert_model_parallel_size=layout.expert)
 
