@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwright.conf.advice import spell
 from shardwright.conf.model_schema import SCALING_OPTIONS
@@ -23,6 +23,14 @@ KEYS = {
 }
 _RAMP = ("ramp_batch_size", "ramp_steps")
 _LENGTH = ("name", "steps", "tokens", "schedule_steps")
+
+
+class Workload(NamedTuple):
+    """The stages whose steps compute alike, named for the first. A run without stages is one, with an empty name."""
+
+    name: str
+    steps: int
+    config: Config  # without stages
 
 
 def with_length(config: Config) -> Config:
@@ -55,6 +63,23 @@ def in_stages(config: Config) -> list[Config]:
             spelled.append(values)
     refuse("the stages are not valid", problems)
     return [replace(each, stages=spelled) for each in configs]
+
+
+def workloads(config: Config) -> list[Workload]:
+    """All that a layout must run: stages that differ only in their data or learning rate count as one."""
+    if not config.stages:
+        return [Workload("", config.train.steps, config)]
+    found: dict[str, Workload] = {}
+    for number, each in enumerate(in_stages(config)):
+        stage = (each.stages or [])[number]
+        key = repr([getattr(getattr(each, section), name) for section in ("train", "model") for name in KEYS[section]])
+        first = found.get(key, Workload(name_of(stage, number), 0, replace(each, stages=None)))
+        found[key] = first._replace(steps=first.steps + stage["steps"])
+    return list(found.values())
+
+
+def longest_sequence(config: Config) -> int:
+    return max(each.config.train.seq_length for each in workloads(config))
 
 
 def _stage(before: Config, stage: Stage, is_first: bool) -> tuple[Config, Stage]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from shardwright.conf.advice import spell
 from shardwright.conf.checks import check_choices
 from shardwright.conf.schema import Config, DataConfig, with_sizes
+from shardwright.conf.stages import longest_sequence, workloads
 from shardwright.data.resolve import DEFAULT_VOCAB_SIZE
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError, refuse
@@ -68,7 +69,7 @@ def completed(config: Config, cluster: Cluster) -> Config:
     check_choices(config)
     if train.precision == "fp8" and not cluster.device.fp8:
         raise UserError(f"--device {cluster.name} has no fp8. Choose another, or set train.precision=bf16.")
-    config = with_sizes(config, model.vocab_size or _vocabulary(config.data))
+    config = with_sizes(config, model.vocab_size or _vocabulary(config.data), longest_sequence(config))
     config = replace(config, train=replace(train, precision=train.precision or "bf16"))
     check_groups(config)
     return config
@@ -115,11 +116,14 @@ def _remedies(config: Config, fixed: Sequence[str], cluster: Cluster, traces: Tr
 def _heading(config: Config, fixed: Sequence[str], cluster: Cluster) -> Iterator[str]:
     model, train, device = config.model, config.train, cluster.device
     parameters, checkpoint = whole_model(config)
-    yield (
-        f"Model       {quantity(parameters)} parameters; {train.steps:,} steps of {train.global_batch_size} × "
-        f"{train.seq_length} tokens in {train.precision}" + ", timed as bf16" * (train.precision == "fp8")
+    steps = " and ".join(
+        f"{count:,} steps of {each.train.global_batch_size} × {each.train.seq_length}"
+        for _, count, each in workloads(config)
     )
+    timed = ", timed as bf16" * (train.precision == "fp8")
+    yield f"Model       {quantity(parameters)} parameters; {steps} tokens in {train.precision}{timed}"
     milestones = train.steps // config.checkpoint.milestone_every if config.checkpoint.milestone_every else 0
+    milestones += len((config.stages or [])[:-1])  # the checkpoint at a stage's end stays too
     disk = checkpoint * (config.checkpoint.keep + 1 + milestones)
     yield f"Checkpoint  {_size(checkpoint)} on any layout; the disk needs {_size(disk)}"
     yield (
@@ -139,7 +143,7 @@ def _heading(config: Config, fixed: Sequence[str], cluster: Cluster) -> Iterator
 
 def _table(rows: Sequence[tuple[str, Plan]], cluster: Cluster) -> list[str]:
     cells = [["", *_HEADINGS.split(), ""]]
-    for label, (config, memory, timing) in rows:
+    for label, (config, memory, _, timing, seconds) in rows:
         model, layout, train = config.model, config.parallel, config.train
         peak = cluster.gpus * (cluster.device.fp32 if train.precision == "fp32" else cluster.device.bf16) * 1e12
         is_partial = model.activations_checkpoint_method == "block"
@@ -156,7 +160,7 @@ def _table(rows: Sequence[tuple[str, Plan]], cluster: Cluster) -> list[str]:
             f"{timing.bubble:.0%}",
             f"{timing.communication:.0%}",
             _time(timing.seconds),
-            _time(timing.seconds * train.steps),
+            _time(seconds),
             f"{training_flops(config) * train.global_batch_size * train.seq_length / timing.seconds / peak:.0%}",
             "does not fit" * (memory.total > cluster.room),
         ]
@@ -168,7 +172,8 @@ def _details(plan: Plan) -> Iterator[str]:
     rank, *parts = plan.memory
     names = ("weights", "gradients", "optimizer", "activations", "working", "margin for busy experts")
     listed = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in zip(names, parts, strict=True) if size)
-    yield f"Layout 1 is fullest on pipeline rank {rank}. In GiB: {listed}."
+    when = f", in the run's {plan.fullest}" if plan.fullest else ""
+    yield f"Layout 1 is fullest on pipeline rank {rank}{when}. In GiB: {listed}."
     if sent := [f"{kind} {_size(each.size)}" for kind, each in plan.timing.collectives.items() if each.size]:
         yield f"A GPU sends in each step: {', '.join(sent)}."
 

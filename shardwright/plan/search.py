@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from shardwright.conf.checks import check
+from shardwright.conf.checks import check_stages
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, ParallelConfig
+from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.plan.cluster import Cluster
 from shardwright.plan.memory import Memory, Rank, distinct_ranks, memory_of
@@ -26,13 +27,15 @@ _ROOMY, _COST_OF_FULL = 0.8, 0.08
 
 class Plan(NamedTuple):
     config: Config
-    memory: Memory  # of the fullest rank
-    timing: Timing
+    memory: Memory  # of the fullest rank, in the stage of the run that needs most
+    fullest: str  # that stage's name
+    timing: Timing  # of a step in the first stage
+    seconds: float  # of the whole run
 
     def cost(self, cluster: Cluster) -> float:
         """For ranking. Running out of memory costs more than a few percent of speed."""
         tightness = max(self.memory.total / cluster.room - _ROOMY, 0) / (1 - _ROOMY)
-        return self.timing.seconds * (1 + _COST_OF_FULL * tightness)
+        return self.seconds * (1 + _COST_OF_FULL * tightness)
 
 
 def value_of(config: Config, key: str) -> Any:
@@ -46,12 +49,22 @@ def fixed_keys(config: Config, given: Collection[str]) -> list[str]:
     return [key for key in named if key in RECOMPUTATION or value_of(config, key) is not None]
 
 
-def estimate(config: Config, cluster: Cluster, traces: Traces, ranks: Sequence[Rank] = ()) -> Plan:
+def estimate(config: Config, cluster: Cluster, traces: Traces, ranks: Sequence[list[Rank]] = ()) -> Plan:
     """For a valid config with nothing left to derive."""
-    sizes, ranks, uses = Sizes(config), ranks or distinct_ranks(config, traces), traces.uses(config)
-    memory = max((memory_of(sizes, rank, uses) for rank in ranks), key=lambda memory: memory.total)
-    layers = {number: uses[number].saved for rank in ranks for stage in rank.stages for number in stage.layers}
-    return Plan(config, memory, timing_of(sizes, ranks, layers, cluster))
+    plans = []
+    for (name, steps, each), its in zip(workloads(config), ranks or _ranks_by_workload(config, traces), strict=True):
+        sizes, uses = Sizes(each), traces.uses(each)
+        memory = max((memory_of(sizes, rank, uses) for rank in its), key=lambda memory: memory.total)
+        layers = {number: uses[number].saved for rank in its for stage in rank.stages for number in stage.layers}
+        timing = timing_of(sizes, its, layers, cluster)
+        plans.append(Plan(config, memory, name, timing, timing.seconds * steps))
+    fullest = max(plans, key=lambda plan: plan.memory.total)
+    return fullest._replace(timing=plans[0].timing, seconds=sum(plan.seconds for plan in plans))
+
+
+def _ranks_by_workload(config: Config, traces: Traces) -> list[list[Rank]]:
+    """Pipeline stages are cut by FLOPs, so the cut depends on the sequence length."""
+    return [distinct_ranks(each.config, traces) for each in workloads(config)]
 
 
 class Search:
@@ -128,10 +141,10 @@ class Search:
 
     def _plans_of(self, layout: ParallelConfig) -> Iterator[Plan]:
         """Each micro-batch size with as much recomputation as leaves room to spare, until one does not fit at all."""
-        models, ranks = self._recomputations(layout), list[Rank]()
+        models, ranks = self._recomputations(layout), list[list[Rank]]()
         for size in self._micro_batches(layout):
             while self._is_valid(config := self._with(layout, size, models[0])):
-                ranks = ranks or distinct_ranks(config, self.traces)
+                ranks = ranks or _ranks_by_workload(config, self.traces)
                 yield (plan := estimate(config, self.cluster, self.traces, ranks))
                 if plan.memory.total <= self.cluster.room * (_ROOMY if len(models) > 1 else 1):
                     break
@@ -146,7 +159,7 @@ class Search:
 
     def _is_valid(self, config: Config) -> bool:
         try:
-            check(config)
+            check_stages(config)
         except UserError as error:
             self.refusals.append(str(error))
             return False

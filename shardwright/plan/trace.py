@@ -84,7 +84,7 @@ class Traces:
 
     def _traced(self, config: Config, batch: int) -> dict[Hashable, Use]:
         small = _one_stage(replace(config, train=replace(config.train, micro_batch_size=batch)))
-        key = repr((small.model, small.parallel, batch))
+        key = repr((small.model, small.parallel, small.train.seq_length, batch))
         if key not in self._uses:
             with self._built(small) as model:
                 self._uses[key] = _trace(model, small)

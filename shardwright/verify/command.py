@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import asdict, replace
 
 from shardwright.conf.advice import spell
-from shardwright.conf.checks import check
+from shardwright.conf.checks import check_stages
 from shardwright.conf.parse import flatten
 from shardwright.conf.schema import Config, ParallelConfig, with_sizes
+from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.inherit import inherit_model
@@ -24,9 +25,16 @@ def verify(wanted: Config, given: Collection[str] = ()) -> None:
     if started_ranks():
         raise UserError("verify starts its own ranks on one machine. Run it without torchrun.")
     wanted = inherit_model(wanted, given)
-    check(wanted)
+    check_stages(wanted)
     order_kernels(wanted)
     gpus = count_gpus()
+    for name, _, config in workloads(wanted):
+        if name:
+            print(f"Run      {name}")
+        _compare(config, gpus)
+
+
+def _compare(wanted: Config, gpus: int) -> None:
     config = shrink(wanted, gpus)
     on_gpus = gpus >= config.parallel.world_size
     if gpus and not on_gpus:

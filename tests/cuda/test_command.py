@@ -54,6 +54,15 @@ def test_a_run_that_does_not_fit_is_refused_with_a_setting_that_works(call):
     assert rehearse(call, *arguments, *result.err.partition("It fits with")[2].split()).code == 0
 
 
+def test_a_later_stage_that_does_not_fit_is_refused(call, shared_mock):
+    stages = "stages=[{steps:10},{name:long,steps:10,train:{seq_length:16384}}]"
+    result = rehearse(call, "+exp=tiny", "model.num_layers=1", EAGER, stages, "--gpus", 1, "--memory", 0.5)
+    short, long = (float(row.split()[2]) for row in re.findall(r"\n +0 .*", result.out))
+    assert short < 0.45 < long
+    assert result.code == 1
+    assert "rank 0 in the run's stage 2 (long) would run out of memory" in result.err
+
+
 def test_it_builds_no_model_where_the_mock_does_not_load(call, monkeypatch, tmp_path):
     (tmp_path / "a b").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "a b"))

@@ -18,6 +18,7 @@ from shardwright.launch.local import run_ranks
 from shardwright.launch.run import fit_to_machine
 from shardwright.models.block import Block
 from shardwright.plan.cluster import Cluster
+from shardwright.plan.command import overrides
 from shardwright.plan.memory import Rank, memory_of
 from shardwright.plan.search import estimate
 from shardwright.plan.stages import Sizes
@@ -186,7 +187,7 @@ def test_train_accepts_the_layouts_as_the_same_run_and_they_are_those_of_the_tab
     out, configs = planned(call, gpus, [f"+exp={experiment}"], "--top", 3)
     before = fit_to_machine(composed(call, [f"+exp={experiment}"]), 8, gpus)
     plans = [estimate(config, replace(H100S, gpus=gpus), Traces((9, 0))) for config in configs]
-    for number, (config, memory, _) in enumerate(plans, 1):
+    for number, (config, memory, *_) in enumerate(plans, 1):
         assert (changes(before, config), config.run, config.parallel.world_size) == ({}, before.run, gpus)
         assert memory.total < 72 * 2**30
         assert re.search(rf"^ +{number} .* {memory.total / 2**30:.1f} ", out, re.MULTILINE)
@@ -213,6 +214,28 @@ def test_what_the_command_line_sets_is_kept(call):
         assert found == (3, 2, "selective")
     for config in planned(call, 4, ["+exp=llama_1b", "parallel=tensor_sequence"])[1]:
         assert config.parallel == ParallelConfig(tensor=2, sequence=True, data=2)
+
+
+def test_a_layout_fits_every_stage_and_the_run_takes_the_time_of_all(call):
+    base = ["+exp=llama_1b", "train.seq_length=2048", "train.global_batch_size=64"]
+    stages = "stages=[{steps:300},{name:long,steps:100,train:{seq_length:32768,global_batch_size:8}},{steps:50}]"
+    long = ["train.seq_length=32768", "train.global_batch_size=8", "train.steps=150"]
+    cluster = replace(H100S, gpus=8, memory=24)
+
+    def alone(config, *arguments):
+        layout = overrides(composed(call, base), config)
+        return estimate(fit_to_machine(composed(call, [*base, *arguments, *layout]), 8, 8), cluster, Traces((9, 0)))
+
+    (for_the_first,) = planned(call, 8, [*base, "train.micro_batch_size=1"], "--top", 1, "--memory", 24)[1]
+    assert alone(for_the_first, *long).memory.total > cluster.room
+    out, (config,) = planned(call, 8, [*base, stages], "--top", 1, "--memory", 24)
+    first, later = alone(config, "train.steps=300"), alone(config, *long)
+    assert first.memory.total < later.memory.total < cluster.room
+    assert re.search(rf"^ *1 .* {later.memory.total / 2**30:.1f} ", out, re.MULTILINE)
+    assert "300 steps of 64 × 2048 and 150 steps of 8 × 32768 tokens" in out
+    assert "in the run's stage 2 (long)" in out
+    whole = estimate(config, cluster, Traces((9, 0)))
+    assert whole.seconds == pytest.approx(300 * first.timing.seconds + 150 * later.timing.seconds)
 
 
 def test_each_remedy_for_a_model_that_does_not_fit_works(call):

@@ -1,3 +1,4 @@
+import re
 from functools import partial
 from pathlib import Path
 
@@ -52,6 +53,20 @@ def test_a_model_for_a_cluster_is_shrunk_and_needs_no_data(call):
     assert (result.code, result.err) == (0, "")
     assert "8 × CPU rank: data 2 with expert 2, tensor 2 with sequence, pipeline 2 interleaved 2" in result.out
     assert "model.hidden_size=64" in result.out
+
+
+def test_each_stage_that_computes_otherwise_is_compared(call, monkeypatch):
+    bases = []
+
+    def recording(layout, work, config, on_gpus):
+        bases.append(config.model.rotary_base)
+        return run_ranks(layout, work, config)
+
+    monkeypatch.setattr(verifying, "run_ranks", recording)
+    stages = "stages=[{steps:9,name:first},{steps:9,optim:{lr:1e-4}},{steps:9,model:{rotary_base:70}}]"
+    result = call(verify.main, *MIXTURE, "model.rotary_base=50", stages, "parallel.tensor=2")
+    assert (result.code, result.err, bases) == (0, "", [50, 50, 70, 70])
+    assert re.findall("Run +(.*)", result.out) == ["stage 1 (first)", "stage 3"]
 
 
 def after(fault, work, world, config):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from shardwright.conf.checks import check
 from shardwright.conf.schema import Config
+from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.inherit import inherit_model
@@ -35,30 +36,39 @@ def rehearse(wanted: Config, given: Collection[str], cluster: Cluster) -> None:
     check(wanted)
     wanted = completed(wanted, cluster)
     config = fit_to_machine(wanted, cluster.per_node, cluster.gpus)
-    layout, train, found = config.parallel, config.train, dict[int, Rehearsed]()
+    train, peaks = config.train, dict[str, int]()
     with mock_gpu(cluster.name, cluster.device) as mock:
         compiled = ", compiled" if train.compile else ""
-        print(f"Layout   {describe_layout(layout, f'mock {cluster.name}')}; {train.precision}{compiled}")
-        count = train.global_batch_size // ((train.micro_batch_size or 1) * (layout.data or 1))
-        even = "; evenly loaded experts" * bool(config.model.moe_layers)
-        print(f"Step     {count:,} micro-batch(es) of {train.micro_batch_size} × {train.seq_length}{even}", flush=True)
-        for stage, rank in enumerate(range(0, layout.world_size, layout.world_size // layout.pipeline)):
-            result = on_mock(mock, config, rank)
-            if isinstance(result, Failed):
-                fix = "" if result.is_refusal else f"\n{_fallback(mock, config, rank)}"
-                raise UserError(f"rank {rank} cannot run on this GPU ({cluster.name}): {result.cause}{fix}")
-            _print(stage, rank, result)
-            if result.faults:
-                listed = "".join(f"\n  - {fault}" for fault in result.faults)
-                raise UserError(f"rank {rank} would stall its GPU. Keep these values on the device:{listed}")
-            found[rank] = result
-    fullest = max(found, key=lambda rank: found[rank].peak)
-    need = f"{found[fullest].peak / GIB:,.2f} GiB"
+        print(f"Layout   {describe_layout(config.parallel, f'mock {cluster.name}')}; {train.precision}{compiled}")
+        for name, _, each in workloads(config):
+            if name:
+                print(f"\nRun      {name}")
+            peaks |= _peaks(mock, each, cluster, f" in the run's {name}" if name else "")
+    fullest = max(peaks, key=peaks.__getitem__)
+    need = f"{peaks[fullest] / GIB:,.2f} GiB"
     room = f"{cluster.room / GIB:,.1f} of the {cluster.name}'s {cluster.memory:g} GiB"
-    if found[fullest].peak > cluster.room:
+    if peaks[fullest] > cluster.room:
         remedy = next(_remedies(wanted, config, cluster), "Use more GPUs or larger ones: tools/plan.py finds how many.")
-        raise UserError(f"rank {fullest} would run out of memory: it needs {need}, and may take {room}. {remedy}")
+        raise UserError(f"{fullest} would run out of memory: it needs {need}, and may take {room}. {remedy}")
     print(f"\nEvery stage runs, and the fullest rank needs {need}. It may take {room}.")
+
+
+def _peaks(mock: Mock, config: Config, cluster: Cluster, when: str) -> Iterator[tuple[str, int]]:
+    """Print the figures of one rank of each pipeline stage. Yields its name and its peak memory."""
+    layout, train = config.parallel, config.train
+    count = train.global_batch_size // ((train.micro_batch_size or 1) * (layout.data or 1))
+    even = "; evenly loaded experts" * bool(config.model.moe_layers)
+    print(f"Step     {count:,} micro-batch(es) of {train.micro_batch_size} × {train.seq_length}{even}", flush=True)
+    for stage, rank in enumerate(range(0, layout.world_size, layout.world_size // layout.pipeline)):
+        result, name = on_mock(mock, config, rank), f"rank {rank}{when}"
+        if isinstance(result, Failed):
+            fix = "" if result.is_refusal else f"\n{_fallback(mock, config, rank)}"
+            raise UserError(f"{name} cannot run on this GPU ({cluster.name}): {result.cause}{fix}")
+        _print(stage, rank, result)
+        if result.faults:
+            listed = "".join(f"\n  - {fault}" for fault in result.faults)
+            raise UserError(f"{name} would stall its GPU. Keep these values on the device:{listed}")
+        yield name, result.peak
 
 
 def on_mock(mock: Mock, config: Config, rank: int) -> Rehearsed | Failed:
