@@ -18,7 +18,17 @@ from shardwright.models.flops import training_flops
 from shardwright.optim.groups import check_groups
 from shardwright.plan.cluster import GIB, Cluster
 from shardwright.plan.memory import BUSY_EXPERTS
-from shardwright.plan.search import MICRO_BATCH, SEARCHED, Plan, Search, estimate, fixed_keys, value_of
+from shardwright.plan.search import (
+    MICRO_BATCH,
+    SEARCHED,
+    Plan,
+    Search,
+    estimate,
+    fixed_keys,
+    stage_micro_batches,
+    value_of,
+    with_smallest_stage_micro_batches,
+)
 from shardwright.plan.state import whole_model
 from shardwright.plan.trace import Traces
 from shardwright.progress import quantity
@@ -98,11 +108,14 @@ def _why_none_is_valid(config: Config, fixed: Sequence[str], search: Search) -> 
 
 
 def _remedies(config: Config, fixed: Sequence[str], cluster: Cluster, traces: Traces, closest: Plan) -> Iterator[str]:
-    def fits(kept: Sequence[str], cluster: Cluster) -> bool:
+    def fits(kept: Sequence[str], cluster: Cluster, config: Config = config) -> bool:
         return any(plan.memory.total <= cluster.room for plan in Search(config, kept, cluster, traces).plans())
 
     if fixed and fits([], cluster):
         yield f"leave out {_spelled(config, fixed)}: another layout fits"
+    smaller, settings = with_smallest_stage_micro_batches(config)
+    if settings and fits(fixed, cluster, smaller):
+        yield f"smaller micro-batches in a stage: a layout fits with {settings}"
     counts = [cluster.gpus * 2**doublings for doublings in range(1, 7 if cluster.gpus < 64 else 3)]
     if gpus := next((count for count in counts if fits(fixed, replace(cluster, gpus=count))), None):
         yield f"more GPUs: a layout fits with --gpus {gpus}"
@@ -137,6 +150,8 @@ def _heading(config: Config, fixed: Sequence[str], cluster: Cluster) -> Iterator
     )
     if fixed:
         yield f"Kept        {_spelled(config, fixed)}"
+    for key, size in stage_micro_batches(config).items():
+        yield f"Kept        {key}={size}"
     if model.depends_on_micro_batch and MICRO_BATCH not in fixed:
         yield f"Kept        {_spelled(config, [MICRO_BATCH])}, since another would change this MoE's results"
 
@@ -175,7 +190,7 @@ def _details(plan: Plan) -> Iterator[str]:
     when = f", in the run's {plan.fullest}" if plan.fullest else ""
     yield f"Layout 1 is fullest on pipeline rank {rank}{when}. In GiB: {listed}."
     if sent := [f"{kind} {_size(each.size)}" for kind, each in plan.timing.collectives.items() if each.size]:
-        yield f"A GPU sends in each step: {', '.join(sent)}."
+        yield f"A GPU sends in each step{' of the first stage' * bool(plan.fullest)}: {', '.join(sent)}."
 
 
 def _size(size: float) -> str:

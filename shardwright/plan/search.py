@@ -24,6 +24,8 @@ SEARCHED = (*LAYOUT, MICRO_BATCH, *RECOMPUTATION)
 # Beyond this share of its room a plan ranks as if it were slower: by that much when it is full.
 _ROOMY, _COST_OF_FULL = 0.8, 0.08
 
+Ranks = dict[int, list[Rank]]  # by sequence length, since pipeline stages are cut by FLOPs
+
 
 class Plan(NamedTuple):
     config: Config
@@ -49,22 +51,40 @@ def fixed_keys(config: Config, given: Collection[str]) -> list[str]:
     return [key for key in named if key in RECOMPUTATION or value_of(config, key) is not None]
 
 
-def estimate(config: Config, cluster: Cluster, traces: Traces, ranks: Sequence[list[Rank]] = ()) -> Plan:
+def stage_micro_batches(config: Config) -> dict[str, int]:
+    """By their keys, the sizes that stages set for themselves. A search keeps them."""
+    sizes = [stage.get("train", {}).get("micro_batch_size") for stage in config.stages or ()]
+    return {f"stages.{number}.{MICRO_BATCH}": size for number, size in enumerate(sizes) if size}
+
+
+def with_smallest_stage_micro_batches(config: Config) -> tuple[Config, str]:
+    """With those sizes at 1, and the overrides for that. There are none where it would change results."""
+    keys = [key for key, size in stage_micro_batches(config).items() if size > 1]
+    if not keys or config.model.depends_on_micro_batch or config.train.deterministic:
+        return config, ""
+    stages = [
+        stage | {"train": stage["train"] | {"micro_batch_size": 1}} if f"stages.{n}.{MICRO_BATCH}" in keys else stage
+        for n, stage in enumerate(config.stages or ())
+    ]
+    return replace(config, stages=stages), " ".join(f"{key}=1" for key in keys)
+
+
+def estimate(config: Config, cluster: Cluster, traces: Traces, ranks: Ranks | None = None) -> Plan:
     """For a valid config with nothing left to derive."""
-    plans = []
-    for (name, steps, each), its in zip(workloads(config), ranks or _ranks_by_workload(config, traces), strict=True):
-        sizes, uses = Sizes(each), traces.uses(each)
+    plans, ranks = [], ranks or _ranks_by_length(config, traces)
+    for name, steps, each in workloads(config):
+        sizes, uses, its = Sizes(each), traces.uses(each), ranks[each.train.seq_length]
         memory = max((memory_of(sizes, rank, uses) for rank in its), key=lambda memory: memory.total)
         layers = {number: uses[number].saved for rank in its for stage in rank.stages for number in stage.layers}
         timing = timing_of(sizes, its, layers, cluster)
-        plans.append(Plan(config, memory, name, timing, timing.seconds * steps))
+        whole_steps = each.train.samples_through(steps) / each.train.global_batch_size  # a ramp's are shorter
+        plans.append(Plan(config, memory, name, timing, timing.seconds * whole_steps))
     fullest = max(plans, key=lambda plan: plan.memory.total)
     return fullest._replace(timing=plans[0].timing, seconds=sum(plan.seconds for plan in plans))
 
 
-def _ranks_by_workload(config: Config, traces: Traces) -> list[list[Rank]]:
-    """Pipeline stages are cut by FLOPs, so the cut depends on the sequence length."""
-    return [distinct_ranks(each.config, traces) for each in workloads(config)]
+def _ranks_by_length(config: Config, traces: Traces) -> Ranks:
+    return {each.train.seq_length: distinct_ranks(each, traces) for *_, each in workloads(config)}
 
 
 class Search:
@@ -141,10 +161,10 @@ class Search:
 
     def _plans_of(self, layout: ParallelConfig) -> Iterator[Plan]:
         """Each micro-batch size with as much recomputation as leaves room to spare, until one does not fit at all."""
-        models, ranks = self._recomputations(layout), list[list[Rank]]()
+        models, ranks = self._recomputations(layout), Ranks()
         for size in self._micro_batches(layout):
             while self._is_valid(config := self._with(layout, size, models[0])):
-                ranks = ranks or _ranks_by_workload(config, self.traces)
+                ranks = ranks or _ranks_by_length(config, self.traces)
                 yield (plan := estimate(config, self.cluster, self.traces, ranks))
                 if plan.memory.total <= self.cluster.room * (_ROOMY if len(models) > 1 else 1):
                     break

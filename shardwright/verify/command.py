@@ -28,14 +28,18 @@ def verify(wanted: Config, given: Collection[str] = ()) -> None:
     check_stages(wanted)
     order_kernels(wanted)
     gpus = count_gpus()
+    compared: dict[str, str] = {}
     for name, _, config in workloads(wanted):
+        small = shrink(config, gpus)
+        first = compared.setdefault(repr(small), name)
         if name:
-            print(f"Run      {name}")
-        _compare(config, gpus)
+            print(f"Run      {name}" + f" shrinks to the same config as {first}" * (first != name))
+        if first == name:
+            _compare(config, small, gpus)
 
 
-def _compare(wanted: Config, gpus: int) -> None:
-    config = shrink(wanted, gpus)
+def _compare(wanted: Config, config: Config, gpus: int) -> None:
+    """`config` is what `wanted` has shrunk to."""
     on_gpus = gpus >= config.parallel.world_size
     if gpus and not on_gpus:
         print(f"Note     this needs {config.parallel.world_size} GPUs, so it checks neither their kernels nor NCCL")

@@ -55,12 +55,13 @@ def test_a_run_that_does_not_fit_is_refused_with_a_setting_that_works(call):
 
 
 def test_a_later_stage_that_does_not_fit_is_refused(call, shared_mock):
-    stages = "stages=[{steps:10},{name:long,steps:10,train:{seq_length:16384}}]"
+    stages = "stages=[{steps:10},{name:long,steps:10,train:{seq_length:16384,micro_batch_size:8}}]"
     result = rehearse(call, "+exp=tiny", "model.num_layers=1", EAGER, stages, "--gpus", 1, "--memory", 0.5)
     short, long = (float(row.split()[2]) for row in re.findall(r"\n +0 .*", result.out))
     assert short < 0.45 < long
     assert result.code == 1
     assert "rank 0 in the run's stage 2 (long) would run out of memory" in result.err
+    assert "It fits with stages.1.train.micro_batch_size=1" in result.err
 
 
 def test_it_builds_no_model_where_the_mock_does_not_load(call, monkeypatch, tmp_path):

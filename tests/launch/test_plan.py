@@ -238,6 +238,23 @@ def test_a_layout_fits_every_stage_and_the_run_takes_the_time_of_all(call):
     assert whole.seconds == pytest.approx(300 * first.timing.seconds + 150 * later.timing.seconds)
 
 
+def test_a_ramp_shortens_the_run_by_its_missing_samples(call):
+    def seconds(*arguments):
+        config = composed(call, ["+exp=llama_1b", "train.steps=4", "train.global_batch_size=16", *arguments])
+        return estimate(fit_to_machine(config, 4, 4), H100S, Traces((9, 0))).seconds
+
+    assert seconds("train.ramp_batch_size=8", "train.ramp_steps=2") / seconds() == pytest.approx((8 + 8 + 16 + 16) / 64)
+
+
+def test_a_stages_own_micro_batch_size_is_named_where_it_does_not_fit(call):
+    stages = "stages=[{steps:30},{steps:10,train:{micro_batch_size:64}}]"
+    arguments = ["+exp=llama_1b", stages, "model.activations_checkpoint_granularity=null", "--gpus", 1]
+    result = call(plan.main, *arguments)
+    assert result.code == 1
+    assert "Kept        stages.1.train.micro_batch_size=64" in result.out
+    assert call(plan.main, *arguments, re.search(r"fits with (stages\S+)", result.err)[1]).code == 0
+
+
 def test_each_remedy_for_a_model_that_does_not_fit_works(call):
     arguments = ["+exp=llama_8b", "parallel.tensor=1", "parallel.pipeline=1", "parallel.shard=optimizer"]
     result = call(plan.main, *arguments, "--gpus", 4, "--memory", 70)

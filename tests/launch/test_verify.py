@@ -63,10 +63,12 @@ def test_each_stage_that_computes_otherwise_is_compared(call, monkeypatch):
         return run_ranks(layout, work, config)
 
     monkeypatch.setattr(verifying, "run_ranks", recording)
-    stages = "stages=[{steps:9,name:first},{steps:9,optim:{lr:1e-4}},{steps:9,model:{rotary_base:70}}]"
+    changes = ["name:first", "optim:{lr:1e-4}", "model:{rotary_base:70}", "train:{global_batch_size:64}"]
+    stages = f"stages=[{','.join('{steps:9,' + each + '}' for each in changes)}]"
     result = call(verify.main, *MIXTURE, "model.rotary_base=50", stages, "parallel.tensor=2")
     assert (result.code, result.err, bases) == (0, "", [50, 50, 70, 70])
-    assert re.findall("Run +(.*)", result.out) == ["stage 1 (first)", "stage 3"]
+    named = ["stage 1 (first)", "stage 3", "stage 4 shrinks to the same config as stage 3"]
+    assert re.findall("Run +(.*)", result.out) == named
 
 
 def after(fault, work, world, config):

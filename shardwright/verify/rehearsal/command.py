@@ -12,7 +12,7 @@ from shardwright.launch.inherit import inherit_model
 from shardwright.launch.machine import fit_to_machine
 from shardwright.plan.cluster import GIB, Cluster
 from shardwright.plan.command import completed, overrides
-from shardwright.plan.search import LAYOUT, Search
+from shardwright.plan.search import LAYOUT, Search, estimate, with_smallest_stage_micro_batches
 from shardwright.plan.trace import Traces
 from shardwright.training.summary import describe_layout
 from shardwright.verify.rehearsal.mock import Crash, Mock, mock_gpu
@@ -50,7 +50,7 @@ def rehearse(wanted: Config, given: Collection[str], cluster: Cluster) -> None:
     if peaks[fullest] > cluster.room:
         remedy = next(_remedies(wanted, config, cluster), "Use more GPUs or larger ones: tools/plan.py finds how many.")
         raise UserError(f"{fullest} would run out of memory: it needs {need}, and may take {room}. {remedy}")
-    print(f"\nEvery stage runs, and the fullest rank needs {need}. It may take {room}.")
+    print(f"\nThe job runs, and its fullest rank needs {need}. It may take {room}.")
 
 
 def _peaks(mock: Mock, config: Config, cluster: Cluster, when: str) -> Iterator[tuple[str, int]]:
@@ -106,6 +106,9 @@ def _fallback(mock: Mock, config: Config, rank: int) -> str:
 def _remedies(wanted: Config, config: Config, cluster: Cluster) -> Iterator[str]:
     """By the planner, whose figures lie above a rehearsal's: on the same layout, on another, or on more GPUs."""
     traces = Traces(cluster.device.capability)
+    smaller, settings = with_smallest_stage_micro_batches(config)
+    if settings and estimate(smaller, cluster, traces).memory.total <= cluster.room:
+        yield f"It fits with {settings}"
     for gpus, fixed in ((1, LAYOUT), (1, ()), (2, ()), (4, ()), (8, ())):
         larger = replace(cluster, gpus=gpus * cluster.gpus)
         plans = Search(config, fixed, larger, traces).plans()
