@@ -184,7 +184,7 @@ class Chat:
         messages, first = _messages(record)
         if not self._templates:
             if not isinstance(record.get("prompt"), str) or len(messages) > 2:
-                raise ValueError(f"the model has no chat template for messages. Give one, {_AS_OPTION}")
+                raise UserError(f"the model has no chat template for the examples' messages. Give one, {_AS_OPTION}")
             prompt = self._start + record["prompt"]
             text = prompt + record["completion"] + self._end
             return [Example(text, [(len(prompt), len(text))])]
@@ -312,6 +312,8 @@ def _tokenize(files: Sequence[InputFile], chat: Chat, length: int, drop: bool, f
                     found = chat.examples(record := json.loads(line.decode("utf-8-sig")))
                 except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
                     problems.append((number, f"{place}: it is not one JSON object in UTF-8 ({error})"))
+                except UserError:  # of the model, and not of this line
+                    raise
                 except ValueError as error:
                     problems.append((number, f"{place}: {error}"))
                 else:

@@ -320,7 +320,6 @@ def test_the_loss_is_on_answers_and_their_end_tokens(chat_tokenizer, template, r
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (None, "has no chat template"),
         (PLAIN.replace("m.content", "m.text"), "leaves out the content of an answer"),
         (PLAIN.replace("m.content", "m.content if m.role == 'assistant'"), "leaves out the user's message"),
         ("{% if %}", "not valid Jinja"),
@@ -338,7 +337,8 @@ def test_a_model_of_our_own_learns_a_template_that_it_is_given(train, call, data
     train("base", "train.steps=2")
     Path("chat.jinja").write_bytes(b"\xef\xbb\xbf" + TURNS.replace("BODY", "{{ m.content }}\r\n").encode())
     arguments = ["recipe=finetune", "init_from=base", f"data.path={data}", "run.dir=run", *SIZES]
-    assert "chat_template=FILE" in call(command.main, *arguments).err
+    error = call(command.main, *arguments).err
+    assert error.count("has no chat template") == error.count("chat_template=FILE") == 1
     assert call(command.main, *arguments, "+recipe_options.chat_template=chat.jinja").code == 0
     assert call(convert.main, "run", "hf", "--to=hf", "--no-verify").code == 0
     assert Path("hf/chat_template.jinja").read_text() == TURNS.replace("BODY", "{{ m.content }}\n")
