@@ -65,10 +65,19 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def list_keys(schema: Any) -> list[str]:
+    """The keys that may hold a list."""
+    keys = []
+    for name, kind in _types_of(schema).items():
+        if is_dataclass(kind):
+            keys += [f"{name}.{key}" for key in list_keys(kind)]
+        elif any(get_origin(each) is list for each in (kind, *get_args(kind))):
+            keys.append(name)
+    return keys
+
+
 def unknown_key(schema: Any, key: str) -> str:
     """The message for a key that `schema` lacks, with the nearest one that it has."""
-    if key.startswith(("model.options.", "optim.options.", "recipe_options.")):
-        return f"the option {key} is set with a plus sign: +{key}=VALUE"
     known = [*flatten(defaults(schema)), *defaults(schema)]
     leaf = key.rpartition(".")[2]
 

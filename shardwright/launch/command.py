@@ -17,7 +17,7 @@ from shardwright.conf.reference import help_for
 from shardwright.conf.schema import Config
 from shardwright.cores import spin_briefly
 from shardwright.errors import UserError, reported
-from shardwright.launch.compose import explain, read_config
+from shardwright.launch.compose import explain, read_config, refuse_named_entries
 from shardwright.launch.environment import adopt_launcher, started_ranks
 from shardwright.launch.multirun import sweeping
 from shardwright.launch.run import launch, settle
@@ -58,6 +58,7 @@ def run_with_config(
     sys.argv[1:] = sorted(sys.argv[1:], key=lambda word: bool(_OVERRIDE.match(word)))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and leaves the wording to us
     with reported(), sweeping(can_sweep):
+        refuse_named_entries(list(filter(_OVERRIDE.match, sys.argv[1:])))
         try:
             compose()
         except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:

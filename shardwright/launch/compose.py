@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardwright.conf.identity import run_name
-from shardwright.conf.parse import REQUIRED, as_sequence, defaults, flatten, parse, unknown_key
+from shardwright.conf.parse import REQUIRED, as_sequence, defaults, flatten, list_keys, parse, unknown_key
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import with_length
 from shardwright.convert.hub import is_hub_name
@@ -93,15 +93,33 @@ def _with_absolute_paths(config: Config) -> Config:
     return replace(config, data=data, init_from=weights, resume_from=full(config.resume_from))
 
 
+def refuse_named_entries(arguments: Sequence[str]) -> None:
+    """Hydra fails with a traceback where a list's entry is given by anything but its number."""
+    for key in map(key_of, arguments):
+        for name in list_keys(Config):
+            if entry := re.match(rf"{re.escape(name)}\.(?!-?\d+(\.|$))[^.]*", key):
+                example = f"{name}.0{key[entry.end() :]}"
+                raise UserError(f"{name} is a list, so name an entry by its number from 0, as in {example}")
+
+
+def _absent_keys(complaint: str) -> Iterator[str]:
+    """Hydra complains of the first key that the config lacks, so look for the others too."""
+    known = {*flatten(defaults(Config)), *defaults(Config)}
+    # What lies below these depends on the experiment, so only Hydra knows whether it is there.
+    free = tuple(f"{key}." for key in ("model.options", "optim.options", "recipe_options", *list_keys(Config)))
+    for key in (match[1] for word in sys.argv[1:] if (match := re.match(r"(?!hydra\b)(\w[\w.]*)=", word))):
+        if not key.startswith(free) and key not in known:
+            yield unknown_key(Config, key)
+        elif key.startswith(free) and f"'{key}'" in complaint:
+            yield f"the experiment does not set {key}, so add it with a plus sign: +{key}=VALUE"
+
+
 def explain(error: Exception) -> str:
     text = str(error).partition("Config search path:")[0].strip()
     if text.startswith("Could not override 'exp'"):
         return "an experiment is chosen with a plus sign: +exp=NAME"
     if text.startswith("Could not override"):
-        # Hydra stops at the first, so look for the others.
-        known = {*flatten(defaults(Config)), *defaults(Config)}
-        keys = [match[1] for word in sys.argv[1:] if (match := re.match(r"(?!hydra\b)(\w[\w.]*)=", word))]
-        refuse("the config is not valid", [unknown_key(Config, key) for key in keys if key not in known])
+        refuse("the config is not valid", list(_absent_keys(text)))
     if type(error).__name__ == "OverrideParseException":
         return (
             f"Hydra cannot parse {getattr(error, 'override', '')}. Write KEY=VALUE, and quote a value with braces, "

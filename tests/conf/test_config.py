@@ -189,6 +189,24 @@ def test_a_users_own_experiment_acts_or_is_refused(compose, content, outcome):
     assert outcome in result if isinstance(outcome, str) else result.optim.lr == outcome
 
 
+def test_a_key_that_a_stage_lacks_is_added_as_the_error_says(compose):
+    arguments = ["+exp=tiny_staged", "stages.2.steps=7"]
+    error = compose(*arguments, "stages.1.train.micro_batch_size=1", "optim.lrr=1")
+    assert "+stages.1.train.micro_batch_size=VALUE" in error
+    assert "the nearest is optim.lr" in error
+    assert "stages.2.steps" not in error
+    stages = compose(*arguments, "+stages.1.train.micro_batch_size=1").stages
+    assert (stages[1]["train"]["micro_batch_size"], stages[2]["steps"]) == (1, 7)
+
+
+@pytest.mark.parametrize(
+    ("argument", "example"),
+    [("stages.anneal.steps=7", "stages.0.steps"), ("+stages.steps=7", "stages.0"), ("~data.path.a", "data.path.0")],
+)
+def test_an_entry_of_a_list_is_named_by_its_number(compose, argument, example):
+    assert compose("+exp=tiny_staged", argument).rstrip().endswith(f"by its number from 0, as in {example}")
+
+
 def test_a_run_is_named_by_what_changes_its_results(compose):
     def folder(*arguments):
         return compose("+exp=tiny", *arguments).run.dir
