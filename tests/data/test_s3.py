@@ -6,7 +6,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,18 @@ pytestmark = pytest.mark.s3
 KEY = "not-a-secret"
 
 
+def free_ports():
+    """Below the ephemeral range, from which any program's next socket could take one while the server is down."""
+    first_ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    for port in range(first_ephemeral - 1, 1023, -1):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
 class Server:
     def __init__(self, folder):
-        with ExitStack() as stack:
-            free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)]
+        free = list(islice(free_ports(), 8))
         names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
         identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": KEY}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -43,6 +52,7 @@ class Server:
             self.process = subprocess.Popen(self.command, cwd=self.folder, stdout=log, stderr=log)
 
     def stop(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
         self.process.kill()  # it ignores TERM
         self.process.wait()
 
