@@ -95,8 +95,8 @@ def _with_absolute_paths(config: Config) -> Config:
 
 def refuse_named_entries(arguments: Sequence[str]) -> None:
     """Hydra fails with a traceback where a list's entry is given by anything but its number."""
-    for key in map(key_of, arguments):
-        for name in list_keys(Config):
+    for name in list_keys(Config):
+        for key in map(key_of, arguments):
             if entry := re.match(rf"{re.escape(name)}\.(?!-?\d+(\.|$))[^.]*", key):
                 example = f"{name}.0{key[entry.end() :]}"
                 raise UserError(f"{name} is a list, so name an entry by its number from 0, as in {example}")
@@ -106,12 +106,14 @@ def _absent_keys(complaint: str) -> Iterator[str]:
     """Hydra complains of the first key that the config lacks, so look for the others too."""
     known = {*flatten(defaults(Config)), *defaults(Config)}
     # What lies below these depends on the experiment, so only Hydra knows whether it is there.
-    free = tuple(f"{key}." for key in ("model.options", "optim.options", "recipe_options", *list_keys(Config)))
+    options = [choice.options_key for choice in (*PARTS, RECIPES, OPTIMIZERS)]
+    free = tuple(f"{key}." for key in (*options, *list_keys(Config)))
     for key in (match[1] for word in sys.argv[1:] if (match := re.match(r"(?!hydra\b)(\w[\w.]*)=", word))):
-        if not key.startswith(free) and key not in known:
+        if key.startswith(free):
+            if f"'{key}'" in complaint:
+                yield f"the experiment does not set {key}, so add it with a plus sign: +{key}=VALUE"
+        elif key not in known:
             yield unknown_key(Config, key)
-        elif key.startswith(free) and f"'{key}'" in complaint:
-            yield f"the experiment does not set {key}, so add it with a plus sign: +{key}=VALUE"
 
 
 def explain(error: Exception) -> str:

@@ -320,6 +320,7 @@ def test_the_loss_is_on_answers_and_their_end_tokens(chat_tokenizer, template, r
 @pytest.mark.parametrize(
     ("template", "message"),
     [
+        (None, "has no chat template"),
         (PLAIN.replace("m.content", "m.text"), "leaves out the content of an answer"),
         (PLAIN.replace("m.content", "m.content if m.role == 'assistant'"), "leaves out the user's message"),
         ("{% if %}", "not valid Jinja"),
