@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.measure import machine
 from benchmarks.optimizer import WORKLOADS, seconds
-from benchmarks.workloads import GPU
+from benchmarks.workloads import ONE_GPU
 from shardwright.conf.schema import Config
 from shardwright.data.blend import Blend
 from shardwright.launch.local import run_ranks
@@ -59,7 +59,7 @@ def measure(world: World, config: Config, turns: int) -> None:
 def main() -> None:
     parser, gpus = argparse.ArgumentParser(description=__doc__), min(torch.cuda.device_count(), 1)
     parser.add_argument(
-        "workloads", nargs="*", default=list(GPU) if gpus else ["llama-4096"], metavar="|".join(WORKLOADS)
+        "workloads", nargs="*", default=ONE_GPU if gpus else ["llama-4096"], metavar="|".join(WORKLOADS)
     )
     parser.add_argument("--turns", type=int, default=5, help="default: %(default)s")
     args = parser.parse_args()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks.measure import machine
-from benchmarks.workloads import CPU, GPU
+from benchmarks.workloads import CPU, GPU, ONE_GPU
 from shardwright.conf.schema import Config
 from shardwright.launch.local import run_ranks
 from shardwright.launch.machine import fit_to_machine
@@ -63,7 +63,7 @@ def measure(world: World, config: Config, turns: int) -> None:
 def main() -> None:
     parser, gpus = argparse.ArgumentParser(description=__doc__), min(torch.cuda.device_count(), 1)
     parser.add_argument(
-        "workloads", nargs="*", default=list(GPU) if gpus else ["llama-4096"], metavar="|".join(WORKLOADS)
+        "workloads", nargs="*", default=ONE_GPU if gpus else ["llama-4096"], metavar="|".join(WORKLOADS)
     )
     parser.add_argument("--turns", type=int, default=3 if gpus else 1, help="of the passes (default: %(default)s)")
     args = parser.parse_args()

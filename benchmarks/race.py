@@ -1,12 +1,14 @@
-"""Timing contenders against each other, each in processes of its own."""
+"""Timing trainers against each other, each in processes of its own."""
 
+import io
 import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +16,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import peak_megabytes
+from benchmarks.peers import PEERS, Step
 from shardwright.cores import spin_briefly
 from shardwright.launch.machine import order_kernels
 from shardwright.training.start import Start
@@ -24,7 +26,7 @@ WARM_UP_STEPS = 2
 
 
 class Runner(NamedTuple):
-    contender: str
+    trainer: str
     start: Start
     threads: int | None = None
     profile: Path | None = None  # to which the kernels of one more step are appended
@@ -33,6 +35,23 @@ class Runner(NamedTuple):
 class Turn(NamedTuple):
     tokens_per_s: float
     megabytes: float  # the peak so far: of a GPU's tensors, or of the process
+
+
+@contextmanager
+def _our_step(start: Start) -> Iterator[Step]:
+    """The body of `train.py`'s loop: loader, forward, backward, clipping, optimizer, metrics and progress."""
+    from shardwright.parallel.world import join  # not at the top, where megatron-core would add to a peer's memory
+    from shardwright.progress import Progress
+    from shardwright.recipes.weights import build_trainer
+    from shardwright.training.loop import Loop
+    from shardwright.training.run_folder import RunFolder
+
+    with (
+        join(start.config.parallel, f"file://{start.folder}.{start.config.train.micro_batch_size}.store") as world,
+        RunFolder(start.folder).claimed(start) if world.is_leader else nullcontext(),
+        redirect_stdout(io.StringIO()),
+    ):
+        yield partial(Loop(build_trainer(world, start), start).advance, Progress(start.last_step))
 
 
 def _serve(runner: Runner, rank: int, parent: Connection) -> None:
@@ -44,7 +63,8 @@ def _serve(runner: Runner, rank: int, parent: Connection) -> None:
     order_kernels(config)
     tokens = config.train.global_batch_size * config.train.seq_length
     try:
-        with CONTENDERS[runner.contender](runner.start) as step:
+        peer = PEERS.get(runner.trainer)
+        with nullcontext(peer(config, "nccl")) if peer else _our_step(runner.start) as step:
             is_gpu = torch.cuda.is_available()
             while steps := parent.recv():
                 began = time.perf_counter()
@@ -60,7 +80,7 @@ def _serve(runner: Runner, rank: int, parent: Connection) -> None:
         parent.send(None)
 
 
-def _profile(step: Callable[[], object], runner: Runner, is_gpu: bool) -> None:
+def _profile(step: Step, runner: Runner, is_gpu: bool) -> None:
     kinds = torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[kinds.CUDA if is_gpu else kinds.CPU]) as profile:
         step()
@@ -87,7 +107,7 @@ def _started(runner: Runner) -> Iterator[Callable[[int], Turn]]:
             ours, theirs = context.Pipe()
             processes.append(context.Process(target=_serve, args=(runner, rank, theirs)))
             with mock.patch.dict(os.environ):
-                if runner.contender == "shardwright":  # as in train.py; the peers keep OpenMP's default
+                if runner.trainer == "shardwright":  # as in train.py; the peers keep OpenMP's default
                     spin_briefly()
                 processes[-1].start()
             theirs.close()

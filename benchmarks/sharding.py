@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from benchmarks.measure import machine
-from benchmarks.workloads import LLAMA
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config
 from shardwright.launch.local import run_ranks
@@ -16,7 +15,19 @@ from shardwright.parallel.world import World
 from shardwright.training.random_samples import random_batch
 from shardwright.verify.parity import randomised_trainer
 
-MODEL = LLAMA | {"num_layers": 16, "hidden_size": 512, "ffn_hidden_size": 1536, "num_attention_heads": 8}
+MODEL = {
+    "num_layers": 16,
+    "hidden_size": 512,
+    "ffn_hidden_size": 1536,
+    "num_attention_heads": 8,
+    "normalization": "rmsnorm",
+    "activation": "swiglu",
+    "position_embedding_type": "rope",
+    "bias": False,
+    "share_embeddings_and_output_weights": False,
+    "hidden_dropout": 0,
+    "attention_dropout": 0,
+}
 LAYOUTS = {
     "one process": {"data": 1},
     "4 ranks, optimizer": {"data": 4},

@@ -1,109 +1,106 @@
-"""What `make bench` trains, and who takes part."""
+"""What `make bench` trains, and who takes part. A workload is the arguments of `train.py`."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import sys
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from unittest.mock import patch
 
-from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config
+from shardwright.launch.command import run_with_config
 
-Section = dict[str, Any]
-
-QUIET = {"hidden_dropout": 0, "attention_dropout": 0}
-LLAMA = QUIET | {
-    "normalization": "rmsnorm",
-    "activation": "swiglu",
-    "position_embedding_type": "rope",
-    "bias": False,
-    "share_embeddings_and_output_weights": False,
-}
-MIXTRAL = {"num_moe_experts": 8, "moe_top_k": 2, "moe_renormalize": True, "moe_aux_loss_coeff": 0.01}
+_TOY = (
+    "model.num_layers=2 model.hidden_size=64 model.ffn_hidden_size=32 model.num_attention_heads=2 "
+    "model.vocab_size=4096 train.global_batch_size=2 train.micro_batch_size=1 train.seq_length=16"
+)
 
 
-def _sizes(layers: int, hidden: int, mlp: int, heads: int, vocabulary: int) -> Section:
-    keys = "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "vocab_size"
-    return dict(zip(keys, (layers, hidden, mlp, heads, vocabulary), strict=True))
-
-
-def _batch(samples: int, at_once: int, length: int) -> Section:
-    return {"global_batch_size": samples, "micro_batch_size": at_once, "seq_length": length}
-
-
-@dataclass(frozen=True)
-class Entry:
-    contender: str
-    train: Section = field(default_factory=dict)
-    parallel: Section = field(default_factory=dict)
+class Entry(NamedTuple):
+    trainer: str = "shardwright"
+    arguments: str = ""  # beyond the workload's
     threads: int | None = None
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The others are compared with the first entry."""
+    """Its `train.global_batch_size` is one GPU's share."""
 
-    model: Section
-    train: Section
+    arguments: str
     entries: dict[str, Entry]
-    turns: int = 21
+    turns: int = 9
+    gpus: int = 8  # of the job that the mock plays a rank of
+    fits_one_gpu: bool = True
 
-    def config(self, folder: str, entry: Entry | None = None, is_toy: bool = False) -> Config:
-        entry = entry or Entry("shardwright")
-        model, train = self.model, self.train | entry.train
-        if is_toy:
-            model, train = model | _sizes(2, 64, 32, 2, 4096), train | _batch(2, 1, 16)
-        sections = {"model": model, "train": train, "parallel": {"data": 1} | entry.parallel}
-        return parse(Config, sections | {"run": {"dir": folder}})
+    def config(self, folder: str, entry: Entry = Entry(), is_toy: bool = False) -> Config:  # noqa: B008
+        """Return the config for a single GPU or CPU rank, unless the entry has a layout."""
+        return _composed(f"parallel.data=1 {self.arguments} {entry.arguments} {_TOY * is_toy}", f"run.dir={folder}")
+
+    def job(self, entry: Entry, is_toy: bool = False) -> Config:
+        """Return the config for all of its `gpus`."""
+        config = _composed(f"{self.arguments} {entry.arguments} {'model.num_layers=1' * is_toy}")
+        return replace(
+            config, train=replace(config.train, global_batch_size=config.train.global_batch_size * self.gpus)
+        )
 
 
-def _of(*contenders: str) -> dict[str, Entry]:
-    return {name: Entry(name) for name in contenders}
+def _composed(arguments: str, *more: str) -> Config:
+    configs: list[Config] = []
+    with patch.object(sys, "argv", ["train.py", *arguments.split(), *more]):
+        run_with_config(lambda config, _: configs.append(config), needs_data=False)
+    return configs[0]
 
 
-_ON_A_CPU = _of(
-    "shardwright",
-    "megatron-core",
-    "megatron-core, fused",
-    "transformers",
-    "transformers, compiled",
-    "matmuls",
-)
-_SMALL = LLAMA | _sizes(4, 256, 768, 4, 4096)
+def _llama(layers: int, hidden: int, mlp: int, heads: int, vocabulary: int) -> str:
+    return (
+        f"model=llama model.num_layers={layers} model.hidden_size={hidden} model.ffn_hidden_size={mlp} "
+        f"model.num_attention_heads={heads} model.vocab_size={vocabulary} "
+        "model.share_embeddings_and_output_weights=false"
+    )
+
+
+def _batch(samples: int, at_once: int, length: int) -> str:
+    return f"train.global_batch_size={samples} train.micro_batch_size={at_once} train.seq_length={length}"
+
+
+_US_AND_OLMO = {"shardwright": Entry(), "OLMo-core": Entry("OLMo-core")}
 CPU = {
-    "llama": Workload(_SMALL | {"vocab_size": 32000}, _batch(4, 4, 512), _ON_A_CPU),
-    "llama-4096": Workload(_SMALL, _batch(4, 4, 512), _ON_A_CPU),
-    "mixtral": Workload(_SMALL | MIXTRAL, _batch(4, 4, 512), _ON_A_CPU),
+    "llama": Workload(f"{_llama(4, 256, 768, 4, 32000)} {_batch(4, 4, 512)}", _US_AND_OLMO),
+    "llama-4096": Workload(f"{_llama(4, 256, 768, 4, 4096)} {_batch(4, 4, 512)}", _US_AND_OLMO),
     "ranks": Workload(
-        _SMALL,
-        _batch(16, 4, 512),
+        f"{_llama(4, 256, 768, 4, 4096)} {_batch(16, 4, 512)}",
         {
-            "one rank": Entry("shardwright", threads=1),
-            "data 2": Entry("shardwright", parallel={"data": 2}, threads=1),
-            "tensor 2": Entry("shardwright", parallel={"tensor": 2}, threads=1),
+            "one rank": Entry(threads=1),
+            "data 2": Entry(arguments="parallel.data=2", threads=1),
+            "tensor 2": Entry(arguments="parallel.tensor=2", threads=1),
             # Small micro-batches, so that a stage waits less for the first and the last.
-            "pipeline 2": Entry("shardwright", {"micro_batch_size": 1}, {"pipeline": 2}, threads=1),
+            "pipeline 2": Entry(arguments="parallel.pipeline=2 train.micro_batch_size=1", threads=1),
         },
-        turns=9,
     ),
 }
 
-
-def _on_a_gpu(stock_micro_batch: int) -> dict[str, Entry]:
-    """The stock model stores all attention scores, so it needs smaller micro-batches."""
-    stock = Entry("megatron-core, fused", {"micro_batch_size": stock_micro_batch})
-    return _of("shardwright", "transformers, compiled") | {stock.contender: stock}
-
-
-_BF16 = {"precision": "bf16", "compile": True}
+_BF16 = "train.precision=bf16 train.compile=true"
+_OLMO2 = "model.transformer_block_type=reordered_norm model.qk_layernorm=true model.qk_layernorm_across_heads=true"
 GPU = {
     "gpt2-124m": Workload(
-        QUIET | _sizes(12, 768, 3072, 12, 50257) | {"openai_gelu": True, "max_position_embeddings": 1024},
-        _BF16 | _batch(512, 64, 1024),
-        _on_a_gpu(16),
+        f"model=gpt2_124m model.vocab_size=50257 {_batch(64, 64, 1024)} {_BF16}", {"shardwright": Entry()}, turns=9
+    ),
+    # The shape and the micro-batches behind OLMo-core's published 55,000 tokens/s.
+    "olmo2-1b": Workload(
+        f"{_llama(18, 2048, 5632, 16, 100352)} {_OLMO2} optim.z_loss=1e-5 {_batch(16, 8, 4096)} {_BF16}",
+        _US_AND_OLMO | {"shardwright, fp8": Entry(arguments="train.precision=fp8")},
         turns=5,
     ),
-    "olmo2-1b": Workload(
-        LLAMA | _sizes(16, 2048, 8192, 16, 100352),
-        _BF16 | _batch(32, 4, 4096),
-        _on_a_gpu(1) | {"shardwright, fp8": Entry("shardwright", {"precision": "fp8"})},
-        turns=3,
+    # torchtitan always masks documents.
+    "llama-8b": Workload(
+        f"model=llama_8b parallel.shard=full {_batch(4, 2, 4096)} {_BF16}",
+        _US_AND_OLMO
+        | {
+            "shardwright, document masks": Entry(arguments="model.reset_attention_mask=true"),
+            "torchtitan": Entry("torchtitan"),
+        },
+        fits_one_gpu=False,
+    ),
+    "qwen3-30b": Workload(
+        f"+exp=qwen3_30b {_batch(4, 1, 4096)} {_BF16}", {"shardwright": Entry()}, gpus=32, fits_one_gpu=False
     ),
 }
+ONE_GPU = [name for name, workload in GPU.items() if workload.fits_one_gpu]

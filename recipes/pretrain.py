@@ -71,7 +71,8 @@ class Recipe(Entry):
     def random_sample(self, config: Config, random: np.random.Generator) -> Batch[np.ndarray]:
         """One like the real ones, for `verify` and `plan`. This has several documents, and padding of any length."""
         size = config.train.seq_length + 1
-        window = random.integers(config.model.vocab_size or 1, size=size) * (random.random(size) > 0.1)
+        ends = min(2 / size, 0.1)  # few enough that some documents fill whole tiles of a block mask
+        window = random.integers(config.model.vocab_size or 1, size=size) * (random.random(size) > ends)
         window[random.integers(2, 2 * size) :] = PADDING
         return next_token_sample(window)
 

@@ -10,6 +10,7 @@ from shardwright.models.init import Initializer, widening
 from shardwright.parallel.placement import Piece, placed_tensors, placement_of
 from shardwright.parallel.world import World, on_all_ranks
 from shardwright.training import state
+from shardwright.training.kernel_check import check_optional_kernels
 from shardwright.training.start import Start
 from shardwright.training.trainer import Trainer
 
@@ -39,6 +40,7 @@ class Weights:
 
 
 def build_trainer(world: World, start: Start) -> Trainer:
+    on_all_ranks(lambda: check_optional_kernels(start.config, world.device))
     trainer = Trainer(world, start.config, start.dataset.tokenizer.end_id)
     if start.continued:
         state.load(start.continued.path, trainer.optimizer.state())

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable
 
-from shardwright.devices import DEVICES
+from shardwright.devices import DEFAULT_DEVICE, DEVICES
 from shardwright.errors import reported
 from shardwright.registry import load_plugins
 
@@ -53,9 +53,9 @@ def add_gpus(parser: argparse.ArgumentParser, default: str | None = None) -> Non
         "--device",
         type=str.lower,
         choices=DEVICES,
-        default="h100",
+        default=DEFAULT_DEVICE,
         metavar="NAME",
-        help="the GPU: %(choices)s" + stated,
+        help=f"the GPU: %(choices)s (default: {DEFAULT_DEVICE})",
     )
     add("--memory", type=positive(float), metavar="GIB", help="the memory of each GPU (default: the device's)")
     add(

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from shardwright.errors import UserError
+
 
 class Device(NamedTuple):
     pattern: str  # of the name that its driver reports
@@ -28,8 +30,14 @@ DEVICES = {
     "b200": Device(r"\bB200\b", (10, 0), 180, 75, 2250, 4500, 7700, 900, 50),
     "l40s": Device(r"\bL40S\b", (8, 9), 48, 91.6, 362, 733, 864, 32, 12.5),
 }
+DEFAULT_DEVICE = "h100"
 # The bytes of shared memory that a kernel's thread block may have, by compute capability.
 SHARED_MEMORY = {(8, 0): 163 << 10, (8, 9): 99 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
+
+
+def check_precision(name: str, precision: str | None) -> None:
+    if precision == "fp8" and not DEVICES[name].fp8:
+        raise UserError(f"--device {name} has no fp8. Choose another, or set train.precision=bf16.")
 
 
 def flops_of(device: Device, precision: str) -> float | None:

@@ -3,13 +3,10 @@
 import json
 import os
 import random
-import shutil
 import subprocess
 import sys
-import sysconfig
 import time
 import warnings
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -105,28 +102,6 @@ def python(*arguments, executable=sys.executable, **options):
     """Run a new interpreter, as a user would."""
     done = subprocess.run([executable, *map(str, arguments)], capture_output=True, text=True, timeout=1800, **options)
     return Result(done.returncode, done.stdout, done.stderr)
-
-
-def install(folder, way):
-    """A new environment in `folder` with this checkout in it, from a "wheel" or from "git"."""
-    source, environment = folder / "source", folder / "venv"
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, source, symlinks=True, ignore=ignored)
-    if way == "wheel":
-        assert python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, source).code == 0
-        target = next(folder.glob("*.whl"))
-        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(target).namelist()} == {"shardwright"}
-    else:
-        for step in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
-            subprocess.run(["git", *step.split()], cwd=source, check=True, capture_output=True)
-        target = f"git+file://{source}"
-
-    # A new environment that borrows this one's dependencies. The editable install does not come along.
-    assert python("-m", "venv", environment).code == 0
-    assert python("-m", "pip", "install", "--no-deps", target, executable=environment / "bin/python").code == 0
-    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    shutil.rmtree(source)
-    return environment
 
 
 def pretrain_after(function, world, start):

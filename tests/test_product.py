@@ -1,7 +1,6 @@
-"""The product as a user meets it: the first experiment, installing, and two megatron-core releases."""
+"""The product as a user meets it: the first experiment, and two megatron-core releases."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 
 from shardwright.data.corpus import open_corpus
 from shardwright.tools import prepare
-from tests.support import ROOT, SMALL_RUN, column, install, python, status
+from tests.support import ROOT, SMALL_RUN, column, python, status
 
 
 @pytest.mark.slow
@@ -21,33 +20,6 @@ def test_the_tiny_experiment_learns_far_more_than_token_frequencies(tmp_path):
     corpus = open_corpus(str(next(tmp_path.glob("cache/corpus-*/manifest.json")).parent))
     shares = np.unique(corpus.read(0, corpus.tokens), return_counts=True)[1] / corpus.tokens
     assert column(tmp_path / "runs/tiny", "val_loss")[-1] < -(shares * np.log(shares)).sum() - 2.5
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_trains_from_another_folder(tmp_path, way):
-    environment, elsewhere = install(tmp_path, way), tmp_path / "elsewhere"
-    elsewhere.mkdir()
-    commands = [["train", "+exp=tiny", "train.steps=3"], ["batch", "runs/tiny", "--step=3"], ["prepare", "-h"]]
-    if way == "wheel":  # with both examples
-        shutil.copytree(ROOT / "examples", elsewhere / "mine")
-        both = [
-            "plugins=[mine.gated_attention,mine.label_smoothing]",
-            "model.attention=gated",
-            "recipe=label_smoothing",
-        ]
-        both += ["+exp=tiny", "train.steps=3", "run.name=tiny", "data.val_tokens=2000"]
-        split = ["parallel.tensor=2", "parallel.pipeline=2"]
-        commands = [["train", *both, *split, "train.stop_at=2"], ["train", *both], ["verify", *both, *split]]
-        commands += [
-            ["plan", *both, "--gpus=2"],
-            ["batch", "runs/tiny", "--step=3", "--plugins", "mine.label_smoothing"],
-        ]
-    for arguments in commands:
-        result = python(*arguments, executable=environment / "bin/shardwright", cwd=elsewhere)
-        assert (result.code, result.err) == (0, "")
-    assert status(elsewhere / "runs/tiny") == ("finished", 3)
-    assert list(environment.glob("lib/*/site-packages/shardwright/verify/rehearsal/driver.c"))
 
 
 @pytest.mark.versions

@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PYTHON = "3.12"  # of that machine
 WHEELS = ["hydra-core", "omegaconf", "webdataset", "braceexpand", "backports.zstd", "torchao"]
+WHEELS += ["requests", "urllib3", "charset-normalizer", "idna", "certifi"]  # for OLMo-core
 FROM_SOURCE = ["antlr4-python3-runtime"]  # which has no wheel to download, and is pure Python
 MARK = ".gpu-kit"
 RUN = """#!/bin/sh
@@ -39,7 +40,8 @@ def pack(kit: Path) -> None:
 
     megatron = re.findall(r"(megatron-core==\S+); python_version >=", (ROOT / "pyproject.toml").read_text())
     platforms = [f"--platform=manylinux{glibc}_x86_64" for glibc in ("_2_28", "_2_24", "2014")]
-    wanted = [*megatron, *(f"{name}=={version(name)}" for name in WHEELS)]
+    peers = re.findall(r"^(?!torchtitan)\S+==\S+", (ROOT / "benchmarks/peers.txt").read_text(), re.MULTILINE)
+    wanted = [*megatron, *peers, *(f"{name}=={version(name)}" for name in WHEELS)]
     pip("download", *wanted, "--dest", kit / "wheels", "--only-binary=:all:", f"--python-version={PYTHON}", *platforms)
     pip("wheel", *(f"{name}=={version(name)}" for name in FROM_SOURCE), "--wheel-dir", kit / "wheels")
     (kit / "run").write_text(RUN)

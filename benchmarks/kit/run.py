@@ -27,7 +27,7 @@ class Job(NamedTuple):
 
 
 def jobs(out: Path, on_cpu: bool) -> list[Job]:
-    """tests/gpu/conftest.py orders the tests. Ours come before the peers, and each with a profile."""
+    """tests/gpu/conftest.py orders the tests. Each of our benchmarks has a profile."""
     workers = max(len(os.sched_getaffinity(0)) - 2, 1)
     tests = ["-m", "pytest", "-v", "-m", "gpu", "tests/gpu", f"--device={'cpu' if on_cpu else 'cuda'}"]
     tests += [f"--numprocesses={workers}", "--maxschedchunk=1", "--tb=short", "-p", "no:cacheprovider"]
@@ -37,9 +37,13 @@ def jobs(out: Path, on_cpu: bool) -> list[Job]:
         profile = [f"--profile={out / 'profiles.txt'}"] * entry.startswith("shardwright")
         return Job(f"{workload}: {entry}", arguments + profile, "benchmark.txt", 0.25)
 
-    ours = [("gpt2-124m", "shardwright"), ("olmo2-1b", "shardwright"), ("olmo2-1b", "shardwright, fp8")]
-    peers = [(each, peer) for peer in ("transformers, compiled", "megatron-core, fused") for each, _ in ours[:2]]
-    return [Job("tests", tests, "tests.txt", 0.45), *(benchmark(*pair) for pair in ours + peers)]
+    return [
+        Job("tests", tests, "tests.txt", 0.45),
+        benchmark("olmo2-1b", "shardwright"),
+        benchmark("olmo2-1b", "OLMo-core"),
+        benchmark("olmo2-1b", "shardwright, fp8"),
+        benchmark("gpt2-124m", "shardwright"),
+    ]
 
 
 def run(job: Job, seconds: float, out: Path, environment: dict[str, str]) -> str:
@@ -92,8 +96,7 @@ def main() -> None:
         with (out / "summary.txt").open("a") as summary:
             print(line, file=summary)
     print(f"The results are in {out}. --only gives a job that was cut short the whole time.")
-    # Only peers may go without a result.
-    sys.exit(any(each != "passed" for each in outcomes[:4]) or "failed" in outcomes)
+    sys.exit(any(outcome != "passed" for outcome in outcomes))
 
 
 if __name__ == "__main__":

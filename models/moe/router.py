@@ -47,7 +47,7 @@ class Router(nn.Module):
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             logits = F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float())
         is_real = None if padding_mask is None else gathered(padding_mask.int(), self.group).bool()[:, None]
-        all_wanted = self._choose(gathered(logits, self.group), is_real)
+        all_wanted = self.choose(gathered(logits, self.group), is_real)
         counts = all_wanted.sum(0)
         choices = counts.sum().clamp(min=1)
         wanted = own_part(all_wanted, self.group)
@@ -65,7 +65,8 @@ class Router(nn.Module):
     def _scores(self, logits: Tensor) -> Tensor:
         return logits.softmax(1) if self.model.router == "softmax" else logits.sigmoid()
 
-    def _choose(self, logits: Tensor, is_real: Tensor | None) -> Tensor:
+    def choose(self, logits: Tensor, is_real: Tensor | None) -> Tensor:
+        """Mark each token's experts, from the `[tokens, experts]` logits of the whole micro-batch."""
         merit = logits  # which keeps apart what a saturated score would not
         if self.expert_bias is not None:
             merit = self._scores(logits) + self.expert_bias

@@ -9,7 +9,8 @@
 | weight gradient | `parallel.gradients.add_matmul` |
 | optimizer | `torch.optim.AdamW` |
 
-A kernel takes its definition's arguments. tests/kernels/cases.py has a case for each, and fails without one.
+A kernel takes its definition's arguments. Each has a case on which the two are compared: an optional kernel in
+training/kernel_check.py, and any other in tests/kernels/cases.py. A test fails without one.
 """
 
 from collections.abc import Callable
@@ -54,6 +55,7 @@ class Kernel(NamedTuple):
     name: str
     function: Callable[..., Any]
     applies: Callable[..., bool]  # to a `Target` and the operation's facts
+    is_optional: bool = False  # it comes from a package that the user installs, so a run checks it before step 1
 
 
 def _persistent(at: Target, model: ModelConfig, size: int) -> bool:
@@ -83,14 +85,20 @@ def _mixed(at: Target) -> bool:
 
 # Of an operation's entries, the first that applies is used.
 TABLE = (
-    Kernel("norm", "Apex's persistent norm", apex.persistent_norm, _persistent),
-    Kernel("norm", "Apex's fused norm", apex.fused_norm, lambda at, model, size: at.apex),
+    Kernel("norm", "Apex's persistent norm", apex.persistent_norm, _persistent, is_optional=True),
+    Kernel("norm", "Apex's fused norm", apex.fused_norm, lambda at, model, size: at.apex, is_optional=True),
     Kernel("norm", "PyTorch's norm", native.norm, lambda at, model, size: not model.onnx_safe),
     Kernel("attention", "flex attention", flex.attention, _flex),
     Kernel("attention", "SDPA", native.attention, lambda *facts: _sdpa(*facts) and facts[2] == "plain"),
     Kernel("attention", "SDPA with a dense mask", native.masked_attention, _sdpa),
-    Kernel("linear", "torchao's fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None),
-    Kernel("linear", "torchao's fp8 matmul (emulated)", partial(fp8.linear, emulate=True), lambda at: at.fp8),
+    Kernel("linear", "torchao's fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None, is_optional=True),
+    Kernel(
+        "linear",
+        "torchao's fp8 matmul (emulated)",
+        partial(fp8.linear, emulate=True),
+        lambda at: at.fp8,
+        is_optional=True,
+    ),
     Kernel(
         "experts",
         "grouped matmul",
@@ -98,9 +106,9 @@ TABLE = (
         lambda at, widths, rows: at.gpu == (9, 0) and _grouped(at, widths, rows),
     ),
     Kernel("experts", "grouped matmul (idle experts masked)", native.masked_grouped_matmul, _grouped),
-    Kernel("weight gradient", "Apex's gradient accumulation", apex.add_matmul, lambda at: at.apex),
+    Kernel("weight gradient", "Apex's gradient accumulation", apex.add_matmul, lambda at: at.apex, is_optional=True),
     Kernel("weight gradient", "cuBLAS gradient accumulation", native.add_matmul, _mixed),
-    Kernel("optimizer", "Apex's FusedAdam", apex.fused_adamw, lambda at: at.apex and not at.exact),
+    Kernel("optimizer", "Apex's FusedAdam", apex.fused_adamw, lambda at: at.apex and not at.exact, is_optional=True),
 )
 _BY_NAME = {kernel.name: kernel.function for kernel in TABLE}
 

@@ -48,6 +48,7 @@ def run_ranks(
     on_gpus: bool = False,
     timeout: int = RunConfig.timeout,
     can_stop: bool = False,
+    backend: str | None = None,
 ) -> list[Any]:
     """Call `work(world, *args)` in a new process for each rank, and return the results by rank.
 
@@ -61,9 +62,8 @@ def run_ranks(
         try:
             for rank in range(layout.world_size):
                 ours, theirs = context.Pipe()
-                processes.append(
-                    context.Process(target=_rank, args=(rank, layout, failures, timeout, theirs, work, args))
-                )
+                arguments = rank, layout, backend, failures, timeout, theirs, work, args
+                processes.append(context.Process(target=_rank, args=arguments))
                 processes[-1].start()
                 theirs.close()
                 pipes.append(ours)
@@ -126,6 +126,7 @@ def _ending(code: int) -> str:
 def _rank(
     rank: int,
     layout: ParallelConfig,
+    backend: str | None,
     failures: FailureLog,
     timeout: int,
     parent: Connection,
@@ -145,7 +146,7 @@ def _rank(
 
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // layout.world_size, 1))
-        with join(layout, f"file://{failures.folder}/store", timeout + SPARE_SECONDS) as world:
+        with join(layout, f"file://{failures.folder}/store", timeout + SPARE_SECONDS, backend) as world:
             watchdog.start(failures.post)
             result = work(world, *args)
         watchdog.stop()

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwright.devices import Device
+from shardwright.plan.rates import LINK_LATENCY, LINK_SHARE, MATMUL_SHARE, NETWORK_LATENCY, Rates
 
 GIB = 2**30
-# Assumed: the share of a data sheet's bandwidth that is reached, and the seconds before a collective moves anything.
-REACHED, LINK_LATENCY, NETWORK_LATENCY = 0.7, 10e-6, 30e-6
 
 
 class Collective(NamedTuple):
@@ -31,12 +30,16 @@ class Cluster:
     device: Device
     memory: float  # GiB of each GPU
     reserve: float  # the share of that which a plan leaves free
-    efficiency: float = 0.65  # the share of the peak that matmuls reach
+    efficiency: float = MATMUL_SHARE  # the share of the peak that matmuls reach
 
     @property
     def room(self) -> float:
         """The bytes that a rank may take."""
         return self.memory * GIB * (1 - self.reserve)
+
+    @property
+    def rates(self) -> Rates:
+        return Rates(self.device, self.efficiency)
 
     def gather(self, size: float, ranks: int, stride: int) -> Collective:
         """An all-gather or reduce-scatter of `size` bytes in all, among `ranks` that lie `stride` apart."""
@@ -60,5 +63,5 @@ class Cluster:
     def _collective(self, sent: float, over_network: float) -> Collective:
         if not sent:
             return Collective()
-        seconds = max(sent / self.device.link, over_network / self.device.network) / (REACHED * 1e9)
+        seconds = max(sent / self.device.link, over_network / self.device.network) / (LINK_SHARE * 1e9)
         return Collective(sent, seconds + (NETWORK_LATENCY if over_network else LINK_LATENCY))

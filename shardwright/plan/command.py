@@ -11,6 +11,7 @@ from shardwright.conf.schema import Config, DataConfig, with_sizes
 from shardwright.conf.stages import longest_sequence, workloads
 from shardwright.data.resolve import DEFAULT_VOCAB_SIZE
 from shardwright.data.tokenizer import load_tokenizer
+from shardwright.devices import check_precision
 from shardwright.errors import UserError, refuse
 from shardwright.launch.inherit import inherit_model
 from shardwright.launch.machine import fit_to_machine
@@ -77,8 +78,7 @@ def completed(config: Config, cluster: Cluster) -> Config:
     """With what a run on GPUs would derive, apart from its layout."""
     model, train = config.model, config.train
     check_choices(config)
-    if train.precision == "fp8" and not cluster.device.fp8:
-        raise UserError(f"--device {cluster.name} has no fp8. Choose another, or set train.precision=bf16.")
+    check_precision(cluster.name, train.precision)
     config = with_sizes(config, model.vocab_size or _vocabulary(config.data), longest_sequence(config))
     config = replace(config, train=replace(train, precision=train.precision or "bf16"))
     check_groups(config)
@@ -133,8 +133,7 @@ def _heading(config: Config, fixed: Sequence[str], cluster: Cluster) -> Iterator
         f"{count:,} steps of {each.train.global_batch_size} × {each.train.seq_length}"
         for _, count, each in workloads(config)
     )
-    timed = ", timed as bf16" * (train.precision == "fp8")
-    yield f"Model       {quantity(parameters)} parameters; {steps} tokens in {train.precision}{timed}"
+    yield f"Model       {quantity(parameters)} parameters; {steps} tokens in {train.precision}"
     milestones = train.steps // config.checkpoint.milestone_every if config.checkpoint.milestone_every else 0
     milestones += len((config.stages or [])[:-1])  # the checkpoint at a stage's end stays too
     disk = checkpoint * (config.checkpoint.keep + 1 + milestones)

@@ -57,6 +57,13 @@ def is_matmul(operator: Any) -> bool:
     return name_of(operator) in _MATMULS or "attention" in name_of(operator)
 
 
+def arguments_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return all of a call's arguments by name, with the defaults."""
+    declared = operator._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 def tensors_in(*values: Any) -> list[Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 

@@ -2,21 +2,17 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
-from shardwright.conf.schema import Config, ParallelConfig
+from shardwright.conf.schema import ParallelConfig
 from shardwright.conf.stages import name_of, stage_ends
 from shardwright.data.dataset import Source
 from shardwright.data.tokenizer import Tokenizer
-from shardwright.kernels.table import Operation, choose, target
-from shardwright.models.attention_mask import mask_of
 from shardwright.models.stages import stage_layers
 from shardwright.progress import quantity
-from shardwright.registry import ARCHITECTURES, OPTIMIZERS, RECIPES
-from shardwright.training.random_samples import random_batch
+from shardwright.registry import ARCHITECTURES
+from shardwright.training.kernels_in_use import describe_kernels
 from shardwright.training.start import Start
-from shardwright.training.trainer import dtype_of, wishes_in
 
 MOST_SOURCES = 10  # that are listed one by one
 
@@ -102,34 +98,3 @@ def describe_layout(layout: ParallelConfig, device: str) -> str:
     context = f", context {layout.context}" if layout.context > 1 else ""
     full = f", fully sharded over {layout.shards()}" * (layout.shard == "full")
     return f"{layout.world_size} × {device}: {data}, {tensor}, pipeline {layout.pipeline}{virtual}{context}{full}"
-
-
-def describe_kernels(config: Config, device: torch.device) -> str:
-    """What the table of kernels gives this run's blocks and optimizer."""
-    model, train = config.model, config.train
-    at = target(wishes_in(train), device, dtype_of(train))
-    is_packed = random_batch(config, np.zeros((1, 1), int)).documents is not None
-    mask = mask_of(model, train.seq_length, is_learning := RECIPES.of(config).trains_all, is_packed)
-    widths = model.hidden_size, model.expert_width
-    # Each with its facts, and the name of its definition where that is worth saying.
-    operations: list[tuple[Operation, tuple[object, ...], str]] = [
-        ("norm", (model, model.hidden_size), "unfused norm"),
-        ("attention", (model, mask, model.attention_dropout > 0), "explicit attention"),
-        ("linear", (), ""),
-        ("experts", (widths, train.seq_length), "a matmul for each expert"),
-        ("weight gradient", (), ""),
-        ("optimizer", (), "unfused AdamW" if at.exact else "fused AdamW"),
-    ]
-    names = {
-        operation: kernel.name if (kernel := choose(operation, at, *facts)) else definition
-        for operation, facts, definition in operations
-        if operation != "experts" or model.moe_layers
-    }
-    if (better := choose("attention", at, model, mask, False)) and better.name != names["attention"]:
-        names["attention"] += f" (model.attention_dropout=0 would allow {better.name})"
-    of_global = mask_of(model.for_layers("global"), train.seq_length, is_learning, is_packed)
-    kernel = choose("attention", at, model, of_global, model.attention_dropout > 0)
-    if model.global_layer_every and of_global != mask and kernel:
-        names["attention"] += f" and {kernel.name} in global layers"
-    names["optimizer"] = OPTIMIZERS.of(config.optim).describe(names["optimizer"])
-    return ", ".join(filter(None, names.values()))

@@ -18,7 +18,24 @@ from shardwright.training.random_samples import random_batch
 from shardwright.training.trainer import Trainer
 
 STEPS = 2  # the second has been through the optimizer, and is the first whose reductions overlap
-OWN_TOLERANCE, WHOLE_TOLERANCE, LOSS_TOLERANCE = 1e-4, 1e-6, 1e-5
+
+
+class Tolerance(NamedTuple):
+    """How far a value may lie from the fp32 reference."""
+
+    own: float  # for a tensor, this share of its norm,
+    whole: float  # plus this share of the norm of all tensors
+    loss: float  # this share of the loss
+    norm: float  # this share of the gradient norm
+
+
+# By `train.precision`. One rounding is off by up to 2⁻⁸ in bf16, 2⁻¹¹ in fp16, and 2⁻³ in fp8's format for gradients.
+TOLERANCES = {
+    "fp32": Tolerance(1e-4, 1e-6, 1e-5, 1e-5),
+    "fp16": Tolerance(2**-7, 2**-15, 2**-13, 2**-10),
+    "bf16": Tolerance(2**-4, 2**-12, 2**-10, 2**-7),
+    "fp8": Tolerance(3 * 2**-3, 2**-9, 2**-8, 2**-5),
+}
 
 
 class Step(NamedTuple):
@@ -53,15 +70,20 @@ def snapshot(pieces: Iterable[Piece]) -> list[Piece]:
     return [replace(piece, values=piece.values.to("cpu", torch.float32, copy=True), declared=None) for piece in pieces]
 
 
-def take_steps(world: World, config: Config) -> list[Step]:
-    """Called by all ranks."""
+def take_steps(world: World, config: Config, followed: Sequence[Sequence[Step]] = ()) -> list[Step]:
+    """Called by all ranks.
+
+    `followed` has, for each step, the results of another run's ranks. The update then takes their gradients, so that
+    their rounding counts neither against the update nor against the next step.
+    """
     train, trainer, steps = config.train, randomised_trainer(world, config), []
     loader = Loader(train.global_batch_size, train.micro_batch_size or 1, 0, world.data_rank, world.data_size)
     for step in range(1, STEPS + 1):
         batch = random_batch(config, loader.numbers(step * train.global_batch_size))
         result = trainer.compute_gradients(step, trainer.inputs(batch))
         gradients, changes = (snapshot(trainer.optimizer.pieces(kind)) for kind in ("grad", "weight"))
-        trainer.update(result, config.optim.lr)
+        norm = _adopt_gradients(trainer, followed[step - 1]) if followed else result.grad_norm
+        trainer.update(result._replace(grad_norm=norm), config.optim.lr)
         rounding = defaultdict[str, float](float)
         for change, weight in zip(changes, snapshot(trainer.optimizer.pieces("weight")), strict=True):
             change.values.neg_().add_(weight.values)
@@ -70,24 +92,40 @@ def take_steps(world: World, config: Config) -> list[Step]:
     return steps
 
 
-def differences(ranks: Sequence[Step], reference: Step) -> list[Difference]:
+def _adopt_gradients(trainer: Trainer, ranks: Sequence[Step]) -> float:
+    """Overwrite the trainer's gradients with those of `ranks`, and return their norm."""
+    theirs = _assembled([piece for rank in ranks for piece in rank.gradients])
+    for piece in trainer.optimizer.pieces("grad"):
+        piece.values.copy_(theirs[piece.name][piece.slices])
+    return ranks[0].grad_norm
+
+
+def _assembled(pieces: Sequence[Piece]) -> dict[str, torch.Tensor]:
+    whole = {piece.name: torch.zeros(piece.shape) for piece in pieces}
+    for piece in pieces:
+        whole[piece.name][piece.slices] = piece.values
+    return whole
+
+
+def differences(ranks: Sequence[Step], reference: Step, tolerance: Tolerance) -> list[Difference]:
     """Of the loss, the gradient norm, and each parameter's gradient and change."""
-    found = [*_compared([piece for rank in ranks for piece in rank.gradients], reference.gradients, "", {})]
+    gradients = [piece for rank in ranks for piece in rank.gradients]
+    found = [*_compared(gradients, reference.gradients, tolerance, "", {})]
     changes = [piece for rank in ranks for piece in rank.changes]
-    found += _compared(changes, reference.changes, "the change of ", reference.rounding)
-    for name, field in (("the loss", "loss"), ("the gradient norm", "grad_norm")):
-        wanted = getattr(reference, field)
-        found += [_difference(name, abs(getattr(ranks[0], field) - wanted), wanted, LOSS_TOLERANCE * wanted)]
+    found += _compared(changes, reference.changes, tolerance, "the change of ", reference.rounding)
+    for name, value, wanted, share in (
+        ("the loss", ranks[0].loss, reference.loss, tolerance.loss),
+        ("the gradient norm", ranks[0].grad_norm, reference.grad_norm, tolerance.norm),
+    ):
+        found.append(_difference(name, abs(value - wanted), wanted, share * wanted))
     return found
 
 
 def _compared(
-    pieces: Iterable[Piece], reference: Sequence[Piece], label: str, rounding: Mapping[str, float]
+    pieces: Iterable[Piece], reference: Sequence[Piece], tolerance: Tolerance, label: str, rounding: Mapping[str, float]
 ) -> Iterator[Difference]:
     """Every copy of a parameter is compared."""
-    exact = {piece.name: torch.zeros(piece.shape) for piece in reference}
-    for piece in reference:
-        exact[piece.name][piece.slices] = piece.values
+    exact = _assembled(reference)
     squares, elements = dict.fromkeys(exact, 0.0), Counter[str]()
     for piece in pieces:
         fits = piece.name in exact and exact[piece.name].shape == piece.shape
@@ -98,7 +136,7 @@ def _compared(
     for name, square in squares.items():
         is_whole = name in exact and elements[name] == exact[name].numel()
         norm = exact[name].norm().item() if is_whole else 0.0
-        allowed = OWN_TOLERANCE * norm + WHOLE_TOLERANCE * whole + rounding.get(name, 0.0)
+        allowed = tolerance.own * norm + tolerance.whole * whole + rounding.get(name, 0.0)
         yield _difference(label + name, math.sqrt(square) if is_whole else math.inf, norm, allowed)
 
 

@@ -2,28 +2,45 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, ParallelConfig, round_up
+from shardwright.registry import ATTENTIONS
 
-MOST_RANKS, MOST_PARAMETERS, LONGEST_SEQUENCE = 16, 20_000_000, 128
+MOST_RANKS = 16
 _VOCABULARY = 1003  # which no tensor size divides
 
 
-def shrink(config: Config, gpus: int = 0) -> Config:
+class Limits(NamedTuple):
+    ranks: int  # above which each parallel size shrinks to 2
+    parameters: int  # above which the model shrinks
+    longest_sequence: int  # that is kept
+    sequence: int  # the length that a longer one gets
+    is_for_kernels: bool  # the heads keep their size, and attention is as sharp as in a wide model
+
+
+FOR_LAYOUTS = Limits(MOST_RANKS, 20_000_000, 128, 64, is_for_kernels=False)
+# Four of flex attention's tiles are the fewest in which a window leaves whole, partial and hidden ones.
+FOR_CUDA = Limits(4, 0, 512, 512, is_for_kernels=True)
+
+
+def shrink(config: Config, gpus: int = 0, limits: Limits = FOR_LAYOUTS) -> Config:
     """To as many ranks as there are `gpus`, where all kinds of parallelism fit in that."""
     layout, model, train = _layout(config.parallel, gpus), config.model, config.train
     if layout.world_size > gpus:
-        layout = _layout(config.parallel, MOST_RANKS)
+        layout = _layout(config.parallel, limits.ranks)
     model = replace(model, vocab_size=model.vocab_size or _VOCABULARY)
-    if layout.world_size < config.parallel.world_size or _rough_parameters(model) > MOST_PARAMETERS:
+    if layout.world_size < config.parallel.world_size or _rough_parameters(model) > limits.parameters:
         layout = replace(layout, virtual_pipeline=min(layout.virtual_pipeline, 2))
         model = _model(model, layout)
+        if limits.is_for_kernels:
+            model = _with_real_heads(model, config.model)
     seq_length, unit = train.seq_length, layout.tensor * layout.context
-    if seq_length > LONGEST_SEQUENCE or seq_length % unit:
+    if seq_length > limits.longest_sequence or seq_length % unit:
         if model.arch == "retro":
-            model = replace(model, chunk_size=(unit := round_up(LONGEST_SEQUENCE // 8, unit)))
-        seq_length = round_up(LONGEST_SEQUENCE // 2, unit)
+            model = replace(model, chunk_size=(unit := round_up(limits.sequence // 4, unit)))
+        seq_length = round_up(limits.sequence, unit)
     if model.position_embedding_type == "learned_absolute":
         model = replace(model, max_position_embeddings=max(model.max_position_embeddings or 0, seq_length))
     if model.sliding_window and seq_length <= model.sliding_window < train.seq_length:
@@ -52,6 +69,25 @@ def _layout(layout: ParallelConfig, most: int) -> ParallelConfig:
 def _rough_parameters(model: ModelConfig) -> int:
     widths = 4 * model.num_attention_heads * model.head_size + 3 * model.expert_width * model.num_moe_experts
     return model.hidden_size * (model.num_layers * widths + (model.vocab_size or 0))
+
+
+def _with_real_heads(small: ModelConfig, real: ModelConfig) -> ModelConfig:
+    """Kernels are chosen and tiled by the head size, and a GQA kernel needs two groups to mix them up.
+
+    With the usual initial weights, a narrow model would attend to all keys alike. A wrong score would then change the
+    gradients by less than rounding does.
+    """
+    copies = 2 if small.num_query_groups else 1
+    return replace(
+        small,
+        hidden_size=4 * small.hidden_size,
+        ffn_hidden_size=4 * small.ffn_hidden_size,
+        moe_ffn_hidden_size=small.moe_ffn_hidden_size and 4 * small.moe_ffn_hidden_size,
+        num_attention_heads=copies * small.num_attention_heads,
+        num_query_groups=small.num_query_groups and copies * small.num_query_groups,
+        kv_channels=real.head_size if "kv_channels" in ATTENTIONS.of(real).keys else None,
+        init_method_std=round((4 * small.hidden_size) ** -0.5, 3),
+    )
 
 
 def _model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:

@@ -1,7 +1,7 @@
 import pytest
 
 from shardwright.devices import DEVICES
-from shardwright.verify.rehearsal.mock import mock_gpu
+from shardwright.verify.mock.gpu import mock_gpu
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ def shared_mock(monkeypatch, h100):
     monkeypatch.setattr(command, "mock_gpu", lambda *_: nullcontext(h100))
 
 
+@pytest.mark.newest
 def test_it_reports_each_stage_and_leaves_no_trace_of_the_mock(call, monkeypatch, tmp_path):
     monkeypatch.delenv("TORCHINDUCTOR_FORCE_FILTER_REDUCTION_CONFIGS")  # with all the tuning that a user gets
     for name in ("TMPDIR", "HOME", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
@@ -41,9 +42,11 @@ def test_it_reports_each_stage_and_leaves_no_trace_of_the_mock(call, monkeypatch
     assert "grouped matmul (idle experts masked)" in result.out
     rows = [line.split() for line in result.out.splitlines() if re.match(r" +\d", line)]
     assert [(row[:2], row[-2:]) for row in rows] == [(["0", "0"], ["1", "0"]), (["1", "2"], ["2", "0"])]
+    assert re.search(r"Speed +modelled, not measured: [\d,]+ tokens/s a GPU", result.out)
+    assert re.search(r"\nsend +\d+ .*%\n", result.out)
     assert list(tmp_path.iterdir()) == []
     assert {key for key, _ in os.environ.items() ^ before.items()} <= {"HYDRA_FULL_ERROR", "GOMP_SPINCOUNT"}
-    assert "shardwright-rehearsal" not in Path("/proc/self/maps").read_text()
+    assert "shardwright-mock" not in Path("/proc/self/maps").read_text()
 
 
 def test_a_run_that_does_not_fit_is_refused_with_a_setting_that_works(call):
@@ -107,10 +110,10 @@ def with_a_crash_in_the_compiler(x):
     return x + opaque(x.detach())
 
 
-def planted(fault, config, rank):
+def planted(fault, *arguments):
     compute = Block.compute
     Block.compute = lambda self, x, *inputs: compute(self, fault(x), *inputs)
-    return _in_child(config, rank)
+    return _in_child(*arguments)
 
 
 @pytest.mark.parametrize(

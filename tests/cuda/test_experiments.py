@@ -1,4 +1,4 @@
-"""Every shipped experiment on the mock H100, at full size, and the planner's memory against it."""
+"""Every shipped experiment on the mock H100, at full size, and the planner's memory and time against it."""
 
 import pytest
 
@@ -9,12 +9,14 @@ from shardwright.plan.command import completed
 from shardwright.plan.search import estimate
 from shardwright.plan.trace import Traces
 from shardwright.verify.rehearsal.command import on_mock
+from shardwright.verify.rehearsal.printing import step_seconds
 from shardwright.verify.rehearsal.result import Rehearsed
 from tests.launch.test_plan import composed
 from tests.support import ROOT
 
 pytestmark = pytest.mark.cuda
 GPUS = {"tiny_moe": 4, "tiny_staged": 4, "tiny_deepseek": 4, "llama_8b": 128, "llama_70b": 512, "mixtral_8x7b": 64}
+GPUS["qwen3_30b"] = 64
 VOCABULARY = {
     "tiny": 2048,
     "tiny_moe": 2048,
@@ -29,14 +31,19 @@ def rehearsed(call, mock, gpus, *arguments):
     """The config, its pipeline ranks' results, and the planner's memory over the fullest one's."""
     cluster = Cluster(gpus, 8, "h100", DEVICES["h100"], 80, 0.1)
     config = fit_to_machine(completed(composed(call, arguments), cluster), 8, gpus)
-    ranks = [on_mock(mock, config, rank) for rank in range(0, gpus, gpus // config.parallel.pipeline)]
+    ranks = [on_mock(mock, config, cluster, rank) for rank in range(0, gpus, gpus // config.parallel.pipeline)]
     for each in ranks:
         assert isinstance(each, Rehearsed), each.cause
         assert (each.faults, each.recompiles) == ([], 0)
         assert each.peak < cluster.room
-    planned = estimate(config, cluster, Traces((9, 0))).memory._replace(margin=0).total  # experts are even here
+    plan = estimate(config, cluster, Traces((9, 0)))
+    planned = plan.memory._replace(margin=0).total  # experts are even here
     peak = max(each.peak for each in ranks)
-    print(f"{' '.join(arguments)}: {peak / 2**30:.3f} GiB, and the planner {planned / peak - 1:+.1%}", *ranks, sep="\n")
+    seconds = step_seconds(config, [each.price.seconds for each in ranks])
+    print(f"{' '.join(arguments)}: {peak / 2**30:.3f} GiB, and the planner {planned / peak - 1:+.1%}")
+    print(f"{seconds * 1e3:,.0f} ms, and the planner {plan.timing.seconds / seconds - 1:+.1%}")
+    if seconds > 0.1:  # a shorter step is mostly the gaps between launches, which the planner leaves out
+        assert plan.timing.seconds == pytest.approx(seconds, rel=0.25)
     return config, ranks, planned / peak
 
 
@@ -54,7 +61,7 @@ def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call,
     model, layout, train = config.model, config.parallel, config.train
     micro_batches = train.global_batch_size // (train.micro_batch_size * layout.data)
     dispatches = micro_batches * len(model.moe_layers) // layout.pipeline * (layout.expert > 1)
-    assert all(0 < each.waits - dispatches <= 5 for each in ranks)
+    assert all(0 < each.price.waits - dispatches <= 5 for each in ranks)
     if layout.sequence and layout.expert == 1:
         assert [each.graphs for each in ranks] == [1] * (layout.pipeline - 1) + [2]  # a block, and the loss
 
@@ -65,7 +72,7 @@ def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call,
         "train.compile=false",
         "optim.name=muon parallel.shard=full parallel.shard_size=4",
         "model.activations_checkpoint_granularity=full parallel.context=2 parallel.pipeline=2",
-        "train.precision=fp8 model.reset_attention_mask=true",
+        pytest.param("train.precision=fp8 model.reset_attention_mask=true", marks=pytest.mark.newest),
     ],
 )
 def test_so_it_is_with_other_ways_to_compute(call, h100, settings):

@@ -16,8 +16,11 @@ from shardwright.kernels.table import TABLE
 from shardwright.models.moe.router import sinkhorn
 from shardwright.parallel.world import join
 from shardwright.training.trainer import Trainer
+from shardwright.verify.rehearsal.ledger import Ledger
+from shardwright.verify.rehearsal.timeline import price_of
 from tests.kernels.cases import CASES, COMPILED, results
 from tests.kernels.test_apex import stand_in_modules
+from tests.launch.test_plan import H100S
 from tests.models.test_computation import Operators
 from tests.observe import assert_parity, observe, share_of_batch
 from tests.options import MIXTRAL, RETRO
@@ -28,7 +31,7 @@ BF16 = {"precision": "bf16", "micro_batch_size": 8}
 
 
 def test_these_run_on_the_oldest_torch_that_we_support():
-    assert f'"torch>={version("torch").rpartition(".")[0]}"' in (ROOT / "pyproject.toml").read_text()
+    assert f'"torch>={version("torch")},' in (ROOT / "pyproject.toml").read_text()
     assert torch.version.cuda
 
 
@@ -46,6 +49,7 @@ def every_kernel():
     return found
 
 
+@pytest.mark.newest
 def test_every_entry_of_the_table_runs_forward_and_backward_compiled_and_not(h100):
     wanted = {each.name: {"result", *(CASES[each.name].shapes if each.name in COMPILED else ())} for each in TABLE}
     assert h100.call(every_kernel) == wanted
@@ -94,12 +98,10 @@ def test_the_backward_pass_runs_in_the_thread_that_the_watchdog_reads(h100):
 
 
 def waits_of_sinkhorn():
-    from shardwright.verify.rehearsal.counting import Counts
-
-    logits, counts, rounds = torch.zeros(64, 8, device="cuda"), Counts(), Operators()
-    with rounds, counts.counting():
+    logits, ledger, rounds = torch.zeros(64, 8, device="cuda"), Ledger(H100S), Operators()
+    with rounds, ledger.recording():
         sinkhorn(logits)
-    return counts.totals["waits"], len(rounds.dtypes("logsumexp"))
+    return price_of(ledger.entries, 0).waits, len(rounds.dtypes("logsumexp"))
 
 
 def test_sinkhorn_waits_once_for_many_rounds(h100):

@@ -10,6 +10,14 @@ from tests.kernels.cases import CASES, COMPILED, assert_matches_its_definition
 
 pytestmark = pytest.mark.gpu
 ONLY_ON_A_GPU = ("flex attention", "cuBLAS gradient accumulation")
+OLDEST_GPU = {
+    "flex attention": (8, 0),
+    "torchao's fp8 matmul": (8, 9),
+    "grouped matmul": (8, 0),
+    "grouped matmul (idle experts masked)": (8, 0),
+    "Apex's gradient accumulation": (8, 0),
+    "cuBLAS gradient accumulation": (8, 0),
+}
 
 
 @pytest.mark.parametrize(
@@ -19,11 +27,11 @@ ONLY_ON_A_GPU = ("flex attention", "cuBLAS gradient accumulation")
         for kernel, case in CASES.items()
         for dtype in case.dtypes
         for compiled in ([False, True] if kernel in COMPILED else [False])
-        if case.gpu
+        if "emulated" not in kernel
     ],
 )
 def test_a_kernel_gives_its_definitions_values_and_gradients(kernel, dtype, compiled, device):
-    needs(device, capability=CASES[kernel].gpu)
+    needs(device, capability=OLDEST_GPU.get(kernel, (0, 0)))
     if kernel.startswith("Apex") and (device.type == "cpu" or not find_spec("amp_C")):
         pytest.skip("needs NVIDIA Apex")
     if device.type == "cpu" and kernel in ONLY_ON_A_GPU:

@@ -117,6 +117,44 @@ def test_a_run_says_its_kernels_and_may_change_them(train, tamper, monkeypatch):
     assert_tensors_agree(stored_tensors("halves", 6), stored_tensors("whole", 6))
 
 
+def with_a_norm_that_ignores_epsilon(world):
+    install_stand_in()
+    norms = sys.modules["apex.normalization.fused_layer_norm"]
+    norms.fused_rms_norm_affine = lambda x, gain, shape, epsilon: F.rms_norm(x, shape, gain)
+
+
+def with_an_accumulation_that_overwrites(world):
+    install_stand_in()
+    sys.modules["fused_weight_gradient_mlp_cuda"].wgrad_gemm_accum_fp32 = lambda x, y, total: total.copy_(y.T @ x)
+
+
+def with_an_optimizer_for_another_gpu(world):
+    def step(self):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nand advice")
+
+    install_stand_in()
+    if world.rank == 1:
+        FusedAdam.step = step
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (with_a_norm_that_ignores_epsilon, "Apex's fused norm differs from its definition"),
+        (with_an_accumulation_that_overwrites, "Apex's gradient accumulation differs from its definition: its result"),
+        (with_an_optimizer_for_another_gpu, "Apex's FusedAdam fails with RuntimeError: CUDA error: no kernel image"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_faulty_kernel_on_any_rank_stops_the_run_before_step_1(train, tamper, monkeypatch, fault, message):
+    tamper(fault)
+    monkeypatch.setattr(run, "check_kernels", lambda config, on_gpus: None)
+    result = train("run", "train.kernels=apex", "parallel.data=2", ok=False)
+    assert message in result.err
+    assert "set train.kernels=torch" in result.err
+    assert "step 1" not in result.out
+
+
 @pytest.mark.parametrize(
     ("installed", "message"),
     [([], "apex, amp_C"), (["apex"], "and amp_C, fused_layer_norm_cuda"), (list(stand_in_modules()), "need a GPU")],

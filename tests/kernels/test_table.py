@@ -16,7 +16,8 @@ from shardwright.launch.local import run_ranks
 from shardwright.models import attention, loss, mlp, norms, positions
 from shardwright.models.moe import expert_matmul
 from shardwright.parallel import gradients
-from shardwright.training.summary import describe_kernels
+from shardwright.training.kernel_check import OPTIONAL_CASES
+from shardwright.training.kernels_in_use import describe_kernels
 from shardwright.verify.parity import randomised_trainer
 from tests.kernels.cases import CASES, KERNELS, assert_matches_its_definition, results
 from tests.kernels.test_apex import stand_in_modules
@@ -53,7 +54,8 @@ def check(kernel, dtype):
 
 
 def test_every_entry_has_a_case():
-    assert list(CASES) == [kernel.name for kernel in TABLE]
+    assert sorted(CASES) == sorted(kernel.name for kernel in TABLE)
+    assert sorted(OPTIONAL_CASES) == sorted(kernel.name for kernel in TABLE if kernel.is_optional)
 
 
 @pytest.mark.parametrize(

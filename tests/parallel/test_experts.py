@@ -82,8 +82,8 @@ def test_the_router_learns_from_the_main_loss_alone(layout):
 
 def with_idle_experts():
     """All tokens go to the first two experts, and so none to the second of two expert ranks."""
-    choose = router.Router._choose
-    router.Router._choose = lambda self, logits, is_real: choose(self, logits + torch.tensor([99, 99, 0, 0]), is_real)
+    choose = router.Router.choose
+    router.Router.choose = lambda self, logits, is_real: choose(self, logits + torch.tensor([99, 99, 0, 0]), is_real)
 
 
 def state_after_a_step(world, config):

@@ -15,10 +15,10 @@ from shardwright.plan.command import completed, overrides
 from shardwright.plan.search import LAYOUT, Search, estimate, with_smallest_stage_micro_batches
 from shardwright.plan.trace import Traces
 from shardwright.training.summary import describe_layout
-from shardwright.verify.rehearsal.mock import Crash, Mock, mock_gpu
+from shardwright.verify.mock.gpu import Crash, Mock, mock_gpu
+from shardwright.verify.rehearsal.printing import micro_batches, print_rank, speed_lines
 from shardwright.verify.rehearsal.result import Failed, Rehearsed
 
-_ROW = "{:>5}  {:>6}  {:>8}  {:>9}  {:>11}  {:>6}  {:>9}  {:>6}  {:>10}"
 # What to try where a step crashes, by what it costs.
 _FALLBACKS: dict[str, Callable[[Config], Config]] = {
     "train.compile=false": lambda config: replace(config, train=replace(config.train, compile=False)),
@@ -54,51 +54,43 @@ def rehearse(wanted: Config, given: Collection[str], cluster: Cluster) -> None:
 
 
 def _peaks(mock: Mock, config: Config, cluster: Cluster, when: str) -> Iterator[tuple[str, int]]:
-    """Print the figures of one rank of each pipeline stage. Yields its name and its peak memory."""
+    """Print the figures of one rank of each pipeline stage, and the speed. Yields a rank's name and peak memory."""
     layout, train = config.parallel, config.train
-    count = train.global_batch_size // ((train.micro_batch_size or 1) * (layout.data or 1))
+    count, prices = micro_batches(config), []
     even = "; evenly loaded experts" * bool(config.model.moe_layers)
     print(f"Step     {count:,} micro-batch(es) of {train.micro_batch_size} × {train.seq_length}{even}", flush=True)
     for stage, rank in enumerate(range(0, layout.world_size, layout.world_size // layout.pipeline)):
-        result, name = on_mock(mock, config, rank), f"rank {rank}{when}"
+        result, name = on_mock(mock, config, cluster, rank), f"rank {rank}{when}"
         if isinstance(result, Failed):
-            fix = "" if result.is_refusal else f"\n{_fallback(mock, config, rank)}"
+            fix = "" if result.is_refusal else f"\n{_fallback(mock, config, cluster, rank)}"
             raise UserError(f"{name} cannot run on this GPU ({cluster.name}): {result.cause}{fix}")
-        _print(stage, rank, result)
+        print_rank(stage, rank, result)
         if result.faults:
             listed = "".join(f"\n  - {fault}" for fault in result.faults)
             raise UserError(f"{name} would stall its GPU. Keep these values on the device:{listed}")
+        prices.append(result.price)
         yield name, result.peak
+    print("", *speed_lines(config, cluster, prices), sep="\n")
 
 
-def on_mock(mock: Mock, config: Config, rank: int) -> Rehearsed | Failed:
+def on_mock(mock: Mock, config: Config, cluster: Cluster, rank: int) -> Rehearsed | Failed:
     try:
-        return mock.call(_in_child, config, rank)
+        return mock.call(_in_child, config, cluster, rank)
     except Crash as crash:
         return Failed(str(crash), is_refusal=False)
 
 
-def _in_child(config: Config, rank: int) -> Rehearsed | Failed:
+def _in_child(config: Config, cluster: Cluster, rank: int) -> Rehearsed | Failed:
     from shardwright.verify.rehearsal.rank import rehearse_rank  # which needs the mock, and a CUDA build of torch
 
-    return rehearse_rank(config, rank)
+    return rehearse_rank(config, cluster, rank)
 
 
-def _print(stage: int, rank: int, found: Rehearsed) -> None:
-    if stage == 0:
-        print(f"Kernels  {found.kernels}; torch {found.torch}\n")
-        headings = "stage,rank,peak GiB,launches,collectives,waits,moved GiB,graphs,recompiles"
-        print(_ROW.format(*headings.split(",")))
-    counts = (f"{count:,}" for count in (found.launches, found.collectives, found.waits))
-    row = stage, rank, f"{found.peak / GIB:,.2f}", *counts, f"{found.moved / GIB:,.1f}", found.graphs, found.recompiles
-    print(_ROW.format(*row), flush=True)
-
-
-def _fallback(mock: Mock, config: Config, rank: int) -> str:
+def _fallback(mock: Mock, config: Config, cluster: Cluster, rank: int) -> str:
     for setting, change in _FALLBACKS.items():
         if change(config) != config:
             print(f"Trying   {setting}", flush=True)
-            if isinstance(on_mock(mock, change(config), rank), Rehearsed):
+            if isinstance(on_mock(mock, change(config), cluster, rank), Rehearsed):
                 return f"Its step runs with {setting}."
     return f"Neither {' nor '.join(_FALLBACKS)} helps, so the code at that place must change."
 

@@ -2,8 +2,6 @@
 
 import os
 import re
-import traceback
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,81 +9,62 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-import torch._inductor.config
 from torch._inductor import compile_fx
 
 from shardwright.conf.schema import Config
-from shardwright.errors import UserError
 from shardwright.launch.machine import check_kernels
 from shardwright.parallel.world import World, join
+from shardwright.plan.cluster import Cluster
 from shardwright.plan.operators import evenly_loaded_experts, tensors_in
+from shardwright.training.kernels_in_use import describe_kernels
 from shardwright.training.random_samples import random_batch
-from shardwright.training.summary import describe_kernels
 from shardwright.training.trainer import Trainer
-from shardwright.verify.rehearsal.counting import Counts, place_in
+from shardwright.verify.mock.driver import Driver, describe_failure, is_refusal
+from shardwright.verify.rehearsal.ledger import Ledger, compiling_for_the_mock, host_seconds
 from shardwright.verify.rehearsal.result import Failed, Rehearsed
+from shardwright.verify.rehearsal.timeline import launches_in, price_of
 
 
-def rehearse_rank(config: Config, rank: int) -> Rehearsed | Failed:
+def rehearse_rank(config: Config, cluster: Cluster, rank: int) -> Rehearsed | Failed:
     os.environ.update(RANK=str(rank), LOCAL_RANK="0")
-    torch._inductor.config.triton.autotune_pointwise = False  # the mock times every candidate alike
-    torch._inductor.config.benchmark_kernel = True  # which has each kernel state the bytes that it moves
     try:
-        _expect_the_mock()
+        Driver()  # which fails unless the mock has loaded
         check_kernels(config, on_gpus=True)
-        with join(config.parallel, backend="fake") as world, evenly_loaded_experts():
-            return _steps(world, config)
-    except UserError as error:
-        return Failed(str(error), is_refusal=True)
+        with join(config.parallel, backend="fake") as world, evenly_loaded_experts(), compiling_for_the_mock():
+            return _steps(world, config, cluster)
     except Exception as error:
-        message = re.split(r"\n\n|\nSet TORCH", str(error).strip())[0]
-        if "mock driver" in message:
-            cause = "the mock lacks something that this step needs. That says nothing of a real GPU."
-            return Failed(f"{cause}\n{message}", is_refusal=True)
-        stack = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)  # the compiler's
-        return Failed(f"{type(error).__name__}: {message}\nat {place_in(stack)}", is_refusal=False)
+        return Failed(describe_failure(error), is_refusal=is_refusal(error))
 
 
-def _expect_the_mock() -> None:
-    """Without it, the model would be built at full size in the host's memory, or on a real GPU."""
-    if not (torch.cuda.is_available() and torch.cuda.get_device_name().startswith("mock")):
-        raise UserError(
-            f"the mock driver in {os.environ['TMPDIR']} did not load. Set TMPDIR to a folder that allows programs "
-            "to run, and has no space or colon in its path."
-        )
-
-
-def _steps(world: World, config: Config) -> Rehearsed:
-    """Micro-batches are alike, so a step's counts follow from steps with `few` and twice as many.
+def _steps(world: World, config: Config, cluster: Cluster) -> Rehearsed:
+    """Micro-batches are alike, so a step's price follows from steps with `few` and twice as many.
 
     Twice the pipeline size is the most that a schedule has in flight.
     """
-    train, faults = config.train, list[str]()
-    size = train.micro_batch_size or 1
-    count = train.global_batch_size // (size * world.data_size)
+    size, faults = config.train.micro_batch_size or 1, list[str]()
+    count = config.train.global_batch_size // (size * world.data_size)
     few = count if count <= 2 * world.layout.pipeline else world.layout.pipeline
+    lengths = [few] if few == count else [few, 2 * few]
     trainer = Trainer(world, config, end_id=0)
     batch = random_batch(config, np.arange(count * size).reshape(count, size))
     trainer.optimizer.start(updates=0)
     built = torch.cuda.max_memory_allocated()
 
-    def step(number: int, micro_batches: int) -> Counter[str]:
-        counts = Counts()
-        with counts.counting():
-            trainer.update(trainer.compute_gradients(number, trainer.inputs(batch)[:micro_batches]), 1e-4)
-        if number > 1:  # the compiler waits while it tunes
-            stalls = [wait.place for wait in counts.waits if wait.is_avoidable]
-            faults.extend(f"the host waits for the GPU in every micro-batch, at {place}" for place in sorted(stalls))
-        return counts.totals
+    def step(micro_batches: int) -> None:
+        trainer.update(trainer.compute_gradients(1, trainer.inputs(batch)[:micro_batches]), 1e-4)
 
     with _finding_cpu_tensors(faults):
-        step(1, few)
+        step(few)
     graphs = _graphs()
     torch.cuda.reset_peak_memory_stats()  # without the buffers of the compiler's tuning
-    totals = step(2, few)
-    if few < count:
-        more = step(3, 2 * few)
-        totals = Counter({key: totals[key] + (more[key] - totals[key]) * (count - few) // few for key in more})
+    ledgers = [Ledger(cluster) for _ in lengths]
+    for ledger, length in zip(ledgers, lengths, strict=True):
+        with ledger.recording():
+            step(length)
+        stalls = sorted(wait.place for wait in ledger.waits if wait.is_avoidable)
+        faults += [f"the host waits for the GPU in every micro-batch, at {place}" for place in stalls]
+    per_launch = host_seconds(lambda: step(lengths[-1])) / launches_in(ledgers[-1].entries)
+    prices = [price_of(ledger.entries, per_launch) for ledger in ledgers]
     recompiles, peak = _graphs() - graphs, max(built, torch.cuda.max_memory_allocated())
     trainer.pipeline.forward(trainer.inputs(batch[:few]))  # an evaluation has graphs of its own
 
@@ -93,10 +72,7 @@ def _steps(world: World, config: Config) -> Rehearsed:
         torch=str(torch.__version__),
         kernels=describe_kernels(config, world.device),
         peak=peak,
-        launches=totals["launches"],
-        collectives=totals["collectives"],
-        waits=totals["waits"],
-        moved=totals["bytes"],
+        price=prices[0].extrapolated(prices[-1], (count - few) / few),
         graphs=graphs,
         recompiles=recompiles,
         faults=list(dict.fromkeys(faults)),

@@ -2,17 +2,14 @@
 
 from typing import NamedTuple
 
+from shardwright.verify.rehearsal.timeline import Price
+
 
 class Rehearsed(NamedTuple):
-    """Counts are those of a whole step."""
-
     torch: str
     kernels: str
     peak: int  # bytes in tensors, from building the model to evaluating it
-    launches: int
-    collectives: int
-    waits: int
-    moved: int  # bytes, by kernels that are neither matmuls nor attention
+    price: Price
     graphs: int  # that the first step compiles
     recompiles: int  # in later steps
     faults: list[str]  # that do not crash a step, and stall it

@@ -24,7 +24,7 @@ from shardwright.errors import UserError
 CHECKOUT_TORCH = Path(shardwright.__file__).parents[1] / ".cuda"  # which `make cuda-torch` fills
 _LIBRARY = "torch/lib/libtorch_cuda.so"
 _LAUNCHES = re.compile(
-    r"(__)?cu(da)?Launch(Cooperative)?Kernel.*|cudaMemsetAsync|cublas.?[gG]em[mv].*|cublasLtMatmul|cudnnBackendExecute"
+    r"(__)?cu(da)?Launch(Cooperative)?Kernel.*|cublas.?([gG]em[mv]|[dD]ot|trsm).*|cublasLtMatmul|cudnnBackendExecute"
 )
 
 
@@ -38,7 +38,7 @@ class Mock:
     packages: Path  # that holds the CUDA build of torch
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """In a new process."""
+        """Call `function` in a new process that has the mock, and return its result."""
         request, result = self.folder / "request", self.folder / "result"
         request.write_bytes(pickle.dumps((function, args)))
         result.unlink(missing_ok=True)
@@ -72,10 +72,10 @@ def mock_gpu(name: str, device: Device) -> Iterator[Mock]:
     packages, compiler = _cuda_torch(), os.environ.get("CC", "gcc")
     if not all(map(shutil.which, (compiler, "nm"))):
         raise UserError(
-            f"a rehearsal needs a C compiler and binutils, and finds no `{compiler}` or no `nm`. Install them with "
+            f"the mock GPU needs a C compiler and binutils, and finds no `{compiler}` or no `nm`. Install them with "
             "`apt-get install gcc`, load a compiler module, or name another compiler in CC."
         )
-    with tempfile.TemporaryDirectory(prefix="shardwright-rehearsal-") as folder:
+    with tempfile.TemporaryDirectory(prefix="shardwright-mock-") as folder:
         _build(Path(folder), packages, compiler, name, device)
         yield Mock(Path(folder), packages)
 
@@ -87,7 +87,7 @@ def _cuda_torch() -> Path:
         if (packages / _LIBRARY).exists():
             return packages
     raise UserError(
-        "a rehearsal needs a CUDA build of torch, and this one is for the CPU. It installs without a GPU: run "
+        "the mock GPU needs a CUDA build of torch, and this one is for the CPU. It installs without a GPU: run "
         "`make cuda-torch` in a clone, or use the Python environment that your job will use."
     )
 
@@ -105,10 +105,10 @@ def _build(folder: Path, packages: Path, compiler: str, name: str, device: Devic
         *("cudnnGetStream", "cudnnSetStream", "cudnnDestroy"),
     }
     stubs = (
-        f"__attribute__((weak)) int {each}() {{ {'mock_launches++;' if _LAUNCHES.fullmatch(each) else ''} return 0; }}"
+        f"__attribute__((weak)) int {each}() {{ return {'mock_launch_kernel()' if _LAUNCHES.fullmatch(each) else 0}; }}"
         for each in sorted(names)
     )
-    (folder / "stubs.c").write_text("\n".join(["extern long mock_launches;", *stubs]))
+    (folder / "stubs.c").write_text("\n".join(["int mock_launch_kernel(void);", *stubs]))
     macros = {
         "NAME": f'"mock {name.upper()}"',
         "MAJOR": device.capability[0],

@@ -1,5 +1,6 @@
-// A mock GPU for one process. Its memory is address space that nothing touches, its kernels do nothing, and all that
-// is read from it is zero. mock.py gives the device as macros, and adds a stub for each function that is not here.
+// A mock GPU for one process. Its kernels do nothing. By default its memory is address space that nothing touches,
+// and all that is read from it is zero. gpu.py gives the device as macros, and adds a stub for each function that is
+// not here. driver.py is Python's side of the variables below.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -8,9 +9,18 @@
 
 #include <driver_types.h>
 
-// Python reads the first, and sets the second.
-long mock_launches;
-void (*mock_on_wait)(void);
+long mock_launches;     // of kernels and copies
+int mock_has_memory;    // whether new allocations are real memory
+int mock_moves_values;  // whether copies and memsets act on that memory
+void (*mock_on_kernel)(void);
+void (*mock_on_wait)(void *event);  // the host waits for an event, or with NULL for all work so far
+void (*mock_on_record)(void *stream, void *event);
+void (*mock_on_stream_wait)(void *stream, void *event);
+
+int mock_launch_kernel(void) {
+    if (mock_on_kernel) mock_on_kernel();
+    return mock_launches++, 0;
+}
 
 // The device. Sizes that do not differ among GPUs, or that only tune kernels, are an H100's.
 enum { THREADS = 1024, WARP = 32, REGISTERS = 65536, SMS = 132, STATIC_SHARED = 48 << 10, L2 = 50 << 20 };
@@ -83,8 +93,11 @@ const char *cudaGetErrorName(int error) { return "an error of the mock driver"; 
 
 // Memory. It never runs out, so that a rehearsal can say how much a run would need.
 int cudaMalloc(void **address, size_t size) {
-    *address = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return *address == MAP_FAILED ? cudaErrorMemoryAllocation : 0;
+    int access = mock_has_memory ? PROT_READ | PROT_WRITE : PROT_NONE;
+    *address = mmap(NULL, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (*address == MAP_FAILED) return cudaErrorMemoryAllocation;
+    if (mock_has_memory) memset(*address, 0xFF, size);  // NaN in every float format, so that reading it shows
+    return 0;
 }
 int cudaHostAlloc(void **address, size_t size, unsigned flags) { return *address = calloc(1, size), 0; }
 int cudaMemGetInfo(size_t *available, size_t *total) { return *available = *total = MEMORY, 0; }
@@ -92,20 +105,36 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes *p, void *address) { r
 int cuPointerGetAttribute(void **on_device, int attribute, void *address) { return *on_device = address, 0; }
 
 // Waits for the device.
-static int wait_for_device(void) {
-    if (mock_on_wait) mock_on_wait();
+int cudaEventSynchronize(void *event) {
+    if (mock_on_wait) mock_on_wait(event);
     return 0;
 }
-int cudaDeviceSynchronize(void) { return wait_for_device(); }
-int cudaStreamSynchronize(void *stream) { return wait_for_device(); }
-int cudaEventSynchronize(void *event) { return wait_for_device(); }
+int cudaDeviceSynchronize(void) { return cudaEventSynchronize(NULL); }
+int cudaStreamSynchronize(void *stream) { return cudaEventSynchronize(NULL); }
 
+// Waits of one stream for another.
+int cudaEventRecord(void *event, void *stream) {
+    if (mock_on_record) mock_on_record(stream, event);
+    return 0;
+}
+int cudaEventRecordWithFlags(void *event, void *stream, unsigned flags) { return cudaEventRecord(event, stream); }
+int cudaStreamWaitEvent(void *stream, void *event, unsigned flags) {
+    if (mock_on_stream_wait) mock_on_stream_wait(stream, event);
+    return 0;
+}
+
+// Copies.
 int cudaMemcpyAsync(void *to, void *from, size_t size, int kind, void *stream) {
-    if (kind == cudaMemcpyDeviceToHost) memset(to, 0, size);
+    if (mock_moves_values) memmove(to, from, size);
+    else if (kind == cudaMemcpyDeviceToHost) memset(to, 0, size);
     return mock_launches++, 0;
 }
 int cudaMemcpy(void *to, void *from, size_t size, int kind) {
-    return cudaMemcpyAsync(to, from, size, kind, NULL), wait_for_device();
+    return cudaMemcpyAsync(to, from, size, kind, NULL), cudaDeviceSynchronize();
+}
+int cudaMemsetAsync(void *to, int byte, size_t size, void *stream) {
+    if (mock_moves_values) memset(to, byte, size);
+    return mock_launches++, 0;
 }
 
 // Streams, events, modules and the libraries' handles. Each is a number that no other has.

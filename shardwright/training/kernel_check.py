@@ -1,0 +1,154 @@
+"""Comparing a kernel with its definition, on a device. A run does that before step 1 for each optional kernel."""
+
+import math
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwright.conf.schema import Config
+from shardwright.errors import UserError
+from shardwright.kernels.table import Kernel, Operation
+from shardwright.models import attention, norms
+from shardwright.models.moe import expert_matmul
+from shardwright.parallel import gradients
+from shardwright.training.kernels_in_use import kernels_in_use, target_of
+
+
+class Case(NamedTuple):
+    """Inputs on which a kernel must give what its definition gives."""
+
+    shapes: dict[str, tuple[int, ...]]  # of the inputs that get a gradient
+    call: Callable[..., Tensor]  # from a function, whether that is the definition, and those inputs, to the result
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
+    roundings: int = 4  # of the dtype, that the result or a gradient may be off by
+    format_error: float = 0.0  # and beyond those, by a narrower format
+
+    def allowed(self, dtype: torch.dtype) -> float:
+        return 1e-5 + self.roundings * torch.finfo(dtype).eps / 2 + self.format_error
+
+
+def _layer_norm(function: Any, is_definition: bool, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+    return function(x + 1, gain, bias, 0.1)
+
+
+def _both_norms(function: Any, is_definition: bool, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+    return torch.stack([function(x + 1, gain, bias, 0.1), function(x + 1, gain, None, 0.1)])
+
+
+def _linear(function: Any, is_definition: bool, x: Tensor, weight: Tensor) -> Tensor:
+    return function(x, weight)
+
+
+def _weight_gradient(function: Any, is_definition: bool, grad: Tensor, x: Tensor) -> Tensor:
+    """What the buffer already holds lies below the last bit of a 16-bit sum."""
+    total = torch.full((64 + 48 * 32,), 2.0**-12, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
+    function(total[64:].view(48, 32), grad.detach().T, x.detach())
+    return total
+
+
+def _optimizer(function: Any, is_definition: bool, weight: Tensor, grads: Tensor) -> Tensor:
+    weight = weight.detach().clone()
+    adam = function([{"params": [weight], "weight_decay": 0.3}], lr=0.1, betas=(0.8, 0.7), eps=0.01)
+    adam.state[weight] = {"step": weight.new_zeros((), dtype=torch.float32)}
+    adam.state[weight] |= {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+    for grad in grads.detach():
+        weight.grad = grad.clone()
+        adam.step()
+    return weight
+
+
+NORMS = Case({"x": (6, 2, 1024), "gain": (1024,), "bias": (1024,)}, _both_norms)
+# Products of 16-bit numbers are exact in fp32, so no rounding to 16 bits is allowed.
+ACCUMULATION = Case({"grad": (40, 48), "x": (40, 32)}, _weight_gradient, roundings=0)
+# e5m2 rounds by up to an eighth.
+_FP8 = Case({"x": (16, 2, 32), "weight": (48, 32)}, _linear, (torch.bfloat16,), format_error=2**-3)
+OPTIONAL_CASES = {
+    "Apex's persistent norm": NORMS._replace(call=_layer_norm),
+    "Apex's fused norm": NORMS,
+    "torchao's fp8 matmul": _FP8,
+    "torchao's fp8 matmul (emulated)": _FP8,
+    "Apex's gradient accumulation": ACCUMULATION,
+    "Apex's FusedAdam": Case({"weight": (50,), "grads": (3, 50)}, _optimizer, (torch.float32,)),
+}
+
+
+def check_optional_kernels(config: Config, device: torch.device) -> None:
+    """Refuse the run if a kernel from Apex, torchao or the like fails on `device`, or gives other values."""
+    at = target_of(config, device)
+    for kernel in kernels_in_use(config, at).values():
+        if kernel and kernel.is_optional:
+            case = OPTIONAL_CASES[kernel.name]
+            if problem := _problem_of(kernel, case, at.dtype if at.dtype in case.dtypes else case.dtypes[0], device):
+                setting = "train.precision=bf16" if at.fp8 else "train.kernels=torch"
+                raise UserError(
+                    f"on {device} of {socket.gethostname()}, {kernel.name} {problem}. Install a build of it for this "
+                    f"device and torch {torch.__version__}, or set {setting}."
+                )
+
+
+def _problem_of(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.device) -> str | None:
+    try:
+        errors = errors_of(kernel, case, dtype, device)
+    except UserError:
+        raise
+    except Exception as error:  # a library that was built for another torch or GPU may raise anything
+        return f"fails with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] < case.allowed(dtype):
+        return None
+    what = "its result" if worst == "result" else f"the gradient of {worst}"
+    return (
+        f"differs from its definition: {what} is off by {errors[worst]:.1e}, where {case.allowed(dtype):.1e} is allowed"
+    )
+
+
+def errors_of(
+    kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.device | str, compiled: bool = False
+) -> dict[str, float]:
+    """Return the relative error of the result and of every gradient. The definition runs in fp64, on the CPU."""
+    exact = results_of(_definition_of(kernel.operation), case, dtype, "cpu", is_definition=True)
+    found = results_of(kernel.function, case, dtype, device, compiled=compiled)
+    errors = dict.fromkeys(exact, math.inf)
+    for key in found:
+        errors[key] = float(((found[key] - exact[key]).norm() / exact[key].norm()).nan_to_num(math.inf))
+    return errors
+
+
+def results_of(
+    function: Callable[..., Any],
+    case: Case,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    is_definition: bool = False,
+    compiled: bool = False,
+) -> dict[str, Tensor]:
+    """Return the result and every gradient, for seeded inputs that have been rounded to `dtype`."""
+    generator, computed_in = torch.Generator().manual_seed(0), torch.float64 if is_definition else dtype
+    inputs = {
+        key: torch.randn(shape, generator=generator).to(dtype).to(device, computed_in).requires_grad_()
+        for key, shape in case.shapes.items()
+    }
+    call = partial(case.call, function, is_definition)
+    y = (torch.compile(call, dynamic=False) if compiled else call)(**inputs)
+    found = {"result": y.detach()}
+    if y.requires_grad:
+        grad = torch.randn(y.shape, generator=generator).to(dtype).to(y)
+        found |= zip(inputs, torch.autograd.grad(y, list(inputs.values()), grad), strict=True)
+    return {key: value.cpu().double() for key, value in found.items()}
+
+
+def _definition_of(operation: Operation) -> Callable[..., Any]:
+    definitions: dict[Operation, Callable[..., Any]] = {
+        "norm": norms.normalize,
+        "attention": attention.explicit_attention,
+        "linear": F.linear,
+        "experts": expert_matmul.expert_matmul,
+        "weight gradient": gradients.add_matmul,
+        "optimizer": partial(torch.optim.AdamW, fused=True),
+    }
+    return definitions[operation]

@@ -1,0 +1,70 @@
+"""What `tools/verify.py --cuda` does: the CUDA step, in the run's own precision, against one fp32 CPU process."""
+
+import os
+from collections.abc import Collection
+from functools import partial
+from typing import TYPE_CHECKING
+from unittest.mock import patch
+
+from shardwright.conf.schema import DEFAULT_PRECISIONS, Config
+from shardwright.devices import DEFAULT_DEVICE, DEVICES, check_precision
+from shardwright.errors import UserError
+from shardwright.launch.local import run_ranks, warm_up
+from shardwright.launch.machine import check_kernels, count_gpus
+from shardwright.verify.comparison import checked, comparable, distinct_stages, print_changes, reference_of, report
+from shardwright.verify.emulation.launch import run_emulated_ranks
+from shardwright.verify.mock.gpu import mock_gpu
+from shardwright.verify.shrink import FOR_CUDA, shrink
+
+if TYPE_CHECKING:
+    from shardwright.parallel.world import World
+    from shardwright.verify.cuda_steps import CudaRank
+
+_EMULATION = (
+    "Note     no GPU runs this. Triton's kernels run in its interpreter, and library kernels by their CPU forms.\n"
+    "         That checks the compiled graphs and generated kernels, and not cuBLAS, cuDNN, NCCL or stream order."
+)
+
+
+def verify_cuda(wanted: Config, given: Collection[str] = (), device: str | None = None) -> None:
+    """Print the comparison. A mismatch is a `UserError`. A `device` is emulated, even beside a real GPU."""
+    wanted = checked(wanted, given)
+    check_precision(device or DEFAULT_DEVICE, wanted.train.precision)
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        warm_up(["shardwright.verify.cuda_steps"])  # for the reference
+    gpus = 0 if device else count_gpus()
+    for config, small in distinct_stages(wanted, partial(shrink, gpus=gpus, limits=FOR_CUDA)):
+        _compare(config, small, gpus, device or DEFAULT_DEVICE)
+
+
+def _compare(wanted: Config, small: Config, gpus: int, device: str) -> None:
+    from shardwright.training.summary import describe_layout
+    from shardwright.verify.cuda_steps import take_reference_steps
+    from shardwright.verify.parity import TOLERANCES
+
+    precision = small.train.precision or DEFAULT_PRECISIONS["gpu"]
+    config, on_gpus = comparable(wanted, small, precision, is_compiled=True), gpus >= small.parallel.world_size
+    if config.train.kernels == "apex" and not on_gpus:
+        raise UserError("Apex's kernels cannot be emulated. Run this on GPUs, or set train.kernels=torch.")
+    check_kernels(config, on_gpus)
+    layout = describe_layout(config.parallel, "GPU" if on_gpus else f"emulated {device}")
+    print(f"Layout   {layout}; {precision}{', compiled' if config.train.compile else ''}")
+    if gpus and not on_gpus:
+        print(f"Note     this layout needs {config.parallel.world_size} GPUs, and this machine has {gpus}")
+    print_changes(wanted, config)
+    if on_gpus:
+        ranks = run_ranks(config.parallel, _in_rank, config, on_gpus=True)
+    else:
+        print(_EMULATION, flush=True)
+        with mock_gpu(device, DEVICES[device]) as mock:
+            ranks = run_emulated_ranks(mock, config.parallel, _in_rank, config)
+    print(f"Kernels  {ranks[0].kernels}")
+    plain = reference_of(config)
+    (reference,) = run_ranks(plain.parallel, take_reference_steps, plain, ranks)
+    report([rank.steps for rank in ranks], reference, TOLERANCES[precision])
+
+
+def _in_rank(world: "World", config: Config) -> "CudaRank":
+    from shardwright.verify.cuda_steps import take_cuda_steps  # so that naming this function imports no torch
+
+    return take_cuda_steps(world, config)

@@ -1,0 +1,106 @@
+"""Library kernels on the CPU: PyTorch's own forms, and ours for the operators that only CUDA has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_map_only
+
+from shardwright.errors import UserError
+from shardwright.kernels.native import for_each_query
+from shardwright.plan.operators import arguments_of
+
+aten = torch.ops.aten
+
+
+class NotEmulated(UserError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the emulation lacks {what}. This step has not been checked, and can be only on a GPU.")
+
+
+def compute(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return what `operator` gives on CUDA, for arguments on the CPU."""
+    if form := _OUR_FORMS.get(operator):
+        return form(**arguments_of(operator, args, kwargs))
+    try:
+        return operator(*args, **kwargs)
+    except NotImplementedError:
+        if operator not in decomposition_table:
+            raise NotEmulated(f"the operator {operator}, which has no CPU form") from None
+    return decomposition_table[operator](*args, **kwargs)
+
+
+def _wide_addmm(self: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, out: Tensor, **_: Any) -> Tensor:
+    return torch.addmm(self, mat1.to(out.dtype), mat2.to(out.dtype), beta=beta, alpha=alpha, out=out)
+
+
+def _in_fp32(operator: Any) -> Callable[..., Any]:
+    """For the operators whose CUDA kernels keep fp32 statistics beside 16-bit inputs, and whose CPU forms do not."""
+    return lambda **arguments: operator(**tree_map_only(Tensor, Tensor.float, arguments))
+
+
+def _scores(
+    query: Tensor,
+    key: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    attn_bias: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, float]:
+    """Return the masked `[batch, heads, queries, keys]` scores in fp32, and the factor on them."""
+    if dropout_p:
+        raise NotEmulated("SDPA's own dropout")
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = query.float() @ for_each_query(key, query).float().mT * scale
+    if attn_bias is not None:
+        scores += attn_bias
+    if is_causal:
+        scores.masked_fill_(torch.ones(scores.shape[2:], dtype=torch.bool).triu(1), -torch.inf)
+    return scores, scale
+
+
+def _attention(value: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
+    """Return the output, and each row's log-sum-exp."""
+    scores, _ = _scores(**arguments)
+    return scores.softmax(-1) @ for_each_query(value, scores).float(), scores.logsumexp(-1)
+
+
+def _efficient_attention(**arguments: Any) -> tuple[Tensor, Tensor]:
+    output, sums = _attention(**arguments)
+    return output, torch.nn.functional.pad(sums, (0, -sums.shape[-1] % 32))
+
+
+def _attention_backward(
+    grad_out: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, **arguments: Any
+) -> tuple[Tensor, ...]:
+    """Return the gradients of the query, key, value and bias. As the kernels do, it trusts what the forward saved."""
+    query, key, grad = arguments["query"], arguments["key"], grad_out.float()
+    scores, scale = _scores(**arguments)
+    weights = (scores - logsumexp.flatten(2)[..., : query.shape[2], None]).exp()
+    weights_grad = grad @ for_each_query(value, query).float().mT
+    scores_grad = weights * (weights_grad - (grad * out).sum(-1, keepdim=True))
+
+    def over_groups(by_query_head: Tensor) -> Tensor:
+        return by_query_head.unflatten(1, (key.shape[1], -1)).sum(2)
+
+    query_grad = scores_grad @ for_each_query(key, query).float() * scale
+    return query_grad, over_groups(scores_grad.mT @ query.float() * scale), over_groups(weights.mT @ grad), scores_grad
+
+
+# Each takes its operator's arguments by name, and returns the leading results. The others are seeds and sizes.
+_OUR_FORMS: dict[Any, Callable[..., Any]] = {
+    aten.addmm.dtype_out: _wide_addmm,
+    aten.native_layer_norm.default: _in_fp32(aten.native_layer_norm.default),
+    aten.native_layer_norm_backward.default: _in_fp32(aten.native_layer_norm_backward.default),
+    aten._scaled_dot_product_cudnn_attention.default: _attention,
+    aten._scaled_dot_product_cudnn_attention_backward.default: _attention_backward,
+    aten._scaled_dot_product_flash_attention.default: _attention,
+    aten._scaled_dot_product_flash_attention_backward.default: _attention_backward,
+    aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
+    aten._scaled_dot_product_efficient_attention_backward.default: (
+        lambda grad_out_, **arguments: _attention_backward(grad_out_, **arguments)
+    ),
+}

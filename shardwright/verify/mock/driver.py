@@ -1,0 +1,118 @@
+"""Python's side of the mock driver, for use inside a process that has it."""
+
+import ctypes
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._inductor.fx_passes import joint_graph
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._pytree import tree_map_only
+
+from shardwright.errors import UserError
+from shardwright.plan.operators import OperatorMode, is_collective, tensors_in
+
+
+class Driver:
+    """The variables of driver.c."""
+
+    def __init__(self) -> None:
+        # Without the mock, a model would be built at full size in the host's memory, or on a real GPU.
+        if not (torch.cuda.is_available() and torch.cuda.get_device_name().startswith("mock")):
+            raise UserError(
+                f"the mock driver in {os.environ['TMPDIR']} did not load. Set TMPDIR to a folder that allows programs "
+                "to run, and has no space or colon in its path."
+            )
+        self._library = ctypes.CDLL(os.environ["LD_PRELOAD"])
+        self.launches = ctypes.c_long.in_dll(self._library, "mock_launches")
+        self.has_memory = ctypes.c_int.in_dll(self._library, "mock_has_memory")
+        self.moves_values = ctypes.c_int.in_dll(self._library, "mock_moves_values")
+
+    @contextmanager
+    def reporting(self, event: str, callback: Callable[..., None], arguments: int = 0) -> Iterator[None]:
+        """Have the driver call `callback` as its `mock_on_EVENT`, with that many handles."""
+        slot = ctypes.c_void_p.in_dll(self._library, f"mock_on_{event}")
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(callback)
+        slot.value = ctypes.cast(function, ctypes.c_void_p).value
+        try:
+            yield
+        finally:
+            slot.value = None
+
+
+class KernelMode(OperatorMode):
+    """Sees the operators that reach the device: in compiled code, tensor subclasses and custom operators too."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented
+        is_custom = isinstance(operator, torch._ops.OpOverload) and operator.namespace not in ("aten", "prims")
+        if is_custom and not is_collective(operator) and any(each.is_cuda for each in tensors_in(args, kwargs)):
+            with self:
+                return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **(kwargs or {}))
+        return super().__torch_dispatch__(operator, types, args, kwargs)
+
+
+@contextmanager
+def folding_constants_on_the_host() -> Iterator[None]:
+    """Inductor folds constants by computing them on the device, where the mock would make each of them zero."""
+    fold = joint_graph.UniformValueConstantFolder
+
+    class OnTheHost(fold):  # type: ignore[valid-type, misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            with _CpuForCuda():
+                super().__init__(*args, **kwargs)
+
+        def run(self) -> Any:
+            with _CpuForCuda():
+                return super().run()
+
+    with patch.object(joint_graph, fold.__name__, OnTheHost):
+        yield
+
+
+class _CpuForCuda(TorchDispatchMode):
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Tell whether an exception says what to do, or is the mock's own fault. Otherwise the step has crashed."""
+    return isinstance(error, UserError) or "mock driver" in str(error)
+
+
+def describe_failure(error: Exception) -> str:
+    """Return an exception's first paragraph, and for a crash the line of the model that raised it."""
+    if isinstance(error, UserError):
+        return str(error)
+    message = re.split(r"\n\n|\nSet TORCH", str(error).strip())[0]
+    if is_refusal(error):
+        return f"the mock lacks something that this step needs. That says nothing of a real GPU.\n{message}"
+    stack = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)  # the compiler's
+    return f"{type(error).__name__}: {message}\nat {place_in(stack)}"
+
+
+def place_in(stack: traceback.StackSummary) -> str:
+    """Return the innermost line that belongs neither to a library nor to the checks themselves."""
+    standard_library = Path(sysconfig.get_path("stdlib"))
+    elsewhere = [Path(torch.__file__).parent, Path(torch.__file__).parents[1] / "triton"]
+    elsewhere += [Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])]
+    elsewhere += [Path(__file__).parents[2] / package for package in ("verify", "plan")]
+    for frame in reversed(stack):
+        path = Path(frame.filename)
+        is_standard = path.is_relative_to(standard_library) and "site-packages" not in path.parts
+        if frame.line and not is_standard and not any(map(path.is_relative_to, elsewhere)):
+            return f"{frame.filename}:{frame.lineno}: {frame.line}"
+    return "PyTorch"

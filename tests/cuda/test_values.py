@@ -1,0 +1,105 @@
+"""`tools/verify.py --cuda` on the emulated GPU: sound steps pass, and planted faults fail."""
+
+import re
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from shardwright.kernels import flex, native, table
+from shardwright.models.block import Block
+from shardwright.tools import verify
+from shardwright.verify import cuda
+from shardwright.verify.cuda_steps import take_cuda_steps
+
+pytestmark = pytest.mark.cuda
+WINDOW = "train.seq_length=4096 model.sliding_window=1024"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kernel"),
+    [
+        pytest.param("+exp=tiny_retro", "SDPA", id="RETRO"),
+        pytest.param("+exp=llama_1b", "flex attention", id="documents", marks=pytest.mark.newest),
+        pytest.param(f"+exp=tiny {WINDOW}", "flex attention", id="window"),
+        pytest.param("+exp=gpt2_124m train.seq_length=128", "SDPA", id="dense"),
+        pytest.param("+exp=tiny_moe", "grouped matmul", id="MoE"),
+        pytest.param("+exp=tiny train.precision=fp8", "torchao's fp8 matmul,", id="fp8", marks=pytest.mark.newest),
+        pytest.param("+exp=tiny parallel.data=2 parallel.shard=full optim.name=muon", "Muon", id="FSDP"),
+        pytest.param("+exp=qwen3_30b train.seq_length=128", "grouped matmul", id="experts", marks=pytest.mark.newest),
+    ],
+)
+def test_a_sound_step_passes(call, arguments, kernel):
+    result = call(verify.main, "--cuda", *arguments.split())
+    assert (result.code, result.err) == (0, ""), result.out
+    ranks = 2 if "parallel" in arguments or "qwen3" in arguments else 1
+    assert re.search(rf"Layout +{ranks} × emulated h100: .*; (bf16|fp8), compiled", result.out)
+    assert "no GPU runs this" in result.out
+    assert kernel in re.search("Kernels .*", result.out)[0]
+    assert "gradients match one process" in result.out
+
+
+def planted(fault, world, config):
+    fault()
+    return take_cuda_steps(world, config)
+
+
+def with_whole_tiles_across_documents():
+    """Only the list of tiles is wrong. The mask that partial tiles ask is sound."""
+    sound = flex.block_mask
+
+    def block_mask(length, nearest, farthest, documents, device):
+        mask = sound(length, nearest, farthest, None, device)
+        mask.mask_mod = sound(length, nearest, farthest, documents, device).mask_mod
+        return mask
+
+    flex.block_mask = block_mask
+
+
+def with_a_weight_gradient_that_overwrites():
+    table._BY_NAME["cuBLAS gradient accumulation"] = lambda total, a, b: native.add_matmul(total.zero_(), a, b)
+
+
+def with_offsets_one_row_late():
+    grouped_mm = native.F.grouped_mm
+
+    def late(x, weights, offs):
+        return grouped_mm(x, weights, offs=(offs + 1).clamp(max=len(x)))
+
+    native.F = SimpleNamespace(**vars(native.F) | {"grouped_mm": late})
+
+
+@pytest.mark.parametrize(
+    ("fault", "arguments", "worst"),
+    [
+        (with_whole_tiles_across_documents, "+exp=llama_1b train.seq_length=256", "attention"),
+        (with_a_weight_gradient_that_overwrites, "+exp=tiny", "weight"),
+        (with_offsets_one_row_late, "+exp=tiny_moe", "mlp.experts"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_fails(call, monkeypatch, fault, arguments, worst):
+    monkeypatch.setattr(cuda, "_in_rank", partial(planted, fault))
+    result = call(verify.main, "--cuda", *arguments.split())
+    assert result.code == 1
+    assert "differ from one process's in step 1" in result.err
+    assert worst in result.out.partition("The worst are:")[2]
+
+
+def with_an_operator_that_only_cuda_has():
+    compute = Block.compute
+
+    def with_it(self, x, *inputs):
+        gates, cell = x.new_zeros(2, 8), x.new_zeros(2, 2)
+        return compute(self, x + torch.ops.aten._thnn_fused_lstm_cell(gates, gates, cell)[0].sum(), *inputs)
+
+    Block.compute = with_it
+
+
+def test_an_operator_that_the_emulation_lacks_is_named_and_is_no_pass(call, monkeypatch):
+    monkeypatch.setattr(cuda, "_in_rank", partial(planted, with_an_operator_that_only_cuda_has))
+    result = call(verify.main, "--cuda", "+exp=tiny", "train.compile=false")
+    assert result.code == 1
+    assert result.err.startswith("error: the emulation lacks the operator aten._thnn_fused_lstm_cell")
+    assert "match" not in result.out
