@@ -35,7 +35,8 @@ def benchmark(*arguments, **variables):
 @pytest.mark.peers
 def test_the_gpu_benchmark_runs_through():
     out = benchmark("gpt2-124m", "olmo2-1b", "--turns=1", TORCHDYNAMO_DISABLE="1")  # compiling would take minutes
-    assert re.findall(r"\n(.*?) +[\d,]+ +[\d,]+ to .* ×", out) == ["shardwright"] * 2 + [
+    timed = re.findall(r"\n(.*?) +[\d,]+ +[\d,]+ to .* ×", out)
+    assert timed == ["shardwright"] * 2 + [
         "OLMo-core",
         "shardwright, fp8",
     ]

@@ -1,5 +1,7 @@
 """`train.precision=fp8`, as a CPU emulates it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,3 +109,18 @@ def test_it_is_refused_on_an_older_gpu_and_without_torchao(monkeypatch):
     monkeypatch.setattr(fp8, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="`fp8` extra"):
         fp8.require(on_gpus=False)
+
+
+def with_an_fp8_matmul_that_loses_the_weights_gradient_scale(world):
+    from shardwright.kernels import from_torchao
+
+    sound = from_torchao.matmul.apply
+    from_torchao.matmul = SimpleNamespace(apply=lambda x, weight, *rest: sound(x, 2 * weight - weight.detach(), *rest))
+
+
+def test_a_faulty_fp8_matmul_stops_the_run_before_step_1(train, tamper):
+    tamper(with_an_fp8_matmul_that_loses_the_weights_gradient_scale)
+    result = train("run", "train.precision=fp8", ok=False)
+    assert "torchao's fp8 matmul (emulated) differs from its definition: the gradient of weight" in result.err
+    assert "set train.precision=bf16" in result.err
+    assert "step 1" not in result.out
