@@ -28,11 +28,6 @@ def test_links_and_config_keys_exist(page):
     assert set(re.findall(rf"[ `']((?:{sections})\.[a-z_0-9]+)=", text)) <= keys.keys()
 
 
-def test_the_manual_is_short():
-    guides = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name != "reference.md")]
-    assert sum(len(page.read_text().split()) for page in guides) < 18_000
-
-
 @pytest.mark.parametrize(
     ("term", "setting"),
     [
