@@ -107,12 +107,12 @@ def call(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def train(call, text, tmp_path):
-    """`train.py` on a very small model. Later overrides win. The run's folder is `tmp_path / name`."""
+    """`train.py` on a very small model. The overrides win over `settings`. The run's folder is `tmp_path / name`."""
 
-    def train(name, *overrides, ok=True):
+    def train(name, *overrides, ok=True, settings=SMALL_RUN):
         log = tmp_path / name / "train.log"
         before = len(log.read_text()) if log.exists() else 0
-        result = call(command.main, *SMALL_RUN, f"data.path={text}", f"run.dir={name}", *overrides)
+        result = call(command.main, *settings, f"data.path={text}", f"run.dir={name}", *overrides)
         if ok is not None:
             assert (result.code == 0) == ok, result.err
             assert "Traceback" not in result.err

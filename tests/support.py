@@ -29,18 +29,22 @@ LLAMA = {
     "bias": False,
     "share_embeddings_and_output_weights": False,
 }
-SMALL_RUN = [
+# For a run that takes its number of layers from a checkpoint, and would refuse to be given another.
+ANY_DEPTH = [
     "model.hidden_size=32",
     "model.ffn_hidden_size=48",
     "model.vocab_size=300",
     "train.steps=6",
     "train.seq_length=16",
     "train.global_batch_size=8",
-    "train.micro_batch_size=2",
+    "train.micro_batch_size=4",
     "optim.lr=0.01",
     "optim.eps=0.001",
     "optim.warmup_steps=2",
 ]
+SMALL_RUN = [*ANY_DEPTH, "model.num_layers=2"]
+FOUR_LAYERS = "model.num_layers=4"  # for more than two pipeline stages, or stages of several layers
+FOUR_MICRO_BATCHES = "train.micro_batch_size=2"  # for four data ranks, or two that each accumulate gradients
 
 
 class MakesAFolder:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from shardwright.launch.machine import fit_to_machine
 from shardwright.tools import batch, convert, evaluate, generate, prepare
 from shardwright.verify.shrink import shrink
 from tests.data.support import documents_of, json_lines, write_indexed
-from tests.support import ROOT, SMALL_RUN, column, make_documents, status
+from tests.support import ANY_DEPTH, ROOT, column, make_documents, status
 
 RETRO = ["model.chunk_size=4", "model.enc_num_layers=1", "retrieval.embedder=lexical"]
 MIXTRAL = ["moe=mixtral", "model.num_moe_experts=4"]
@@ -62,6 +63,7 @@ def test_retrieval_takes_a_blend_with_megatron_files(call, train, text, tokenize
 
 
 def test_an_import_is_upcycled_forked_exported_and_trained_again(call, train, text):
+    train = partial(train, settings=ANY_DEPTH)
     train("dense", "model.num_layers=2", "model.rotary_base=500")
     use(call, convert, "dense", "published", "--to", "hf")
     train("mixture", *MIXTRAL, "recipe=upcycle", "init_from=published", "parallel.expert=2", "checkpoint.every=3")
@@ -85,6 +87,7 @@ def test_a_run_suggests_an_export_only_if_that_would_work(call, train):
 
 
 def test_a_retrofit_of_a_mixture_forks_in_fp16_on_another_layout(train):
+    train = partial(train, settings=ANY_DEPTH)
     train("base", *MIXTRAL, "model.num_layers=2", "train.steps=1")
     settings = [*RETRO, "train.precision=fp16", "train.steps=4"]
     train("retro", *settings, "recipe=retrofit", "init_from=base", "checkpoint.every=2")
@@ -100,6 +103,6 @@ def test_a_retrofit_of_a_mixture_forks_in_fp16_on_another_layout(train):
 def test_a_sweep_starts_each_trial_from_a_checkpoint(call, train, text, key):
     for name, layers in [("one", 1), ("two", 2)]:
         train(name, f"model.num_layers={layers}", "train.stop_at=4")
-    use(call, command, *SMALL_RUN, "-m", f"data.path={text}", f"{key}=one,two", "run.dir=sweep")
-    train("alone", f"{key}=two")
+    use(call, command, *ANY_DEPTH, "-m", f"data.path={text}", f"{key}=one,two", "run.dir=sweep")
+    train("alone", f"{key}=two", settings=ANY_DEPTH)
     assert column(f"sweep/{key}_two") == column("alone") != column(f"sweep/{key}_one")

@@ -11,6 +11,7 @@ import pytest
 
 from tests.launch.support import ENDLESS, faulty, steps_done
 from tests.support import (
+    FOUR_MICRO_BATCHES,
     ROOT,
     SMALL_RUN,
     assert_identical,
@@ -100,7 +101,7 @@ def test_a_job_imports_its_plugins_as_they_were_submitted(slurm, submit):
     Path("mine.py").write_text("raise SystemExit('edited')")
     slurm.run("scontrol", "release", job)
     assert outcome(slurm, job) == ("COMPLETED", 0)
-    assert "weight/decoder.layers.3.attention.gate_bias" in stored_tensors("run", 6)
+    assert "weight/decoder.layers.1.attention.gate_bias" in stored_tensors("run", 6)
 
 
 def test_a_crash_loop_ends(slurm, submit):
@@ -151,7 +152,7 @@ def test_slurms_refusal_is_passed_on(submit):
 
 
 def test_a_requeued_job_goes_on_with_the_nodes_that_it_gets(slurm, submit, train):
-    settings = ["train.steps=60", "train.deterministic=true", "model.num_layers=1"]
+    settings = ["train.steps=60", "train.deterministic=true", "model.num_layers=1", FOUR_MICRO_BATCHES]
     job = job_of(submit(*settings, *ON_TWO_NODES, "launcher.nodes=1-2", "run.dir=run", with_fault("dawdle")))
     wait_until(lambda: steps_done("run") > 3)
     slurm.run("scontrol", "update", "nodename=n2", "state=drain", "reason=test")

@@ -109,7 +109,8 @@ def test_every_kind_of_layout_matches_one_process(layout, original):
 def test_a_run_with_mtp_resumes_and_its_release_gives_the_losses_of_transformers_layers(train, original, convert):
     from transformers.modeling_layers import MtpModel
 
-    settings = ["model=tiny_deepseek", "model.mtp_num_layers=2", "model.init_method_std=0.2", "train.steps=3"]
+    settings = ["model=tiny_deepseek", "model.num_layers=3", "model.mtp_num_layers=2"]
+    settings += ["model.init_method_std=0.2", "train.steps=3"]
     train("run", *settings, "parallel.pipeline=2", "train.stop_at=2")
     train("run", *settings)
     assert {"mtp_loss", "moe_imbalance/3", "moe_imbalance/4"} < rows("run")[-1].keys()

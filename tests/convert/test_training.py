@@ -21,7 +21,7 @@ from shardwright.parallel.placement import Piece
 from shardwright.training.step_samples import samples_of_step
 from tests.convert.families import difference, edit_config, our_logits, reload, their_logits
 from tests.convert.support import assert_same, loaded
-from tests.support import column, stored_tensors
+from tests.support import FOUR_LAYERS, column, stored_tensors
 
 BRIEFLY = ["train.steps=2", "train.seq_length=16", "train.global_batch_size=4", "optim.lr=0.01"]
 
@@ -103,7 +103,7 @@ def test_a_bad_folder_is_refused_before_the_run_has_one(own_copy, start, tokeniz
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_an_export_from_tensor_and_pipeline_ranks_is_what_was_trained(tied, train, convert):
-    options = ["model.bias=true", f"model.share_embeddings_and_output_weights={tied}", "train.steps=3"]
+    options = ["model.bias=true", f"model.share_embeddings_and_output_weights={tied}", FOUR_LAYERS, "train.steps=3"]
     train("run", *options, "parallel.tensor=2", "parallel.pipeline=2", "checkpoint.every=1", "checkpoint.keep=3")
     convert("run", "release", "hf")
     theirs, ours = load_file("release/model.safetensors"), weights("run", 3)
@@ -119,7 +119,7 @@ def test_an_export_from_tensor_and_pipeline_ranks_is_what_was_trained(tied, trai
 
 
 def test_an_export_from_expert_and_pipeline_ranks_has_every_tensor_in_the_shard_that_its_index_names(train, convert):
-    train("run", "moe=mixtral", "parallel.expert=2", "parallel.pipeline=2", "train.steps=2")
+    train("run", "moe=mixtral", FOUR_LAYERS, "parallel.expert=2", "parallel.pipeline=2", "train.steps=2")
     convert("run", "release", "hf", "--shard-size=0.00005")
     shards = {path.name: load_file(path) for path in Path("release").glob("*.safetensors")}
     index = json.loads(Path("release/model.safetensors.index.json").read_text())

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.data.support import contents
-from tests.support import ROOT, SMALL_RUN, column, python, wait_until
+from tests.support import FOUR_LAYERS, FOUR_MICRO_BATCHES, ROOT, SMALL_RUN, column, python, wait_until
 
 pytestmark = pytest.mark.s3
 KEY = "not-a-secret"
@@ -93,7 +93,7 @@ def test_raw_text_is_prepared_from_a_bucket(server, prepare, text, tokenizer):
 def test_a_run_from_a_bucket_equals_the_run_from_disk_and_rides_out_a_restart(server, prepare, train, text):
     prepare(text, "--shard-tokens", 1500)
     server.upload("out", "corpora/prepared")
-    settings = ["parallel.data=2", "train.steps=150"]
+    settings = ["parallel.data=2", "train.steps=150", FOUR_LAYERS, FOUR_MICRO_BATCHES]  # to outlast stopping the server
     train("disk", "data.path=out", *settings)
 
     command = [sys.executable, ROOT / "train.py", *SMALL_RUN, *settings, "data.path=s3://corpora/prepared"]

@@ -76,7 +76,8 @@ def test_a_step_follows_fp32_to_the_rounding_of_8_bits(layout, compiled):
 
 
 def test_a_run_resumes_exactly_and_not_in_another_precision(train):
-    settings = ["train.precision=fp8", "model.num_layers=1", "train.steps=2", "train.global_batch_size=2"]
+    settings = ["train.precision=fp8", "model.num_layers=1", "train.steps=2"]
+    settings += ["train.global_batch_size=2", "train.micro_batch_size=2"]
     assert "torchao's fp8" in train("whole", *settings).out
     train("halves", *settings, "train.stop_at=1")
     assert "train.precision was fp8" in train("halves", *settings, "train.precision=bf16", ok=False).err

@@ -27,7 +27,7 @@ from tests.launch.support import (
 )
 from tests.support import ROOT, SMALL_RUN, assert_identical, checkpoints, column, status, stored_tensors, wait_until
 
-LAYOUT = ["parallel.pipeline=2", "model.hidden_dropout=0.1", "model.num_layers=2"]
+LAYOUT = ["parallel.pipeline=2", "model.hidden_dropout=0.1"]
 
 
 def reason():

@@ -1,12 +1,22 @@
 """Update rules and shardings in whole runs: what they store, and where that resumes."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from shardwright.registry import OPTIMIZERS
-from tests.support import ROOT, assert_identical, assert_tensors_agree, column, stored_tensors
+from tests.support import (
+    FOUR_LAYERS,
+    FOUR_MICRO_BATCHES,
+    ROOT,
+    SMALL_RUN,
+    assert_identical,
+    assert_tensors_agree,
+    column,
+    stored_tensors,
+)
 
 MUON, FULL = "optim.name=muon", "parallel.shard=full"
 PLUGIN = re.findall(r"```python\n(.*?)```", (ROOT / "docs/optimizers.md").read_text(), re.DOTALL)[0]
@@ -19,13 +29,12 @@ def assert_same_run(ours, theirs):
 
 
 def test_a_muon_run_resumes_on_other_layouts_and_shardings(train):
+    train = partial(train, settings=[*SMALL_RUN, FOUR_LAYERS])
     assert "Muon with fused AdamW" in train("one", MUON).out
     train("many", MUON, "parallel.tensor=2", "parallel.data=2", "train.stop_at=2")
     assert "Stages  of 3, 1 layers" in train("many", MUON, "parallel.pipeline=2", "train.stop_at=3").out
-    assert (
-        "fully sharded over 2"
-        in train("many", MUON, FULL, "parallel.data=4", "parallel.shard_size=2", "train.stop_at=5").out
-    )
+    in_groups = [FULL, "parallel.data=4", "parallel.shard_size=2", FOUR_MICRO_BATCHES]
+    assert "fully sharded over 2" in train("many", MUON, *in_groups, "train.stop_at=5").out
     train("many", MUON)
     assert_same_run("many", "one")
     kinds = {key for key in stored_tensors("one", 6) if key.endswith(("0.attention.qkv.weight", "words.weight"))}
@@ -43,7 +52,7 @@ def test_a_muon_run_resumes_on_other_layouts_and_shardings(train):
 
 
 def test_a_resume_with_both_is_exact_in_bf16_with_dropout(train):
-    settings = [MUON, FULL, "parallel.data=2", "train.precision=bf16", "model.hidden_dropout=0.1", "model.num_layers=2"]
+    settings = [MUON, FULL, "parallel.data=2", "train.precision=bf16", "model.hidden_dropout=0.1", FOUR_MICRO_BATCHES]
     train("whole", *settings)
     train("halves", *settings, "train.stop_at=3")
     train("halves", *settings)
@@ -54,10 +63,10 @@ def test_a_plugins_rule_is_sharded_and_stored_like_ours(train, monkeypatch, tmp_
     Path("plain_sgd.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(OPTIMIZERS, "_entries", dict(OPTIMIZERS))  # so that later tests do not find it
-    settings = ["plugins=[plain_sgd]", "optim.name=sgd", "+optim.options.momentum=0.5", "model.num_layers=2"]
+    settings = ["plugins=[plain_sgd]", "optim.name=sgd", "+optim.options.momentum=0.5"]
     train("one", *settings)
     train("many", *settings, FULL, "parallel.data=2", "train.stop_at=3")
-    assert "optim.options.momentum was 0.5 and is now 0.9" in train("many", *settings[:2], settings[3], ok=False).err
+    assert "optim.options.momentum was 0.5 and is now 0.9" in train("many", *settings[:2], ok=False).err
     train("many", *settings, "parallel.tensor=2")
     assert_same_run("many", "one")
     assert stored_tensors("many", 6)["velocity/decoder.final_norm.weight"].any()

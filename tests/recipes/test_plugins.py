@@ -26,7 +26,7 @@ from shardwright.registry import FAMILIES, PARTS, RECIPES, load_plugins
 from shardwright.tools import batch, convert, generate, plan, verify
 from tests.conf.test_flops import assert_flops_are_counted
 from tests.convert.families import save_model
-from tests.support import LLAMA, ROOT, column, small_config, stored_tensors
+from tests.support import FOUR_LAYERS, LLAMA, ROOT, column, small_config, stored_tensors
 
 GATED = ["plugins=[gated_attention]", "model.attention=gated", "+model.options.gate_bias=1"]
 SMOOTHED = ["plugins=[label_smoothing]", "recipe=label_smoothing", "+recipe_options.smoothing=0.3"]
@@ -156,8 +156,8 @@ def test_an_mlp_a_norm_an_activation_and_a_trainable_set_come_from_one_file(trai
     parts = ["plugins=[parts]", "model.mlp=narrow", "model.normalization=dyt", "model.activation=mish"]
     result = call(verify.main, *SMALL, *parts, "model.qk_layernorm=true", "parallel.tensor=2")
     assert (result.code, result.err) == (0, "")
-    train("base", *parts, "train.steps=2", "model.share_embeddings_and_output_weights=true")
-    train("run", parts[0], "init_from=base", "recipe=only_mlps", "parallel.pipeline=2")
+    train("base", *parts, FOUR_LAYERS, "train.steps=2", "model.share_embeddings_and_output_weights=true")
+    train("run", parts[0], FOUR_LAYERS, "init_from=base", "recipe=only_mlps", "parallel.pipeline=2")
     before, after = stored_tensors("base", 2), stored_tensors("run", 6)
     moved = {name for name in after if name.startswith("weight/") and not torch.equal(before[name], after[name])}
     mlps = {f"weight/decoder.layers.{n}.mlp.{each}.weight" for n in (0, 3) for each in (0, 2)}

@@ -14,7 +14,7 @@ from shardwright.report.table import print_table
 from shardwright.tools import report
 from shardwright.training.run_folder import RunFolder
 from tests.data.support import json_lines
-from tests.support import column, make_documents, rows
+from tests.support import FOUR_LAYERS, column, make_documents, rows
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +99,7 @@ def test_of_many_settings_a_run_lists_those_in_which_it_departs_from_most(call):
 
 
 def test_a_real_run_has_every_chart_and_its_own_figures(call, train):
-    train("run", "moe=mixtral", "eval.every=2", "train.health_every=3")
+    train("run", "moe=mixtral", FOUR_LAYERS, "eval.every=2", "train.health_every=3")
     result = call(report.main, "run")
     assert f"{column('run', 'val_loss')[-1]:.4f}  {column('run')[-1]:.4f}" in result.out
     text, last = Page().text, rows("run")[-1]

@@ -15,9 +15,18 @@ from shardwright.files import is_locked
 from shardwright.launch import command, run
 from shardwright.training import tensor_store
 from tests.launch.support import at_step, hold_saves, steps_done
-from tests.support import SMALL_RUN, assert_identical, checkpoints, column, status, stored_tensors, wait_until
+from tests.support import (
+    FOUR_MICRO_BATCHES,
+    SMALL_RUN,
+    assert_identical,
+    checkpoints,
+    column,
+    status,
+    stored_tensors,
+    wait_until,
+)
 
-LAYOUT = ["parallel.data=2", "parallel.pipeline=2", "moe=deepseek", "model.num_moe_experts=4", "model.num_layers=2"]
+LAYOUT = ["parallel.data=2", "parallel.pipeline=2", "moe=deepseek", "model.num_moe_experts=4"]
 
 
 def hold_saves_until_step_4(world):
@@ -59,7 +68,7 @@ def fill_rank_1s_disk(world):
 
 
 def test_a_failure_in_the_background_ends_the_run_long_before_the_next_save(train, tamper):
-    settings = ["parallel.data=2", "train.steps=1000"]
+    settings = ["parallel.data=2", "train.steps=1000", FOUR_MICRO_BATCHES]
     train("run", *settings, "train.stop_at=19")
     tamper(fill_rank_1s_disk)
     result = train("run", *settings, "checkpoint.every=20", ok=False)
@@ -88,8 +97,8 @@ def train_in_a_new_group(arguments):
 
 @pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_no_bit(train, text):
-    settings = ["parallel.data=2", "model.hidden_dropout=0.1", "train.steps=400", "checkpoint.every=2"]
-    settings += ["checkpoint.keep=1", "eval.every=7"]
+    settings = ["parallel.data=2", "model.hidden_dropout=0.1", "train.steps=4000", "checkpoint.every=2"]
+    settings += ["checkpoint.keep=1", "eval.every=7", FOUR_MICRO_BATCHES]
     arguments = [*SMALL_RUN, f"data.path={text}", "run.dir=run", *settings]
     draw, saves_cut_short = random.Random(0), 0
     for _ in range(20):

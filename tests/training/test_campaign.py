@@ -24,6 +24,7 @@ from shardwright.tools import average, batch
 from shardwright.training import campaign
 from tests.observe import assert_parity, observe_all
 from tests.support import (
+    FOUR_MICRO_BATCHES,
     LLAMA,
     ROOT,
     SMALL_RUN,
@@ -54,7 +55,8 @@ def staged(call, text):
     def staged(name, *overrides, stages=stages):
         Path("mine/exp/staged.yaml").write_text("# @package _global_\n" + yaml.safe_dump({"stages": stages}))
         settings = [each for each in SMALL_RUN if not each.startswith("train.steps")]
-        settings += ["train.ramp_batch_size=4", "train.ramp_steps=2", "optim=constant", f"data.path={text}"]
+        settings += ["train.ramp_batch_size=4", "train.ramp_steps=2", FOUR_MICRO_BATCHES]
+        settings += ["optim=constant", f"data.path={text}"]
         return call(command.main, "--config-dir", "mine", "+exp=staged", *settings, f"run.dir={name}", *overrides)
 
     return staged

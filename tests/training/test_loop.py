@@ -11,7 +11,17 @@ import yaml
 from shardwright.tools import batch
 from shardwright.training.trainer import Trainer
 from tests.data.test_order import windows_of
-from tests.support import assert_identical, checkpoints, column, make_documents, rows, status, stored_tensors
+from tests.support import (
+    FOUR_LAYERS,
+    FOUR_MICRO_BATCHES,
+    assert_identical,
+    checkpoints,
+    column,
+    make_documents,
+    rows,
+    status,
+    stored_tensors,
+)
 
 
 def test_the_run_folder_has_its_record(train):
@@ -48,7 +58,7 @@ def poison(steps, world):
     Trainer.compute_gradients = poisoned
 
 
-LAYOUT = ["parallel.pipeline=2", "parallel.data=2", "train.max_nonfinite_steps=2"]
+LAYOUT = ["parallel.pipeline=2", "parallel.data=2", "train.max_nonfinite_steps=2", FOUR_MICRO_BATCHES]
 
 
 def test_a_nonfinite_step_is_skipped_on_all_ranks_and_counted(train, tamper):
@@ -88,7 +98,7 @@ def test_skipped_steps_leave_the_other_batches_where_they_were(train):
     ids=" ".join,
 )
 def test_the_validation_loss_is_the_same_on_any_layout(train, trained, layout):
-    frozen = ["optim.lr=0", "train.steps=1", "model.init_method_std=0.3"]
+    frozen = ["optim.lr=0", "train.steps=1", "model.init_method_std=0.3", FOUR_LAYERS, FOUR_MICRO_BATCHES]
     trained("one", *frozen)
     train("other", *frozen, *layout)
     assert column("other", "val_loss") == pytest.approx(column("one", "val_loss"), abs=1e-5)
@@ -116,7 +126,7 @@ def note_batches(world):
 
 def test_the_batch_tool_prints_what_a_step_trained_on(train, tamper, call):
     tamper(note_batches)
-    train("run", "parallel.data=2", "train.stop_at=2")
+    train("run", "parallel.data=2", FOUR_MICRO_BATCHES, "train.stop_at=2")
     train("run", "train.global_batch_size=4", "seed=5", "run.allow_changes=true", "train.skip_steps=[4]")
     documents = [document + "<|endoftext|>" for document in make_documents(60)]
     for step in (1, 2, 3, 6):

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import (
+    FOUR_LAYERS,
+    FOUR_MICRO_BATCHES,
     ROOT,
     assert_identical,
     assert_tensors_agree,
@@ -27,6 +29,7 @@ EIGHT_RANKS = ["parallel.tensor=2", "parallel.pipeline=2", "parallel.expert=2"]
 @pytest.mark.parametrize("style", [MIXTRAL, DEEPSEEK], ids=["mixtral", "deepseek"])
 @pytest.mark.slow
 def test_eight_ranks_follow_one_process_which_resumes_their_checkpoint(train, style):
+    style = [*style, FOUR_LAYERS, FOUR_MICRO_BATCHES]
     train("one", *style)
     assert "8 × CPU rank: data 2 with expert 2" in train("many", *style, *EIGHT_RANKS, "train.stop_at=3").out
     train("many", *style, "train.stop_at=4")
@@ -41,7 +44,6 @@ def test_eight_ranks_follow_one_process_which_resumes_their_checkpoint(train, st
 @pytest.mark.parametrize("layout", [["parallel.expert=2", "parallel.tensor=2"], ["parallel.context=2"]], ids=" ".join)
 def test_a_resume_with_dropout_is_exact(train, layout):
     settings = [*DEEPSEEK, *layout, *(f"model.{name}_dropout=0.1" for name in ("hidden", "attention", "moe"))]
-    settings += ["model.num_layers=2", "train.micro_batch_size=4"]
     train("whole", *settings)
     train("halves", *settings, "train.stop_at=3")
     train("halves", *settings)

@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 from shardwright.tools import convert
 from shardwright.training.step_samples import samples_of_step
 from tests.data.support import json_lines
-from tests.support import column, make_documents, rows, stored_tensors
+from tests.support import FOUR_LAYERS, FOUR_MICRO_BATCHES, column, make_documents, rows, stored_tensors
 
 KINDS = ("grad_norm", "weight_norm", "update_norm", "activation_rms", "attention_logit", "loss")
 
@@ -28,7 +28,7 @@ def health(run):
 
 
 def test_they_are_what_transformers_and_the_checkpoints_give(train, call, settings, monkeypatch):
-    train("run", *settings)
+    train("run", *settings, FOUR_LAYERS)
     assert call(convert.main, "run/checkpoints/step_00000001", "hf", "--to", "hf", "--dtype", "float32").code == 0
     model = AutoModelForCausalLM.from_pretrained("hf", attn_implementation="eager")
     samples, logits, outputs = list(samples_of_step(Path("run"), 2)), [], []
@@ -70,7 +70,10 @@ def test_they_are_what_transformers_and_the_checkpoints_give(train, call, settin
     ("model", "layout"),
     [
         (["model.sliding_window=5", "model.reset_attention_mask=true"], "tensor=2 sequence=true context=2"),
-        (["moe=deepseek", "model.num_moe_experts=8"], "pipeline=2 virtual_pipeline=2 data=2 expert=2 shard=full"),
+        (
+            ["moe=deepseek", "model.num_moe_experts=8", FOUR_LAYERS, FOUR_MICRO_BATCHES],
+            "pipeline=2 virtual_pipeline=2 data=2 expert=2 shard=full",
+        ),
     ],
     ids=["tensor", "pipeline"],
 )

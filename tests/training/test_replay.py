@@ -11,9 +11,10 @@ import torch
 from shardwright.launch import command, local
 from shardwright.tools import replay as tool
 from shardwright.training.trainer import Trainer
-from tests.support import SMALL_RUN, checkpoints, column, rows, status
+from tests.support import FOUR_MICRO_BATCHES, SMALL_RUN, checkpoints, column, rows, status
 
-EXACT = ["train.deterministic=true", "model.num_layers=2", "model.hidden_dropout=0.1", "checkpoint.every=2"]
+# Two micro-batches would add up to the same bits in either order.
+EXACT = ["train.deterministic=true", FOUR_MICRO_BATCHES, "model.hidden_dropout=0.1", "checkpoint.every=2"]
 FC1, GAIN = "decoder.layers.1.mlp.fc1.weight", "decoder.layers.1.mlp_norm.weight"
 
 
@@ -155,7 +156,7 @@ def round_apart(world):
 
 def test_tensor_ranks_that_round_a_gradient_apart_stay_equal(train, tamper):
     tamper(round_apart)
-    train("run", "model.num_layers=2", "parallel.tensor=2")
+    train("run", "parallel.tensor=2")
     assert status("run") == ("finished", 6)
 
 
@@ -173,6 +174,6 @@ def spoil_a_gathered_copy(world):
 
 def test_so_is_a_data_parallel_replica(train, tamper):
     tamper(spoil_a_gathered_copy)
-    result = train("run", "model.num_layers=2", "parallel.data=4", "eval.every=4", "checkpoint.every=2", ok=False)
+    result = train("run", FOUR_MICRO_BATCHES, "parallel.data=4", "eval.every=4", "checkpoint.every=2", ok=False)
     assert re.search(f"step 4 was not saved, since the weights of rank 3 on \\S+ differ .* in {FC1}", result.err)
     assert checkpoints("run") == ["step_00000002"]

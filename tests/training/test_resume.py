@@ -8,6 +8,9 @@ import torch
 from shardwright.models.init import Initializer
 from shardwright.stored.checkpoint import open_checkpoint
 from tests.support import (
+    ANY_DEPTH,
+    FOUR_LAYERS,
+    FOUR_MICRO_BATCHES,
     assert_identical,
     assert_tensors_agree,
     checkpoints,
@@ -41,8 +44,8 @@ def of_kind(tensors, kind):
     [
         [],
         [TENSOR],
-        [PIPELINE, DATA, *GPT2],
-        [TENSOR, SEQUENCE, PIPELINE, INTERLEAVED],
+        [PIPELINE, DATA, FOUR_MICRO_BATCHES, *GPT2],
+        [TENSOR, SEQUENCE, PIPELINE, INTERLEAVED, FOUR_LAYERS],
         [DATA, "train.precision=bf16"],
     ],
     ids=" ".join,
@@ -61,12 +64,13 @@ def test_six_steps_equal_three_and_three_bit_for_bit(train, settings):
 @pytest.mark.parametrize("model", [["model.share_embeddings_and_output_weights=false"], GPT2], ids=["llama", "gpt2"])
 def test_a_run_goes_on_through_a_chain_of_layouts(train, model):
     """It stops in the warm-up, at its end and in the decay."""
+    model = [*model, FOUR_LAYERS]
     train("whole", *model)
     layouts = [
         [TENSOR],
-        [PIPELINE, DATA],
+        [PIPELINE, DATA, FOUR_MICRO_BATCHES],
         ["parallel.data=4", "train.micro_batch_size=1", "model.make_vocab_size_divisible_by=7"],
-        [TENSOR, SEQUENCE, PIPELINE, INTERLEAVED, DATA],
+        [TENSOR, SEQUENCE, PIPELINE, INTERLEAVED, DATA, FOUR_MICRO_BATCHES],
         ["parallel.pipeline=3"],
         [],
     ]
@@ -85,7 +89,7 @@ def test_the_state_crosses_layouts_exactly(train, precision):
     """A step that is passed over changes nothing, so what is saved after it is what was loaded."""
     same = [f"train.precision={precision}", "train.skip_steps=[4]"]
     train("run", *same, TENSOR, DATA, "train.stop_at=3")
-    train("run", *same, PIPELINE, "parallel.data=4", "train.stop_at=4")
+    train("run", *same, PIPELINE, "parallel.data=4", FOUR_MICRO_BATCHES, "train.stop_at=4")
     saved = stored_tensors("run", 3)
     assert_identical(stored_tensors("run", 4), saved)
     assert all(not torch.equal(tensor, tensor.bfloat16().float()) for tensor in saved.values())
@@ -128,7 +132,7 @@ def test_a_change_of_results_is_refused_with_the_difference(train):
     assert "eval.every" not in error
     assert status("run") == ("stopped", 2)
 
-    assert "do not fit" in train("run", "model.num_layers=2", "run.allow_changes=true", ok=False).err
+    assert "do not fit" in train("run", "model.num_layers=3", "run.allow_changes=true", ok=False).err
     assert "Changed: train.steps" in train("run", "optim.lr=0.5", "train.steps=8", "run.allow_changes=true").out
     assert status("run") == ("finished", 8)
     assert column("run", "lr")[-1] == pytest.approx(0.05)
@@ -166,9 +170,10 @@ def refuse_to_draw(world):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_init_from_takes_weights_shape_and_tokenizer_only(train, tamper, precision):
-    train("base", "model.num_layers=2", "model.activation=gelu")
+    train("base", "model.activation=gelu")
     tamper(refuse_to_draw)
-    train("run", "init_from=base", TENSOR, DATA, f"train.precision={precision}", "optim.lr=0", "train.steps=1")
+    unchanged = [f"train.precision={precision}", "optim.lr=0", "train.steps=1"]
+    train("run", "init_from=base", TENSOR, DATA, *unchanged, settings=ANY_DEPTH)
     assert column("run", "step") == [1]
     assert_identical(*(of_kind(stored_tensors(*place), "weight") for place in [("run", 1), ("base", 6)]))
     assert column("run", "val_loss")[0] == pytest.approx(column("base", "val_loss")[-1], rel=2**-7)

@@ -18,10 +18,24 @@ from shardwright.data.retrieval.database import Database
 from shardwright.inference.overlap import longest_shared_runs
 from shardwright.inference.retrieval import open_retriever
 from shardwright.tools import convert, evaluate, generate, neighbors, prepare, verify
-from tests.support import assert_identical, assert_tensors_agree, column, make_documents, stored_tensors
+from tests.support import (
+    ANY_DEPTH,
+    FOUR_LAYERS,
+    assert_identical,
+    assert_tensors_agree,
+    column,
+    make_documents,
+    stored_tensors,
+)
 
 LEXICAL = ["retrieval.embedder=lexical"]
-SHAPE = ["model.chunk_size=4", "model.dec_cross_attention=[1,3]", "model.version=2", "model.enc_num_layers=1"]
+SHAPE = [
+    FOUR_LAYERS,
+    "model.chunk_size=4",
+    "model.dec_cross_attention=[1,3]",
+    "model.version=2",
+    "model.enc_num_layers=1",
+]
 RETRO = ["model.arch=retro", *SHAPE, *LEXICAL]
 CPU = torch.device("cpu")
 
@@ -100,8 +114,8 @@ def test_a_database_for_something_else_is_refused(call, train, text):
     ids=["dense", "mixture"],
 )
 def test_a_retrofit_starts_as_its_base_and_trains_only_retrieval(train, base, layout):
-    train("base", *base)
-    train("continued", "init_from=base", "train.stop_at=1")
+    train("base", *base, FOUR_LAYERS)
+    train("continued", "init_from=base", FOUR_LAYERS, "train.stop_at=1")
     retrofit = ["recipe=retrofit", "init_from=base", *SHAPE, *LEXICAL]
     train("one", *retrofit)
     train("many", *retrofit, *layout, "train.stop_at=3")
@@ -123,7 +137,7 @@ def test_a_retrofit_starts_as_its_base_and_trains_only_retrieval(train, base, la
 
 
 def test_retrofitting_needs_a_transformer_and_its_recipe(train):
-    train("base", "train.steps=1")
+    train("base", FOUR_LAYERS, "train.steps=1")
     train("retro", *RETRO, "train.steps=1")
     assert "add recipe=retrofit" in train("run", *RETRO, "init_from=base", ok=False).err
     assert "a retrieval model already" in train("run", "recipe=retrofit", "init_from=retro", ok=False).err
@@ -198,7 +212,7 @@ def test_evaluation_gives_the_runs_loss_and_each_models_bits_by_overlap(call, tr
 
 
 def test_a_release_reads_back_and_a_retrofits_base_exports(call, train):
-    train("base")
+    train("base", FOUR_LAYERS)
     train("run", "recipe=retrofit", "init_from=base", *SHAPE, *LEXICAL)
     for source, name, *more in (("run", "release"), ("run", "exported", "--base"), ("base", "original")):
         assert call(convert.main, source, name, "--to", "hf", *more).code == 0
@@ -213,7 +227,7 @@ def test_a_release_reads_back_and_a_retrofits_base_exports(call, train):
         assert as_json(call, generate, f"./{name}", "--database", database) == as_json(call, generate, "run")
     assert "--database" in call(generate.main, "./release").err
     for name in ("release", "run"):
-        train(f"from-{name}", f"init_from=./{name}", *LEXICAL, "train.stop_at=1")
+        train(f"from-{name}", f"init_from=./{name}", *LEXICAL, "train.stop_at=1", settings=ANY_DEPTH)
     assert column("from-release") == column("from-run")
 
     assert "arch=retro" in call(convert.main, "run", "run.gguf", "--to", "gguf").err

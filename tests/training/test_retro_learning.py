@@ -14,7 +14,7 @@ from shardwright.convert.load import load_model
 from shardwright.convert.source import open_model
 from shardwright.inference.retrieval import open_retriever
 from shardwright.tools import generate, neighbors, prepare
-from tests.support import ROOT, column, python
+from tests.support import ANY_DEPTH, ROOT, column, python
 from tests.training.test_retro import CPU, as_json
 
 pytestmark = pytest.mark.slow
@@ -98,12 +98,13 @@ def test_a_retrofit_of_smollm2_trains_and_leaves_its_base_alone(train):
     shape += [
         f"init_from={name}",
         "train.global_batch_size=2",
+        "train.micro_batch_size=2",
         "optim.eps=1e-8",
         "optim.lr=1e-3",
         "data.val_fraction=0.02",
     ]
-    train("base", *shape, "optim.lr=0", "train.steps=1")
-    train("run", *shape, "recipe=retrofit", "model.chunk_size=16", "retrieval.embedder=lexical")
+    train("base", *shape, "optim.lr=0", "train.steps=1", settings=ANY_DEPTH)
+    train("run", *shape, "recipe=retrofit", "model.chunk_size=16", "retrieval.embedder=lexical", settings=ANY_DEPTH)
     print("validation loss", column("base", "val_loss")[-1], "before, and", column("run", "val_loss")[-1], "after")
     assert column("run")[0] == column("base")[0]
     assert column("run", "val_loss")[-1] < column("base", "val_loss")[-1]

@@ -9,18 +9,22 @@ import torch
 from shardwright.convert.source import open_model
 from shardwright.tools import report
 from tests.convert.families import our_logits
-from tests.support import rows
+from tests.support import FOUR_LAYERS, FOUR_MICRO_BATCHES, rows
 from tests.training.tasks import TRAINED, read_lines, write_tasks
 
 
 @pytest.mark.parametrize(
-    "layout",
-    ["tensor=2 sequence=true context=2", "pipeline=2 virtual_pipeline=2 data=2 shard=full"],
+    ("layout", "sizes"),
+    [
+        ("tensor=2 sequence=true context=2", []),
+        ("pipeline=2 virtual_pipeline=2 data=2 shard=full", [FOUR_LAYERS, FOUR_MICRO_BATCHES]),
+    ],
+    ids=["tensor", "pipeline"],
 )
-def test_on_any_layout_the_scores_are_those_of_each_item_alone(layout, train, call):
+def test_on_any_layout_the_scores_are_those_of_each_item_alone(layout, sizes, train, call):
     write_tasks()
     Path("quiz.jsonl").write_bytes(b"\xef\xbb\xbf" + Path("quiz.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n"))
-    train("run", *TRAINED, "train.steps=2", *(f"parallel.{each}" for each in layout.split()))
+    train("run", *TRAINED, *sizes, "train.steps=2", *(f"parallel.{each}" for each in layout.split()))
     write_tasks()
     encode, nats, size = open_model("run").tokenizer.encode_prompt, 0, 0
     found = read_lines("run/task_results/quiz.jsonl")
