@@ -1,7 +1,9 @@
 """Three training steps on fixed batches, with all that parity compares put together from the ranks."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,21 +65,28 @@ def assemble(ranks):
     """Whole tensors from every rank's pieces. All elements must be there, and replicas must be equal."""
     whole = {}
     for piece in (piece for pieces in ranks for piece in pieces):
-        region = whole.setdefault(piece.name, torch.full(piece.shape, torch.nan))[piece.slices]
-        assert (region.isnan() | (region == piece.values)).all(), f"replicas of {piece.name} differ"
-        region.copy_(piece.values)
-    assert not any(tensor.isnan().any() for tensor in whole.values())
-    return whole
+        if piece.name not in whole:
+            whole[piece.name] = np.full(piece.shape, np.nan, np.float32)
+        region, values = whole[piece.name][piece.slices], np.asarray(piece.values)
+        assert (np.isnan(region) | (region == values)).all(), f"replicas of {piece.name} differ"
+        region[...] = values
+    assert not any(np.isnan(array).any() for array in whole.values())
+    return {name: torch.from_numpy(array) for name, array in whole.items()}
+
+
+def _as_arrays(pieces):
+    """A rank sends thousands of pieces, and an array is pickled many times faster than a tensor."""
+    return [replace(piece, values=piece.values.numpy()) for piece in pieces]
 
 
 def _steps(world, config, steps):
     trainer = randomised_trainer(world, config)
-    before, results, gradients = model_pieces(trainer), [], []
+    before, results, gradients = _as_arrays(model_pieces(trainer)), [], []
     for step in range(1, steps + 1):
         results.append(trainer.compute_gradients(step, share_of_batch(world, config, step)))
-        gradients.append(snapshot(trainer.optimizer.pieces("grad")))
+        gradients.append(_as_arrays(snapshot(trainer.optimizer.pieces("grad"))))
         trainer.update(results[-1], config.optim.lr)
-    return results, gradients, before, model_pieces(trainer)
+    return results, gradients, before, _as_arrays(model_pieces(trainer))
 
 
 def _observe(world, configs, tamper, steps):
