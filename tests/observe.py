@@ -106,6 +106,41 @@ def observe_all(configs, tamper=None, on_gpus=False, steps=STEPS):
     return [_joined(ranks) for ranks in zip(*found, strict=True)]
 
 
+def _two_steps(world, config, restart):
+    trainer = randomised_trainer(world, config)
+    weights = trainer.optimizer.pieces("weight")
+
+    def take(step):
+        result = trainer.compute_gradients(step, share_of_batch(world, config, step))
+        gradients = _as_arrays(snapshot(trainer.optimizer.pieces("grad")))
+        trainer.update(result, config.optim.lr)
+        return [result], [gradients]
+
+    before = _as_arrays(model_pieces(trainer))
+    first = *take(1), before, _as_arrays(snapshot(weights))
+    # In fp32 these are the model's own slices, so step 2 still has to gather them from the other ranks.
+    for piece in weights if restart else ():
+        piece.values.copy_(torch.from_numpy(restart[piece.name][piece.slices]))
+    before = _as_arrays(snapshot(weights))
+    return first, (*take(2), before, _as_arrays(model_pieces(trainer)))
+
+
+def _observe_two_steps(world, configs, tamper, restarts):
+    tamper()
+    return [_two_steps(world, config, restart) for config, restart in zip(configs, restarts, strict=True)]
+
+
+def observe_two_steps(configs, tamper, references=None):
+    """For each config in fp32, an observation of step 1 and one of step 2, which has been through the optimizer.
+
+    `references` are an earlier result of this function. Step 2 then starts from their weights, since a model with
+    sharp attention would magnify the rounding of the first update.
+    """
+    restarts = [{name: each.numpy() for name, each in second.before.items()} for _, second in references or ()]
+    found = run_ranks(configs[0].parallel, _observe_two_steps, configs, tamper, restarts or [None] * len(configs))
+    return [[_joined(step) for step in zip(*ranks, strict=True)] for ranks in zip(*found, strict=True)]
+
+
 def _joined(ranks):
     results, gradients, before, after = zip(*ranks, strict=True)
     assert all(result == results[0] for result in results), "ranks differ in their results"

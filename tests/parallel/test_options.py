@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardwright.models.language_model import LanguageModel
-from tests.observe import assert_parity, observe_all
+from tests.observe import assert_parity, observe_two_steps
 from tests.options import ALONE, COMPUTATION, EMBEDDING, FUNCTION, MIXTRAL, RETRO_CHOICES, covering, dropouts_of, name
 from tests.support import assert_identical, small_config
 
@@ -44,18 +44,13 @@ def give_context_and_padding():
 def models(sample):
     """Each sample has every value of every option, in combinations of its own."""
     found = covering(SAMPLES[sample], random.Random(sample))
-    # Behind a norm on its output, very sharp attention makes a step magnify rounding. These keep it softer.
-    found = [each | {"init_method_std": 0.1} if "sandwich_norm" in each.values() else each for each in found]
-    found = [each | {"qk_layernorm": True} if "reordered_norm" in each.values() else each for each in found]
-    # Every other model has dropout, but for those with unscaled scores, where it would magnify rounding too.
-    drops = [number % 2 and "normalize_attention_scores" not in each for number, each in enumerate(found)]
-    found = [each | dropouts_of(each) if drop else each for each, drop in zip(found, drops, strict=True)]
+    found = [each | dropouts_of(each) if number % 2 else each for number, each in enumerate(found)]
     return [{"max_position_embeddings": None if "position_embedding_type" in each else 16} | each for each in found]
 
 
-def observed(options, layout, size):
+def observed(options, layout, size, references=None):
     configs = [small_config(each, layout, {"micro_batch_size": size}) for each in options]
-    return observe_all(configs, give_context_and_padding, steps=2)  # the second has been through the optimizer
+    return observe_two_steps(configs, give_context_and_padding, references)
 
 
 @cache
@@ -64,10 +59,11 @@ def one_process(sample, size):
 
 
 def assert_all_match(options, layout, size, references):
-    for each, ours, reference in zip(options, observed(options, layout, size), references, strict=True):
+    for each, found, wanted in zip(options, observed(options, layout, size, references), references, strict=True):
         try:
-            assert_identical(ours.before, reference.before)
-            assert_parity(ours, reference)
+            for ours, reference in zip(found, wanted, strict=True):
+                assert_identical(ours.before, reference.before)
+                assert_parity(ours, reference)
         except AssertionError as error:
             error.add_note(name(each))
             raise
