@@ -129,15 +129,14 @@ def _kept_runs():
 
 @pytest.fixture
 def trained(train, _kept_runs, tmp_path, tmp_path_factory):
-    """As `train`, but a copy if an earlier test has asked for the same. For runs that depend on nothing else."""
+    """As `train`, but it copies a run that all tests share. So the run must depend on nothing but its overrides."""
 
     def trained(name, *overrides):
-        key = name, overrides
-        if key in _kept_runs:
-            shutil.copytree(_kept_runs[key], tmp_path / name)
-        else:
-            train(name, *overrides)
-            _kept_runs[key] = shutil.copytree(tmp_path / name, tmp_path_factory.mktemp("kept") / name)
+        if overrides not in _kept_runs:
+            folder = tmp_path_factory.mktemp("kept")
+            train(folder, *overrides)
+            _kept_runs[overrides] = folder
+        shutil.copytree(_kept_runs[overrides], tmp_path / name)
 
     return trained
 

@@ -42,13 +42,13 @@ def test_a_search_for_a_term_finds_its_setting(term, setting):
     assert any(term in section and setting in section for section in sections)
 
 
-def test_the_public_names_exist_and_their_example_runs(train):
+def test_the_public_names_exist_and_their_example_runs(trained):
     text = (ROOT / "docs/python.md").read_text()
     rows = re.findall(r"^\| `(shardwright\.\S+)` \| (.*?) \|", text, re.MULTILINE)
     assert rows
     for module, names in rows:
         assert set(re.findall(r"\w+", names)) <= vars(importlib.import_module(module)).keys()
-    train("runs/tiny")
+    trained("runs/tiny")
     exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[0], example := {})
     assert example["logits"].shape == (len(example["tokens"]), 1, 300)
     assert len(example["losses"]) == 6

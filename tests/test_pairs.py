@@ -100,9 +100,9 @@ def test_a_retrofit_of_a_mixture_forks_in_fp16_on_another_layout(train):
 
 
 @pytest.mark.parametrize("key", ["init_from", "resume_from"])
-def test_a_sweep_starts_each_trial_from_a_checkpoint(call, train, text, key):
+def test_a_sweep_starts_each_trial_from_a_checkpoint(call, train, trained, text, key):
     for name, layers in [("one", 1), ("two", 2)]:
-        train(name, f"model.num_layers={layers}", "train.stop_at=4")
+        trained(name, f"model.num_layers={layers}", "train.stop_at=4")
     use(call, command, *ANY_DEPTH, "-m", f"data.path={text}", f"{key}=one,two", "run.dir=sweep")
     train("alone", f"{key}=two", settings=ANY_DEPTH)
     assert column(f"sweep/{key}_two") == column("alone") != column(f"sweep/{key}_one")

@@ -19,8 +19,8 @@ def test_overwrite_spares_the_source_s_files_but_not_an_export_among_them(own_co
     assert Path("model/small").stat().st_size > size
 
 
-def test_overwrite_spares_optimizer_state_and_git(original, own_copy, train, refused):
-    train("run", "train.steps=1")
+def test_overwrite_spares_optimizer_state_and_git(original, own_copy, trained, refused):
+    trained("run", "train.steps=1")
     step = "run/checkpoints/step_00000001"
     assert "with optimizer state" in refused(original("llama"), "hf", "--overwrite", destination=step)
     (own_copy("gpt2") / ".git").mkdir()

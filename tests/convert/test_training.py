@@ -144,8 +144,8 @@ def test_a_finished_run_names_commands_that_work_and_its_release_is_complete(tra
     assert f"\n    - {odd}\n" in card and "lr: 0.01" in card and str(Path.cwd()) not in card
 
 
-def test_a_checkpoint_from_before_conversion_existed_still_resumes(train):
-    train("run", "train.stop_at=2")
+def test_a_checkpoint_from_before_conversion_existed_still_resumes(train, trained):
+    trained("run", "train.stop_at=2")
     file = Path("run/checkpoints/step_00000002/checkpoint.json")
     stored = json.loads(file.read_text())
     file.write_text(json.dumps({key: stored[key] for key in ("format", "version", "counters", "data", "config")}))

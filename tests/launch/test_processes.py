@@ -47,8 +47,8 @@ def test_under_torchrun_a_mistake_that_one_rank_meets_is_printed(call, tokenizer
     assert "holds token 60000" in result.err
 
 
-def test_torchrun_gives_the_same_run(train, text):
-    train("bare")
+def test_torchrun_gives_the_same_run(trained, text):
+    trained("bare")
     arguments = [
         ROOT / "train.py",
         *SMALL_RUN,

@@ -159,8 +159,8 @@ def test_weights_that_nothing_has_run_push_out_no_checkpoint(train, tamper, step
     assert "step_00000001" not in checkpoints("run")
 
 
-def test_a_run_from_weights_is_validated_before_its_first_step(train):
-    train("base")
+def test_a_run_from_weights_is_validated_before_its_first_step(train, trained):
+    trained("base")
     for attempt in range(2):  # the first start leaves no checkpoint
         train("run", "init_from=base", "train.steps=2")
         rows = read_metrics(Path("run"))
@@ -170,8 +170,8 @@ def test_a_run_from_weights_is_validated_before_its_first_step(train):
     assert rows[0]["val_loss"] == pytest.approx(column("base", "val_loss")[-1], rel=1e-6)
 
 
-def test_the_same_command_resumes_on_a_gpu_with_that_devices_precision(train, monkeypatch):
-    train("run", "train.stop_at=2")
+def test_the_same_command_resumes_on_a_gpu_with_that_devices_precision(train, trained, monkeypatch):
+    trained("run", "train.stop_at=2")
     starts = []
     monkeypatch.setattr(command, "settle", lambda config, _: fit_to_machine(config, 1, None))
     monkeypatch.setattr(command, "launch", lambda config: starts.append(plan_start(config, print)))

@@ -85,8 +85,8 @@ def test_documents_end_at_the_tokenizers_end_token(train):
     ],
     ids=["mixtral", "deepseek"],
 )
-def test_an_upcycled_mixture_starts_at_the_dense_loss_and_its_experts_part(train, model, mixture):
-    train("dense", *model)
+def test_an_upcycled_mixture_starts_at_the_dense_loss_and_its_experts_part(train, trained, model, mixture):
+    trained("dense", *model)
     train("continued", "init_from=dense", "train.stop_at=1")
     upcycle = ["recipe=upcycle", "init_from=dense", *mixture]
     train("mixture", *upcycle, "train.stop_at=3")
@@ -98,8 +98,8 @@ def test_an_upcycled_mixture_starts_at_the_dense_loss_and_its_experts_part(train
     assert not any(expert.equal(experts[0]) for expert in experts[1:])
 
 
-def test_upcycling_needs_a_dense_checkpoint_and_its_recipe(train):
-    train("dense", "train.steps=1")
+def test_upcycling_needs_a_dense_checkpoint_and_its_recipe(train, trained):
+    trained("dense", "train.steps=1")
     train("mixture", *MIXTRAL, "train.steps=1")
     assert "add recipe=upcycle" in train("run", *MIXTRAL, "init_from=dense", ok=False).err
     assert "init_from=" in train("run", *MIXTRAL, "recipe=upcycle", ok=False).err

@@ -107,8 +107,8 @@ def test_resuming_twice_across_the_end_of_an_epoch(train, tmp_path):
     assert record("parts") == record("whole")
 
 
-def test_steps_after_the_last_checkpoint_keep_one_row_each(train):
-    train("run", "checkpoint.every=3")
+def test_steps_after_the_last_checkpoint_keep_one_row_each(train, trained):
+    trained("run", "checkpoint.every=3")
     expected = record("run")
     shutil.rmtree("run/checkpoints/step_00000006")
     with Path("run/metrics.jsonl").open("a") as file:
@@ -117,15 +117,15 @@ def test_steps_after_the_last_checkpoint_keep_one_row_each(train):
     assert record("run") == expected
 
 
-def test_a_finished_run_says_so_and_does_nothing(train):
-    train("run")
+def test_a_finished_run_says_so_and_does_nothing(train, trained):
+    trained("run")
     before = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
     assert "is finished at step 6" in train("run", TENSOR).out
     assert {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")} == before
 
 
-def test_a_change_of_results_is_refused_with_the_difference(train):
-    train("run", "train.stop_at=2")
+def test_a_change_of_results_is_refused_with_the_difference(train, trained):
+    trained("run", "train.stop_at=2")
     error = train("run", "optim.lr=0.5", "train.steps=8", "eval.every=1", ok=False).err
     assert "optim.lr was 0.01 and is now 0.5" in error
     assert "train.steps was 6 and is now 8" in error
@@ -138,9 +138,9 @@ def test_a_change_of_results_is_refused_with_the_difference(train):
     assert column("run", "lr")[-1] == pytest.approx(0.05)
 
 
-def test_data_may_move_but_not_change(train, text):
-    train("whole")
-    train("run", "train.stop_at=2")
+def test_data_may_move_but_not_change(train, trained, text):
+    trained("whole")
+    trained("run", "train.stop_at=2")
     shutil.copy(text, "moved.jsonl")
     train("run", "data.path=moved.jsonl", "train.stop_at=4")
     assert record("run") == record("whole")[:4]
@@ -149,8 +149,8 @@ def test_data_may_move_but_not_change(train, text):
     assert "the training data has other contents" in train("run", "data.path=moved.jsonl", ok=False).err
 
 
-def test_a_fork_goes_on_with_the_optimizer_step_and_data(train):
-    train("parent", "checkpoint.every=3")
+def test_a_fork_goes_on_with_the_optimizer_step_and_data(train, trained):
+    trained("parent", "checkpoint.every=3")
     fork = "resume_from=parent/checkpoints/step_00000003"
     expected = record("parent")[3:]
     train("other", fork, "optim.lr=0.02")
@@ -169,8 +169,8 @@ def refuse_to_draw(world):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_init_from_takes_weights_shape_and_tokenizer_only(train, tamper, precision):
-    train("base", "model.activation=gelu")
+def test_init_from_takes_weights_shape_and_tokenizer_only(train, trained, tamper, precision):
+    trained("base", "model.activation=gelu")
     tamper(refuse_to_draw)
     unchanged = [f"train.precision={precision}", "optim.lr=0", "train.steps=1"]
     train("run", "init_from=base", TENSOR, DATA, *unchanged, settings=ANY_DEPTH)
@@ -193,14 +193,14 @@ def test_init_from_keeps_the_rotary_base_unless_asked(train):
 
 
 @pytest.mark.parametrize("key", ["init_from", "resume_from"])
-def test_a_run_with_checkpoints_cannot_start_from_elsewhere(train, key):
-    train("run", "train.stop_at=2", "checkpoint.every=1")
+def test_a_run_with_checkpoints_cannot_start_from_elsewhere(train, trained, key):
+    trained("run", "train.stop_at=2", "checkpoint.every=1")
     error = train("run", f"{key}=run/checkpoints/step_00000001", "run.allow_changes=true", ok=False).err
     assert "has checkpoints of its own" in error
 
 
-def test_the_record_of_a_run_whose_checkpoints_were_removed_is_kept(train):
-    train("run")
+def test_the_record_of_a_run_whose_checkpoints_were_removed_is_kept(train, trained):
+    trained("run")
     shutil.rmtree("run/checkpoints")
     assert "would overwrite its record" in train("run", ok=False).err
     assert (status("run"), len(rows("run"))) == (("finished", 6), 6)

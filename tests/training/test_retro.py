@@ -175,10 +175,10 @@ def test_the_longest_shared_run():
     assert longest_shared_runs(np.array(chunks), np.array(records)).tolist() == wanted
 
 
-def test_evaluation_gives_the_runs_loss_and_each_models_bits_by_overlap(call, train, monkeypatch):
+def test_evaluation_gives_the_runs_loss_and_each_models_bits_by_overlap(call, train, trained, monkeypatch):
     monkeypatch.setattr("shardwright.inference.evaluation.TOKENS_AT_ONCE", 48)
     train("run", *RETRO)
-    train("plain")
+    trained("plain")
     result, plain = as_json(call, evaluate, "run", "--baseline", "plain"), as_json(call, evaluate, "plain")
     assert result["loss"] == pytest.approx(column("run", "val_loss")[-1], rel=1e-4)
     assert (list(plain), result["tokens"]) == (["loss", "perplexity", "bits_per_byte", "tokens"], plain["tokens"])
