@@ -59,11 +59,10 @@ def dawdle(world):
     Trainer.step = slowly
 
 
-def hold_saves(world):
-    """Steps dawdle. A save shows that it has begun with the file `saving`, and goes on once there is `release`."""
+def hold_the_writer():
+    """A save shows that it has begun with the file `saving`, and goes on once there is `release`."""
     from shardwright.training import tensor_store
 
-    dawdle(world)
     save = tensor_store.save
 
     def held(*arguments):
@@ -72,6 +71,11 @@ def hold_saves(world):
         save(*arguments)
 
     tensor_store.save = held
+
+
+def hold_saves(world):
+    dawdle(world)
+    hold_the_writer()
 
 
 FAULTS = {

@@ -14,7 +14,7 @@ import pytest
 from shardwright.files import is_locked
 from shardwright.launch import command, run
 from shardwright.training import tensor_store
-from tests.launch.support import at_step, hold_saves, steps_done
+from tests.launch.support import at_step, hold_the_writer, steps_done
 from tests.support import (
     FOUR_MICRO_BATCHES,
     SMALL_RUN,
@@ -30,7 +30,7 @@ LAYOUT = ["parallel.data=2", "parallel.pipeline=2", "moe=deepseek", "model.num_m
 
 
 def hold_saves_until_step_4(world):
-    hold_saves(world)
+    hold_the_writer()
     at_step(4, Path("release").touch, world)
 
 
@@ -44,7 +44,8 @@ def test_a_checkpoint_holds_its_own_step_though_training_has_gone_on(train, tamp
 
 
 def die_with_the_writer_held(world):
-    hold_saves(world)
+    hold_the_writer()
+    at_step(5, partial(wait_until, Path("saving").exists), world)
     at_step(6, partial(signal.raise_signal, signal.SIGKILL), world)
 
 
