@@ -79,15 +79,17 @@ def models(original):
     return {case: options | {"init_method_std": 0.2} for case, options in found.items()}
 
 
-def observed(original, cases, layout):
+def observed(original, cases, layout, size):
     optim = {"deepseek_v3": {"name": "muon"}}
-    configs = [small_config(models(original)[case], layout, optim=optim.get(case)) for case in cases]
+    configs = [
+        small_config(models(original)[case], layout, {"micro_batch_size": size}, optim.get(case)) for case in cases
+    ]
     return dict(zip(cases, observe_all(configs, steps=2), strict=True))
 
 
 @cache
-def one_process(original):
-    return observed(original, list(TODAYS), {})
+def one_process(original, size):
+    return observed(original, list(TODAYS), {}, size)
 
 
 @pytest.mark.parametrize(
@@ -102,8 +104,9 @@ def one_process(original):
 )
 def test_every_kind_of_layout_matches_one_process(layout, original):
     cases = ["gpt_oss", "deepseek_v3"] if "expert" in layout else list(TODAYS)
-    for case, ours in observed(original, cases, layout).items():
-        assert_parity(ours, one_process(original)[case])
+    size = 4 // layout.get("data", 1)  # so that each rank has two micro-batches
+    for case, ours in observed(original, cases, layout, size).items():
+        assert_parity(ours, one_process(original, size)[case])
 
 
 def test_a_run_with_mtp_resumes_and_its_release_gives_the_losses_of_transformers_layers(train, original, convert):
