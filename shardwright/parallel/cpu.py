@@ -53,6 +53,6 @@ def run_megatron_on_cpu() -> None:
         synchronize=torch.cpu.synchronize,
     )
     stand_in = _StandIn(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES})
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.core") and getattr(module, "torch", None) is torch:
-            mark(module, torch=stand_in)
+    for name in list(sys.modules):  # a forked rank copies the memory of each module that it touches
+        if name.startswith("megatron.core") and getattr(sys.modules[name], "torch", None) is torch:
+            mark(sys.modules[name], torch=stand_in)
