@@ -1,7 +1,9 @@
 """Three training steps on fixed batches, with all that parity compares put together from the ranks."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,21 +65,28 @@ def assemble(ranks):
     """Whole tensors from every rank's pieces. All elements must be there, and replicas must be equal."""
     whole = {}
     for piece in (piece for pieces in ranks for piece in pieces):
-        region = whole.setdefault(piece.name, torch.full(piece.shape, torch.nan))[piece.slices]
-        assert (region.isnan() | (region == piece.values)).all(), f"replicas of {piece.name} differ"
-        region.copy_(piece.values)
-    assert not any(tensor.isnan().any() for tensor in whole.values())
-    return whole
+        if piece.name not in whole:
+            whole[piece.name] = np.full(piece.shape, np.nan, np.float32)
+        region, values = whole[piece.name][piece.slices], np.asarray(piece.values)
+        assert (np.isnan(region) | (region == values)).all(), f"replicas of {piece.name} differ"
+        region[...] = values
+    assert not any(np.isnan(array).any() for array in whole.values())
+    return {name: torch.from_numpy(array) for name, array in whole.items()}
+
+
+def _as_arrays(pieces):
+    """A rank sends thousands of pieces, and an array is pickled many times faster than a tensor."""
+    return [replace(piece, values=piece.values.numpy()) for piece in pieces]
 
 
 def _steps(world, config, steps):
     trainer = randomised_trainer(world, config)
-    before, results, gradients = model_pieces(trainer), [], []
+    before, results, gradients = _as_arrays(model_pieces(trainer)), [], []
     for step in range(1, steps + 1):
         results.append(trainer.compute_gradients(step, share_of_batch(world, config, step)))
-        gradients.append(snapshot(trainer.optimizer.pieces("grad")))
+        gradients.append(_as_arrays(snapshot(trainer.optimizer.pieces("grad"))))
         trainer.update(results[-1], config.optim.lr)
-    return results, gradients, before, model_pieces(trainer)
+    return results, gradients, before, _as_arrays(model_pieces(trainer))
 
 
 def _observe(world, configs, tamper, steps):
@@ -95,6 +104,41 @@ def observe_all(configs, tamper=None, on_gpus=False, steps=STEPS):
     """Several configs of one layout, in the same ranks."""
     found = run_ranks(configs[0].parallel, _observe, configs, tamper, steps, on_gpus=on_gpus)
     return [_joined(ranks) for ranks in zip(*found, strict=True)]
+
+
+def _two_steps(world, config, restart):
+    trainer = randomised_trainer(world, config)
+    weights = trainer.optimizer.pieces("weight")
+
+    def take(step):
+        result = trainer.compute_gradients(step, share_of_batch(world, config, step))
+        gradients = _as_arrays(snapshot(trainer.optimizer.pieces("grad")))
+        trainer.update(result, config.optim.lr)
+        return [result], [gradients]
+
+    before = _as_arrays(model_pieces(trainer))
+    first = *take(1), before, _as_arrays(snapshot(weights))
+    # In fp32 these are the model's own slices, so step 2 still has to gather them from the other ranks.
+    for piece in weights if restart else ():
+        piece.values.copy_(torch.from_numpy(restart[piece.name][piece.slices]))
+    before = _as_arrays(snapshot(weights))
+    return first, (*take(2), before, _as_arrays(model_pieces(trainer)))
+
+
+def _observe_two_steps(world, configs, tamper, restarts):
+    tamper()
+    return [_two_steps(world, config, restart) for config, restart in zip(configs, restarts, strict=True)]
+
+
+def observe_two_steps(configs, tamper, references=None):
+    """For each config in fp32, an observation of step 1 and one of step 2, which has been through the optimizer.
+
+    `references` are an earlier result of this function. Step 2 then starts from their weights, since a model with
+    sharp attention would magnify the rounding of the first update.
+    """
+    restarts = [{name: each.numpy() for name, each in second.before.items()} for _, second in references or ()]
+    found = run_ranks(configs[0].parallel, _observe_two_steps, configs, tamper, restarts or [None] * len(configs))
+    return [[_joined(step) for step in zip(*ranks, strict=True)] for ranks in zip(*found, strict=True)]
 
 
 def _joined(ranks):
