@@ -82,7 +82,7 @@ class Ledger(KernelMode):
     @contextmanager
     def recording(self) -> Iterator[None]:
         driver, launches = self._driver, self._driver.launches.value
-        run_triton, block_mask, wait = CachingAutotuner.run, flex.block_mask, dist.Work.wait
+        run_triton, block_mask = CachingAutotuner.run, flex.block_mask
 
         def run_and_note(kernel: Any, *args: Any, **kwargs: Any) -> Any:
             self._note_triton(kernel, args)
@@ -93,15 +93,15 @@ class Ledger(KernelMode):
             self._shares[mask.kv_num_blocks.data_ptr()] = visible_share(length, farthest + 1, nearest == 0)
             return mask
 
-        def wait_and_note(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        def note_wait(work: dist.Work, *_: Any, **__: Any) -> bool:
             self.entries.append(StreamWait(_stream(), work))
-            return wait(work, *args, **kwargs)
+            return True  # a fake collective is complete at once
 
         with ExitStack() as stack:
             for context in (
                 patch.object(CachingAutotuner, "run", run_and_note),
                 patch.object(flex, "block_mask", mask_and_note),
-                patch.object(dist.Work, "wait", wait_and_note),
+                *(patch.object(kind, "wait", note_wait) for kind in (dist.Work, *dist.Work.__subclasses__())),
                 driver.reporting("wait", self._note_wait, 1),
                 driver.reporting("record", lambda *handles: self.entries.append(Record(*handles)), 2),
                 driver.reporting("stream_wait", lambda *handles: self.entries.append(StreamWait(*handles)), 2),
@@ -170,7 +170,7 @@ class Ledger(KernelMode):
         share = self._shares.get(arguments["arg_KV_NUM_BLKS"].data_ptr(), 0.5)  # another's mask is taken as causal
         pairs = constant("ZQ") * constant("HQ") * constant("Q_LEN") * constant("KV_LEN") * share
         flops = 2 * pairs * (constant("QK_HEAD_DIM") + constant("V_HEAD_DIM"))
-        self._note_scores("flex", "arg_DO" in arguments, flops, arguments["arg_Q"].element_size(), 1)
+        self._note_scores("flex", "arg_DO" in arguments, flops, args[0].element_size(), 1)
 
     def _note_scores(self, kernel: AttentionKernel, is_backward: bool, flops: float, element: int, count: int) -> None:
         """`flops` are those of the forward pass."""
@@ -192,6 +192,8 @@ class Ledger(KernelMode):
             sent, seconds = self._priced(name, max(map(_size, tensors)), dist.get_process_group_ranks(group))
             link = group.group_name, name == "receive"
             self.entries.append(Transfer(name, _stream(), link, done, Cost(1, sent, 0, seconds)))
+            if arguments.get("async_op") is False:
+                self.entries.append(StreamWait(_stream(), done))
 
     def _priced(self, name: str, size: int, ranks: list[int]) -> Collective:
         """`size` is that of the collective's largest tensor."""
