@@ -100,7 +100,10 @@ GPU = {
         fits_one_gpu=False,
     ),
     "qwen3-30b": Workload(
-        f"+exp=qwen3_30b {_batch(4, 1, 4096)} {_BF16}", {"shardwright": Entry()}, gpus=32, fits_one_gpu=False
+        f"+exp=qwen3_30b parallel.pipeline=1 {_batch(4, 1, 4096)} {_BF16}",
+        {"shardwright": Entry()},
+        gpus=32,
+        fits_one_gpu=False,
     ),
 }
 ONE_GPU = [name for name, workload in GPU.items() if workload.fits_one_gpu]

@@ -9,7 +9,7 @@ from shardwright.errors import UserError
 class Device(NamedTuple):
     pattern: str  # of the name that its driver reports
     capability: tuple[int, int]
-    memory: int  # GB, of its largest model
+    memory: int  # GiB, to the nearest, that the driver reports of its largest model. A data sheet may count more
     fp32: float  # dense TFLOP/s, without TF32, which training leaves off
     bf16: float  # and fp16
     fp8: float | None
@@ -25,10 +25,10 @@ DEVICES = {
     "h100-pcie": Device(r"\bH100 PCIe", (9, 0), 80, 51, 756, 1513, 2000, 64, 25),
     "h100-nvl": Device(r"\bH100 NVL", (9, 0), 94, 60, 835, 1670, 3900, 64, 25),
     "h100": Device(r"\bH100\b", (9, 0), 80, 67, 989, 1979, 3350, 450, 50),
-    "h200-nvl": Device(r"\bH200 NVL", (9, 0), 141, 60, 835, 1670, 4800, 64, 25),
-    "h200": Device(r"\bH200\b", (9, 0), 141, 67, 989, 1979, 4800, 450, 50),
-    "b200": Device(r"\bB200\b", (10, 0), 180, 75, 2250, 4500, 7700, 900, 50),
-    "l40s": Device(r"\bL40S\b", (8, 9), 48, 91.6, 362, 733, 864, 32, 12.5),
+    "h200-nvl": Device(r"\bH200 NVL", (9, 0), 140, 60, 835, 1670, 4800, 64, 25),
+    "h200": Device(r"\bH200\b", (9, 0), 140, 67, 989, 1979, 4800, 450, 50),
+    "b200": Device(r"\bB200\b", (10, 0), 178, 75, 2250, 4500, 7700, 900, 50),
+    "l40s": Device(r"\bL40S\b", (8, 9), 45, 91.6, 362, 733, 864, 32, 12.5),
 }
 DEFAULT_DEVICE = "h100"
 # The bytes of shared memory that a kernel's thread block may have, by compute capability.

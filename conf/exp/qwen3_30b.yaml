@@ -6,6 +6,7 @@ defaults:
   - override /data: own
 
 parallel:
+  pipeline: 2
   expert: 8
 train:
   steps: 40000

@@ -16,6 +16,7 @@ from shardwright.plan.memory import Memory, Rank, distinct_ranks, memory_of
 from shardwright.plan.stages import Sizes
 from shardwright.plan.timing import Timing, timing_of
 from shardwright.plan.trace import Traces
+from shardwright.progress import Progress
 
 LAYOUT = tuple(f"parallel.{option.name}" for option in fields(ParallelConfig))
 MICRO_BATCH = "train.micro_batch_size"
@@ -99,7 +100,7 @@ class Search:
 
     def plans(self) -> Iterator[Plan]:
         """For each way to split the GPUs, its best plan that fits, or else its smallest."""
-        for split in self._splits():
+        for split in _with_progress(list(self._splits()), self.cluster):
             plans = [plan for layout in self._interleavings(split) for plan in self._plans_of(layout)]
             if fitting := [plan for plan in plans if plan.memory.total <= self.cluster.room]:
                 yield min(fitting, key=lambda plan: plan.cost(self.cluster))
@@ -184,6 +185,13 @@ class Search:
             self.refusals.append(str(error))
             return False
         return True
+
+
+def _with_progress(splits: Sequence[ParallelConfig], cluster: Cluster) -> Iterator[ParallelConfig]:
+    with Progress(len(splits)) as progress:
+        for done, split in enumerate(splits):
+            progress.update(done, f"Trying way {done + 1} of {len(splits)} to split {cluster.gpus} GPUs")
+            yield split
 
 
 def divisors(number: int) -> list[int]:

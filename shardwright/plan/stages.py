@@ -1,11 +1,15 @@
 """What a rank is given: its pipeline stages, and its share of a micro-batch and of a layer."""
 
 import math
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import NamedTuple
+
+from torch import nn
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, round_up
+from shardwright.models.language_model import without_memory
 from shardwright.models.stages import stage_layers
 
 
@@ -17,11 +21,33 @@ class StageLayers(NamedTuple):
 
 def kinds_of(model: ModelConfig) -> list[int]:
     """For each layer, the number of the first that is built and called like it."""
-    moe_layers, retrieving, firsts = model.moe_layers, model.retrieval_layers, dict[object, int]()
+    retrieving, firsts = model.retrieval_layers, dict[object, int]()
     return [
-        firsts.setdefault((n in moe_layers, model.is_global(n), n in retrieving, n in retrieving[:1]), n)
-        for n in range(model.num_layers)
+        firsts.setdefault((structure, model.is_global(n), n in retrieving[:1]), n)
+        for n, structure in enumerate(structures_of(model))
     ]
+
+
+def structures_of(model: ModelConfig) -> list[str]:
+    """Describe each layer's modules and parameter shapes, as built. A plugin may choose them by the layer's number."""
+    return _structures(_ByValue(repr(model.plainly_computed()), model))
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """A config as the key of a cache. Its lists cannot be hashed."""
+
+    text: str
+    model: ModelConfig = field(compare=False)
+
+
+@cache
+def _structures(key: _ByValue) -> list[str]:
+    def described(block: nn.Module) -> str:
+        shapes = [(name, parameter.shape) for name, parameter in block.named_parameters()]
+        return repr(([type(module) for module in block.modules()], shapes))
+
+    return [described(block) for block in without_memory(key.model).decoder.layers]
 
 
 class Sizes:

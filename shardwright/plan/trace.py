@@ -33,7 +33,7 @@ from shardwright.parallel.placement import Declaration, declaration_of
 from shardwright.parallel.world import make_groups
 from shardwright.plan.lifetimes import Place, Recorder
 from shardwright.plan.operators import evenly_loaded_experts
-from shardwright.plan.stages import Sizes, kinds_of
+from shardwright.plan.stages import Sizes, kinds_of, structures_of
 from shardwright.registry import RECIPES
 from shardwright.training.random_samples import random_batch
 from shardwright.training.trainer import dtype_of, has_dropout, wishes_in
@@ -128,11 +128,11 @@ def _one_stage(config: Config) -> Config:
     kinds = kinds_of(model)
     count = 1 + (kinds.index(kinds[-1], max(kinds)) if model.mtp_num_layers else max(kinds))  # MTP's are like the last
     is_selective = model.activations_checkpoint_granularity == "selective"
+    retrieving = [number for number in model.retrieval_layers if number < count]
+    short = replace(model, num_layers=count, layer_type=ModelConfig.layer_type, dec_cross_attention=retrieving or None)
+    is_alike = structures_of(short) == structures_of(model)[:count]  # unless a plugin counts from the last layer
     model = replace(
-        model,
-        num_layers=count,
-        layer_type=ModelConfig.layer_type,
-        dec_cross_attention=[number for number in model.retrieval_layers if number < count] or None,
+        short if is_alike else model,
         activations_checkpoint_granularity="selective" if is_selective else None,
         activations_checkpoint_method=None,
         activations_checkpoint_num_layers=None,

@@ -4,6 +4,7 @@ import pytest
 
 from shardwright.devices import DEVICES
 from shardwright.launch.machine import fit_to_machine
+from shardwright.models.stages import stage_layers
 from shardwright.plan.cluster import Cluster
 from shardwright.plan.command import completed
 from shardwright.plan.search import estimate
@@ -15,8 +16,15 @@ from tests.launch.test_plan import composed
 from tests.support import ROOT
 
 pytestmark = pytest.mark.cuda
-GPUS = {"tiny_moe": 4, "tiny_staged": 4, "tiny_deepseek": 4, "llama_8b": 128, "llama_70b": 512, "mixtral_8x7b": 64}
-GPUS["qwen3_30b"] = 64
+GPUS = {
+    "tiny_moe": 4,
+    "tiny_staged": 4,
+    "tiny_deepseek": 4,
+    "llama_8b": 128,
+    "llama_70b": 512,
+    "mixtral_8x7b": 64,
+    "qwen3_30b": 64,
+}
 VOCABULARY = {
     "tiny": 2048,
     "tiny_moe": 2048,
@@ -60,8 +68,10 @@ def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call,
     # Only the dispatch to other expert ranks waits in each micro-batch, and once.
     model, layout, train = config.model, config.parallel, config.train
     micro_batches = train.global_batch_size // (train.micro_batch_size * layout.data)
-    dispatches = micro_batches * len(model.moe_layers) // layout.pipeline * (layout.expert > 1)
-    assert all(0 < each.price.waits - dispatches <= 5 for each in ranks)
+    for number, rank in enumerate(ranks):
+        layers = {layer for stage in stage_layers(config)[number :: layout.pipeline] for layer in stage}
+        dispatches = micro_batches * len(layers & set(model.moe_layers)) * (layout.expert > 1)
+        assert 0 < rank.price.waits - dispatches <= 5
     if layout.sequence and layout.expert == 1:
         assert [each.graphs for each in ranks] == [1] * (layout.pipeline - 1) + [2]  # a block, and the loss
 

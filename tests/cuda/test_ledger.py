@@ -30,8 +30,8 @@ def test_a_step_with_zero_1_and_flex_attention(call, h100):
 
     gathers, sums = (price.costs["collective", name] for name in ("all-gather", "reduce-scatter"))
     assert (gathers.size, sums.size) == pytest.approx([size * (TABLE + 2 * LAYER) * 7 / 8 for size in (2, 4)], rel=1e-3)
-    # The tied table is needed first, and has its gradient last, so nothing hides its collectives. Buckets join it to the
-    # first layer, whose gradients come with the end of its compiled backward pass. The second layer's are hidden.
+    # The tied table is needed first, and has its gradient last, so nothing hides its collectives. Buckets join it to
+    # the first layer, whose gradients come with the end of its compiled backward pass. The second layer's are hidden.
     for cost in (gathers, sums):
         assert TABLE <= cost.exposed / cost.seconds * (TABLE + 2 * LAYER) <= TABLE + 1.2 * LAYER
 

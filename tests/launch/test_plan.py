@@ -306,3 +306,10 @@ def test_a_change_to_a_block_changes_the_plan(monkeypatch):
     before, forward = saved(), Block.compute
     monkeypatch.setattr(Block, "compute", lambda self, x, *inputs: forward(self, x @ x.mT @ x, *inputs))
     assert saved() - before == 16 * 2 * (2 + 32) * 4  # the two products, in fp32
+
+
+def test_a_long_search_says_how_far_it_is_and_counts_the_memory_that_the_driver_reports(call, monkeypatch):
+    monkeypatch.setattr("shardwright.progress.SECONDS_BETWEEN_LINES", 0)
+    out = call(plan.main, "+exp=tiny", "parallel.context=1", "--gpus", 2, "--device", "l40s").out
+    assert re.findall(r"Trying way (\d) of 4 to split 2 GPUs", out) == ["1", "2", "3", "4"]
+    assert "may take 40.5 of 45 GiB" in out

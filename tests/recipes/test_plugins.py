@@ -26,6 +26,7 @@ from shardwright.registry import FAMILIES, PARTS, RECIPES, load_plugins
 from shardwright.tools import batch, convert, generate, plan, verify
 from tests.conf.test_flops import assert_flops_are_counted
 from tests.convert.families import save_model
+from tests.launch.test_plan import assert_within_15_percent, configured
 from tests.support import FOUR_LAYERS, LLAMA, ROOT, column, small_config, stored_tensors
 
 GATED = ["plugins=[gated_attention]", "model.attention=gated", "+model.options.gate_bias=1"]
@@ -222,3 +223,10 @@ def test_fused_weights_declare_their_logical_matrices():
     dense, moe, *_ = get_decoder_model(ModelParallelConfig(), **vars(model)).layers
     found = [declaration_of(each.weight).matrices for each in (dense.attention.qkv, dense.mlp.fc1, moe.mlp.experts.fc1)]
     assert found == [Matrices((16, 8, 8), groups=2), Matrices((48, 48)), Matrices((48, 48), experts=4)]
+
+
+def test_the_planner_prices_each_layer_of_a_plugin_that_builds_by_the_layers_number():
+    shutil.copy(Path(__file__).with_name("by_number.py"), "by_number.py")
+    load_plugins(["by_number"])
+    config = configured(LLAMA | {"num_layers": 6, "attention": "by_number"}, {"pipeline": 2})
+    assert_within_15_percent({"by number": replace(config, plugins=["by_number"])})
