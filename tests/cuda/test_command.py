@@ -43,7 +43,7 @@ def test_it_reports_each_stage_and_leaves_no_trace_of_the_mock(call, monkeypatch
     rows = [line.split() for line in result.out.splitlines() if re.match(r" +\d", line)]
     assert [(row[:2], row[-2:]) for row in rows] == [(["0", "0"], ["1", "0"]), (["1", "2"], ["2", "0"])]
     assert re.search(r"Speed +modelled, not measured: [\d,]+ tokens/s a GPU", result.out)
-    assert re.search(r"\nsend +\d+ .*%\n", result.out)
+    assert re.search(r"\nsend and receive +\d+ .*%\n", result.out)
     assert list(tmp_path.iterdir()) == []
     assert {key for key, _ in os.environ.items() ^ before.items()} <= {"HYDRA_FULL_ERROR", "GOMP_SPINCOUNT"}
     assert "shardwright-mock" not in Path("/proc/self/maps").read_text()

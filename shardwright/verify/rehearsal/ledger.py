@@ -191,6 +191,7 @@ class Ledger(KernelMode):
                 group, done = _group_named(arguments["group_name"]), _address(tensors_in(result)[0])
             sent, seconds = self._priced(name, max(map(_size, tensors)), dist.get_process_group_ranks(group))
             link = group.group_name, name == "receive"
+            name = "send and receive" if name in ("send", "receive") else name  # each would hide the other
             self.entries.append(Transfer(name, _stream(), link, done, Cost(1, sent, 0, seconds)))
             if arguments.get("async_op") is False:
                 self.entries.append(StreamWait(_stream(), done))
