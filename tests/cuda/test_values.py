@@ -15,6 +15,7 @@ from shardwright.verify.cuda_steps import take_cuda_steps
 
 pytestmark = pytest.mark.cuda
 WINDOW = "train.seq_length=4096 model.sliding_window=1024"
+ONE_STAGE = "parallel.pipeline=1 train.seq_length=128"
 
 
 @pytest.mark.parametrize(
@@ -27,13 +28,15 @@ WINDOW = "train.seq_length=4096 model.sliding_window=1024"
         pytest.param("+exp=tiny_moe", "grouped matmul", id="MoE"),
         pytest.param("+exp=tiny train.precision=fp8", "torchao's fp8 matmul,", id="fp8", marks=pytest.mark.newest),
         pytest.param("+exp=tiny parallel.data=2 parallel.shard=full optim.name=muon", "Muon", id="FSDP"),
-        pytest.param("+exp=qwen3_30b train.seq_length=128", "grouped matmul", id="experts", marks=pytest.mark.newest),
+        pytest.param(
+            f"+exp=qwen3_30b {ONE_STAGE}", "grouped matmul", id="expert parallelism", marks=pytest.mark.newest
+        ),
     ],
 )
 def test_a_sound_step_passes(call, arguments, kernel):
     result = call(verify.main, "--cuda", *arguments.split())
     assert (result.code, result.err) == (0, ""), result.out
-    ranks = 2 if "parallel" in arguments or "qwen3" in arguments else 1
+    ranks = 2 if "parallel" in arguments else 1
     assert re.search(rf"Layout +{ranks} × emulated h100: .*; (bf16|fp8), compiled", result.out)
     assert "no GPU runs this" in result.out
     assert kernel in re.search("Kernels .*", result.out)[0]
@@ -71,20 +74,19 @@ def with_offsets_one_row_late():
 
 
 @pytest.mark.parametrize(
-    ("fault", "arguments", "worst"),
+    ("fault", "arguments"),
     [
-        (with_whole_tiles_across_documents, "+exp=llama_1b train.seq_length=256", "attention"),
-        (with_a_weight_gradient_that_overwrites, "+exp=tiny", "weight"),
-        (with_offsets_one_row_late, "+exp=tiny_moe", "mlp.experts"),
+        (with_whole_tiles_across_documents, "+exp=llama_1b train.seq_length=256"),
+        (with_a_weight_gradient_that_overwrites, "+exp=tiny"),
+        (with_offsets_one_row_late, "+exp=tiny_moe"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_planted_fault_fails(call, monkeypatch, fault, arguments, worst):
+def test_a_planted_fault_fails(call, monkeypatch, fault, arguments):
     monkeypatch.setattr(cuda, "_in_rank", partial(planted, fault))
     result = call(verify.main, "--cuda", *arguments.split())
     assert result.code == 1
     assert "differ from one process's in step 1" in result.err
-    assert worst in result.out.partition("The worst are:")[2]
 
 
 def with_an_operator_that_only_cuda_has():

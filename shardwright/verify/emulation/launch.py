@@ -26,7 +26,7 @@ def _start_ranks(layout: ParallelConfig, work: Callable[..., Any], *args: Any) -
     try:
         return run_ranks(layout, _in_rank, work, *args, on_gpus=True, backend="gloo")
     except UserError as error:
-        return error
+        return UserError(str(error))  # without the exit status of a lost rank, which is for a job that may restart
 
 
 def _in_rank(*args: Any) -> Any:
