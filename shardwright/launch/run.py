@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from importlib import import_module
 
 from shardwright.conf.checks import check
 from shardwright.conf.launch_schema import LauncherConfig
@@ -25,6 +26,8 @@ from shardwright.loggers.follower import check_logger, following
 from shardwright.progress import say
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.stopping import Stop
+
+_PRELOAD = "shardwright.launch.preload"
 
 
 def settle(config: Config, given: Collection[str] = ()) -> Config:
@@ -50,14 +53,17 @@ def launch(config: Config) -> Stop | None:
     if config.launcher.kind == "slurm":
         slurm.submit(replace(config, launcher=LauncherConfig()), config.launcher)
         return None
-    return run_as_rank(config) if started_ranks() else _run_here(config)
+    if not started_ranks():
+        return _run_here(config)
+    import_module(_PRELOAD)
+    return run_as_rank(config)
 
 
 def _run_here(config: Config) -> Stop | None:
     order_kernels(config)
     on_gpus = count_gpus() > 0
     if not on_gpus:
-        warm_up(["shardwright.recipes.weights", "shardwright.training.campaign"])  # while the data is prepared
+        warm_up([_PRELOAD])  # while the data is prepared
     start = plan_start(config, say)
     folder = RunFolder(start.folder)
     if not start.has_work:

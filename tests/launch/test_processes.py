@@ -33,6 +33,11 @@ def test_openmp_does_not_spin_for_long_beside_other_programs(tmp_path, text):
         assert (result.code, set(re.findall(r"GOMP_SPINCOUNT = '(\w+)'", result.err))) == (0, {"1000"})
 
 
+def test_a_ranks_imports_are_hidden_from_the_garbage_collector_which_then_runs_again():
+    ask = "import gc, shardwright.launch.preload; print(gc.isenabled(), len(gc.get_objects()) < gc.get_freeze_count())"
+    assert python("-c", ask, cwd=ROOT).out == "True True\n"
+
+
 def test_under_torchrun_a_mistake_that_one_rank_meets_is_printed(call, tokenizer):
     """The corpus is two samples. Only the second rank gets the one with a stray token."""
     tokens = [1] * 33

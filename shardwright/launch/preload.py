@@ -1,0 +1,16 @@
+"""Importing this imports all that a rank needs, and hides it from the garbage collector.
+
+That is half a million objects, which stay. Walking them again and again, at the start and at the exit, would take
+almost as long as the imports themselves. A forked rank would also copy the memory of each.
+"""
+
+import gc
+from importlib import import_module
+
+gc.disable()
+try:
+    import_module("shardwright.recipes.weights")
+    import_module("shardwright.training.campaign")
+    gc.freeze()
+finally:
+    gc.enable()
