@@ -11,6 +11,7 @@ from shardwright.conf.advice import spell
 from shardwright.conf.model_schema import COMPUTATION_OPTIONS
 from shardwright.conf.parse import flatten
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config, as_list
+from shardwright.errors import redacted
 
 _RESULT_SECTIONS: tuple[str, ...] = ("seed", "recipe", "recipe_options", "init_from", "resume_from")
 _RESULT_SECTIONS += ("model", "moe", "data", "retrieval", "optim")
@@ -66,7 +67,7 @@ def run_name(
 
 def trial_name(overrides: Collection[str]) -> str:
     """From all that a sweep varies, whether or not it changes results."""
-    pairs = sorted(override.lstrip("+").partition("=")[::2] for override in overrides)
+    pairs = sorted(redacted(override).lstrip("+").partition("=")[::2] for override in overrides)
     return _safe("-".join(f"{key.rpartition('.')[2]}_{value}" for key, value in pairs) or "trial")
 
 

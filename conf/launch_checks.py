@@ -6,8 +6,19 @@ from dataclasses import fields
 from shardwright.conf.advice import without_effect
 from shardwright.conf.launch_schema import seconds_of
 from shardwright.conf.schema import Config
+from shardwright.errors import UserError
 
 _EARLY = 60  # Slurm may send its warning this many seconds before it was asked to
+
+
+def refuse_remote_folders(config: Config) -> None:
+    """Refuse a URL for a folder that a run writes, before it is taken for a local path that begins with `s3:`."""
+    for key, folder in {"run.dir": config.run.dir, "data.cache_dir": config.data.cache_dir}.items():
+        if folder and "://" in folder:
+            raise UserError(
+                f"{key}={folder} is a URL, and a run writes only to a file system. Give a folder on disk, and upload "
+                "it afterwards."
+            )
 
 
 def launch_problems(config: Config) -> Iterator[str]:

@@ -5,10 +5,12 @@ from typing import Any
 
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config, TrainConfig
+from shardwright.urls import set_secrets_aside
 
 
 def stored_config(values: Mapping[str, Any]) -> Config:
-    train = dict(values).get("train", {})
+    values = set_secrets_aside(dict(values), is_stored=True)
+    train = values.get("train", {})
     return parse(Config, {**values, "train": _upgraded(train) if isinstance(train, Mapping) else train})
 
 

@@ -4,13 +4,12 @@ import hashlib
 import itertools
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 
 from shardwright.data.inputs import find_files
 from shardwright.data.storage import read_range, read_values, refuse_pointer_of, size_of
-from shardwright.errors import UserError
+from shardwright.errors import TransientError, UserError
 
 # The header, then each sequence's length (int32), then each one's byte offset in the .bin (int64), then
 # the first sequence of each document and one closing entry (int64).
@@ -36,11 +35,15 @@ def _prefixes(location: str) -> list[str]:
     if size_of(f"{prefix}.idx") is not None:
         return [prefix]
     for pattern in (location, f"{location}.idx"):
-        with suppress(UserError):  # that there is no such file
+        try:
             names = [file.location for file in find_files([pattern])]
-            if has_suffix or any(name.endswith(".idx") for name in names):
-                return list(dict.fromkeys(name[:-4] for name in names if name.endswith(_SUFFIXES)))
-            return []
+        except TransientError:
+            raise
+        except UserError:  # that there is no such file
+            continue
+        if has_suffix or any(name.endswith(".idx") for name in names):
+            return list(dict.fromkeys(name[:-4] for name in names if name.endswith(_SUFFIXES)))
+        return []
     return [prefix] * has_suffix
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from braceexpand import braceexpand
 
-from shardwright.data.storage import absolute, file_system, is_url, size_of
-from shardwright.errors import UserError
+from shardwright.data.storage import absolute, file_system, is_url, look_up
+from shardwright.errors import TransientError, UserError
 
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
 # By their names in lower case: files that describe a dataset, those that hold its records, and others beside those.
@@ -108,9 +108,8 @@ def _describe(path: Path) -> InputFile:
 def _remote(pattern: str) -> Iterator[InputFile]:
     system, path = file_system(pattern)
     if pattern.startswith("http"):  # it has no listings, and "?" starts a query
-        if (size := size_of(pattern)) is not None:
-            info = system.info(path)
-            yield InputFile(pattern, size, f"{info.get('ETag')} {info.get('Last-Modified')}")
+        if info := look_up(pattern):
+            yield InputFile(pattern, info["size"], f"{info.get('ETag')} {info.get('Last-Modified')}")
         return
     try:
         found: dict[str, Any] = {}
@@ -118,7 +117,7 @@ def _remote(pattern: str) -> Iterator[InputFile]:
             below = system.find(match, detail=True) if info["type"] == "directory" else {match: info}
             found |= {name: info for name, info in below.items() if "/." not in name[len(match) :]}
     except Exception as error:  # each file system has its own classes
-        raise UserError(f"cannot list {pattern}: {error}. Check the address and your credentials.") from None
+        raise TransientError(f"cannot list {pattern}: {error}. Check the address and your credentials.") from None
     for name, info in found.items():
         if not name.endswith("/"):
             stamp = info.get("ETag") or info.get("etag") or info.get("mtime", "")

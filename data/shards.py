@@ -18,7 +18,7 @@ from shardwright.data.storage import expect_size, is_url, read_file, read_range,
 from shardwright.data.streams import locate
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
-from shardwright.files import parse_versioned, refuse_pointer_at, sync, write_json, write_whole
+from shardwright.files import parse_versioned, refuse_pointer_at, sync, write_json, write_whole, writing
 
 FORMAT, VERSION, MANIFEST = "shardwright corpus", 2, "manifest.json"
 BLOCK_TOKENS = 1 << 20
@@ -77,15 +77,17 @@ class ShardWriter:
         tokens = np.concatenate(self._block)
         ends = np.cumsum([len(document) for document in self._block], dtype=_END_TYPE)
         key = f"{self._name}-{len(self._arrays):05}"
-        self._writer.write({"__key__": key, "tokens.npy": _npy(tokens), "ends.npy": _npy(ends)})
+        with writing(self._path):
+            self._writer.write({"__key__": key, "tokens.npy": _npy(tokens), "ends.npy": _npy(ends)})
         self._arrays.append((len(tokens), tokens.nbytes, len(ends)))
         self._block, self._block_start = [], self.tokens
 
     def finish(self) -> Shard:
         if self._block:
             self._write_block()
-        self._writer.close()
-        self._file.close()
+        with writing(self._path):
+            self._writer.close()
+            self._file.close()
         sync(self._path)
         with tarfile.open(self._path) as archive:
             # An .npy file ends with its values, and a block's members are in the order of their names.

@@ -1,17 +1,23 @@
 """Byte ranges of files on disk or at a URL."""
 
 import io
+import itertools
 import os
+import stat
 import time
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from shardwright.errors import UserError, missing_extra
+from shardwright.errors import TransientError, UserError, missing_extra
 from shardwright.files import POINTER_SIZES, refuse_pointer
+from shardwright.urls import set_secret_aside, signed_link_of, with_secret
 
 RETRY_SECONDS = 120.0
+LOOKUP_SECONDS = 10.0  # shorter, since a look-up is also what meets a mistyped address
+STALL_SECONDS = 30.0  # without a byte from a web server
+_FEWEST_TRIES = 3
 _HOLE = bytes(1 << 15)
 
 
@@ -20,16 +26,20 @@ def is_url(location: str) -> bool:
 
 
 def absolute(location: str) -> str:
+    """The name by which a run knows and stores a user's path. That of a URL has no password or signature."""
+    if is_url(location):
+        return set_secret_aside(location).rstrip("/")
     # Not `resolve`: a link such as /data/current is the name that the user chose.
-    return location.rstrip("/") if is_url(location) else os.path.abspath(Path(location).expanduser())  # noqa: PTH100
+    return os.path.abspath(Path(location).expanduser())  # noqa: PTH100
 
 
 def file_system(url: str) -> tuple[Any, str]:
     """fsspec's file system for `url`, and the path within it."""
     import fsspec
 
+    whole = with_secret(url)
     try:
-        return fsspec.url_to_fs(url)
+        return fsspec.url_to_fs(whole, **(_web_options(whole) if url.startswith("http") else {}))
     except ImportError as error:
         if url.startswith("s3"):
             raise missing_extra(url, "s3", "s3fs") from None
@@ -38,22 +48,80 @@ def file_system(url: str) -> tuple[Any, str]:
         raise UserError(f"cannot open {url}: {error}") from None
 
 
+def _web_options(url: str) -> dict[str, Any]:
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+    # `trust_env` reads https_proxy and .netrc. A signed link is sent as it is written, or its signature would fail.
+    return {"client_kwargs": {"trust_env": True, "timeout": timeout}, "encoded": "?" in url}
+
+
 def size_of(location: str) -> int | None:
-    """A file's size, or None if there is no such file. An unreachable server is an error at once."""
-    if not is_url(location):
-        return Path(location).stat().st_size if Path(location).is_file() else None
-    system, path = file_system(location)
+    """A file's size, or None if there is no such file."""
+    if is_url(location):
+        info = look_up(location)
+        return info["size"] if info else None
     try:
-        info = system.info(path)
-    except Exception as error:
-        # fsspec reports any failure of an HTTP request as a missing file, with the true one as its cause.
-        cause = error.__cause__ if location.startswith("http") and error.__cause__ else error
-        if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
-            return None
-        raise UserError(f"cannot reach {location}: {cause}. Check the address and your credentials.") from None
+        status = Path(location).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def look_up(url: str) -> dict[str, Any] | None:
+    """What fsspec knows of the file at `url`, or None if there is none. A server's refusal is an error at once."""
+
+    def request(system: Any, path: str) -> dict[str, Any] | None:
+        try:
+            return system.info(path)
+        except Exception as error:
+            # fsspec reports any failure of an HTTP request as a missing file, with the true one as its cause.
+            cause = error.__cause__ if url.startswith("http") and error.__cause__ else error
+            if _means_no_file(url, cause):
+                return None
+            if _is_refusal(cause):
+                raise UserError(
+                    f"cannot reach {url}: {_describe(cause)}. Check the address and your credentials."
+                ) from None
+            raise
+
+    info = _retried(url, request, LOOKUP_SECONDS)
+    if info is None or info["type"] != "file":
+        return None
+    if info.get("mimetype") == "text/html" and _is_folder(info.get("url", "")):
+        return None
     if info["size"] is None:
-        raise UserError(f"{location} has no Content-Length. Serve it uncompressed, with range requests.")
-    return info["size"] if info["type"] == "file" else None
+        raise UserError(f"{url} has no Content-Length. Serve it uncompressed, with range requests.")
+    return info
+
+
+def _is_folder(final_url: object) -> bool:
+    """A web server redirects a folder's URL to one that ends in a slash, and there lists the files or refuses to."""
+    return str(final_url).partition("?")[0].endswith("/")
+
+
+def _means_no_file(url: str, error: Any) -> bool:
+    status = getattr(error, "status", None)
+    if isinstance(error, FileNotFoundError) or status == 404:
+        return True
+    if status != 403:
+        return False
+    # A link that is signed for one file is refused for the names below it, such as that of a manifest.
+    link = signed_link_of(url)
+    if link and url.startswith((f"{link.public}/", f"{link.public}.")) and look_up(link.public):
+        return True
+    return _is_folder(error.request_info.url)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether asking again is in vain. A bad address and a bad certificate are each a `ValueError`."""
+    status = getattr(error, "status", None) or 0
+    return isinstance(error, PermissionError | ValueError) or (400 <= status < 500 and status not in (408, 429))
+
+
+def _describe(error: Any) -> str:
+    """Not its `repr`, which for aiohttp has the request's headers, and so the password."""
+    return f"HTTP {error.status} {error.message}" if hasattr(error, "status") else f"{type(error).__name__}: {error}"
 
 
 def read_file(location: str) -> bytes:
@@ -94,7 +162,10 @@ def refuse_pointer_of(location: str, size: int | None) -> None:
 
 def expect_size(location: str, size: int) -> None:
     """Fail unless a file that is known to exist has this many bytes."""
-    found = _retried(location, lambda system, path: system.size(path)) if is_url(location) else size_of(location)
+    if is_url(location):
+        found = _retried(location, lambda system, path: system.size(path), RETRY_SECONDS)
+    else:
+        found = size_of(location)
     if found != size:
         refuse_pointer_of(location, found)
         state = "is missing" if found is None else f"has {found:,} bytes, and should have {size:,}"
@@ -107,19 +178,23 @@ def open_stream(location: str, size: int) -> IO[bytes]:
 
 def _fetch(url: str, start: int, stop: int) -> bytes:
     # Not fsspec's `open`, which reads megabytes ahead for every small range.
-    return _retried(url, lambda system, path: system.cat_file(path, start=start, end=stop))
+    return _retried(url, lambda system, path: system.cat_file(path, start=start, end=stop), RETRY_SECONDS)
 
 
-def _retried(url: str, request: Callable[[Any, str], Any]) -> Any:
+def _retried(url: str, request: Callable[[Any, str], Any], seconds: float) -> Any:
     system, path = file_system(url)
-    deadline, pause = time.monotonic() + RETRY_SECONDS, 0.1
-    while True:
+    deadline, pause = time.monotonic() + seconds, 0.1
+    for tries in itertools.count(1):
         try:
             return request(system, path)
+        except UserError:
+            raise
         except Exception as error:  # a server that is starting up may give any answer, "not found" too
-            if time.monotonic() + pause > deadline:
-                cause = error.__cause__ or error
-                raise UserError(f"could not read {url} for {RETRY_SECONDS:.0f} s: {cause!r}") from None
+            if tries >= _FEWEST_TRIES and time.monotonic() + pause > deadline:
+                raise TransientError(
+                    f"could not read {url} for {seconds:.0f} s: {_describe(error.__cause__ or error)}. Check the "
+                    "address, the server and your credentials."
+                ) from None
         time.sleep(pause)
         pause = min(2 * pause, 5.0)
 

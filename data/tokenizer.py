@@ -144,7 +144,9 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     """Load a tokenizer.json, a folder that holds one (a corpus, a checkpoint), or a Hugging Face name."""
     location = absolute(name)
     if is_url(location) or Path(location).exists() or name.startswith(("/", ".", "~")):
-        definition = location if size_of(location) is not None else f"{location}/{_DEFINITION}"
+        # Servers answer for a folder's own URL in many ways, so that is asked for last.
+        is_folder = has_tokenizer(location) or size_of(location) is None
+        definition = f"{location}/{_DEFINITION}" if is_folder else location
     else:
         definition = _download(name)
     settings = f"{definition.rpartition('/')[0]}/{_SETTINGS}"

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from importlib.metadata import version
 
 COMMANDS = {
     "train": ("shardwright.launch.command", "train a model, for example: shardwright train +exp=tiny"),
@@ -23,8 +24,11 @@ COMMANDS = {
 
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else ""
+    if name == "--version":
+        print(f"shardwright {version('shardwright')}")
+        return
     if name not in COMMANDS:
-        usage = "usage: shardwright COMMAND [--help] ...\n\n" + "\n".join(
+        usage = "usage: shardwright COMMAND [--help] ...\n       shardwright --version\n\n" + "\n".join(
             f"  {command:17}{purpose}" for command, (_, purpose) in COMMANDS.items()
         )
         if name not in ("-h", "--help"):

@@ -1,6 +1,8 @@
 """Failures that the user can mend, and how commands report them."""
 
+import errno
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -8,6 +10,14 @@ from contextlib import contextmanager
 
 _SECONDS_TO_PRINT = 3
 _BULLET = "\n  - "
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+_LOGIN = re.compile(r"(https?://)[^\s/]*@|(://)[^\s/:]*:[^\s/]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*[^\s'\".,:)]")
+
+
+def redacted(text: str) -> str:
+    """Return `text` without the passwords and queries of the URLs in it."""
+    return _QUERY.sub(r"\1", _LOGIN.sub(r"\1\2", text))
 
 
 class UserError(ValueError):
@@ -15,20 +25,43 @@ class UserError(ValueError):
 
     exit_status = 1
 
+    def __init__(self, message: object) -> None:
+        super().__init__(redacted(str(message)))  # it may quote the command line, or a library's error
+
     @property
     def problems(self) -> list[str]:
         """Those that `refuse` has listed, or else the message."""
         return str(self).split(_BULLET)[1:] or [str(self)]
 
 
-class RankError(UserError):
-    """A rank crashed, hung or was killed. Unlike a mistake, that may not happen again."""
+class TransientError(UserError):
+    """A server, a file system or a node has failed. Unlike a mistake, that may not happen again, so a job requeues."""
+
+
+class RankError(TransientError):
+    """A rank crashed, hung or was killed."""
 
     exit_status = os.EX_SOFTWARE
 
 
 class SharedError(UserError):
     """One that all ranks raise together in mid-run, so that one message is enough."""
+
+
+class SharedTransientError(SharedError, TransientError):
+    """One that all ranks raise together, and that may not happen again."""
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether another start may get past `error`. A full disk stays full."""
+    if isinstance(error, UserError) and isinstance(error.__context__, TransientError):
+        return True  # it only adds where that happened
+    return isinstance(error, TransientError) or (isinstance(error, OSError) and error.errno not in _FULL_DISK)
+
+
+def shared_error(message: str, cause: BaseException) -> SharedError:
+    """An error for all ranks to raise, which is transient if its `cause` is."""
+    return SharedTransientError(message) if is_transient(cause) else SharedError(message)
 
 
 def refuse(heading: str, problems: Sequence[str]) -> None:
@@ -57,7 +90,8 @@ def reported(interrupted: str = "The same command goes on from what was last sav
             time.sleep(_SECONDS_TO_PRINT)  # the launcher kills all ranks when the first exits
         sys.exit(error.exit_status)
     except OSError as error:
-        sys.exit(f"error: {error}")
+        advice = ". Free some space there, and repeat the command." if error.errno in _FULL_DISK else ""
+        sys.exit(f"error: {redacted(str(error))}{advice}")
     except KeyboardInterrupt:
         print(f"Interrupted. {interrupted}".strip(), file=sys.stderr)
         sys.exit(130)

@@ -24,11 +24,23 @@ def refuse_pointer_at(path: Path) -> None:
         refuse_pointer(path.read_bytes(), path)
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in an error that names no file, as that of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename or not error.errno:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 def sync(path: Path) -> None:
     """Make a file's contents, or a folder's entries, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with writing(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -36,7 +48,8 @@ def sync(path: Path) -> None:
 def write_whole(path: Path, content: str | bytes) -> None:
     """Replace `path` by one rename. The caller is its only writer."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    with writing(path):
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
     sync(partial)
     partial.replace(path)
 

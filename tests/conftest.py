@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 import sys
 from functools import partial
 
@@ -99,6 +100,7 @@ def call(monkeypatch, capsys, tmp_path):
             code = 0
         except SystemExit as stop:
             code = stop.code
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # Python's default, which a command may have changed
         out, err = capsys.readouterr()
         return Result(1, out, err + code) if isinstance(code, str) else Result(code, out, err)
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from shardwright.files import locked, sync
+from shardwright.files import locked, sync, writing
 from shardwright.progress import Progress, quantity
 
 
@@ -40,7 +40,7 @@ class Tasks:
         with locked(self.work / f"{path.name}.lock"):
             if not path.exists():
                 unfinished = self.work / f"{path.name}.partial"
-                with unfinished.open("wb") as file:
+                with writing(unfinished), unfinished.open("wb") as file:
                     write(file)
                 sync(unfinished)
                 unfinished.rename(path)

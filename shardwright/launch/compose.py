@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardwright.conf.identity import run_name
+from shardwright.conf.launch_checks import refuse_remote_folders
 from shardwright.conf.parse import REQUIRED, as_sequence, defaults, flatten, list_keys, parse, unknown_key
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import with_length
@@ -19,6 +20,7 @@ from shardwright.convert.hub import is_hub_name
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError, refuse
 from shardwright.registry import OPTIMIZERS, PARTS, RECIPES, load_plugins, with_defaults
+from shardwright.urls import set_secrets_aside
 
 # Untyped, so that Hydra accepts anything and `parse` can report all mistakes at once.
 _SCHEMA = defaults(Config)
@@ -40,7 +42,8 @@ def read_config(composed: DictConfig, details: Any, varied: Sequence[str] | None
             "the experiment's file would change nothing. Its very first line, with no byte order mark or `---` "
             "before it, must be: # @package _global_"
         )
-    config = _with_absolute_paths(parse(Config, values))
+    config = _with_absolute_paths(parse(Config, set_secrets_aside(values)))
+    refuse_remote_folders(config)
     load_plugins(config.plugins)
     model = replace(config.model, options=with_defaults(config.model, *PARTS))
     optim = replace(config.optim, options=with_defaults(config.optim, OPTIMIZERS))

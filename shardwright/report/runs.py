@@ -21,6 +21,7 @@ from shardwright.errors import UserError
 from shardwright.stored.metrics import METRICS, read_metrics
 from shardwright.stored.stretches import DATA, read_stretches
 from shardwright.training.run_folder import CONFIG, STATUS, RunFolder
+from shardwright.urls import set_secrets_aside
 
 Row = dict[str, Any]
 _NOT_COMPARED = ("run.", "launcher.", "logger.")
@@ -107,7 +108,7 @@ def read_run(folder: Path) -> tuple[Run, list[Row]]:
 
 def _settings(path: Path) -> dict[str, str]:
     try:
-        values = yaml.safe_load(path.read_bytes())
+        values = set_secrets_aside(yaml.safe_load(path.read_bytes()), is_stored=True)
     except FileNotFoundError:
         return {}
     except yaml.YAMLError:

@@ -15,6 +15,7 @@ from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import parse_versioned, sync, write_json
 from shardwright.stored.extras import Extras
+from shardwright.urls import set_secrets_aside
 
 FORMAT, VERSION, DESCRIPTION = "shardwright checkpoint", 2, "checkpoint.json"
 FOLDER = "checkpoints"  # of a run
@@ -80,7 +81,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     file = path / DESCRIPTION
     if not file.is_file():
         raise UserError(f"there is no checkpoint at {path}. Give a run folder, or one of its {FOLDER}/step_*.")
-    stored = parse_versioned(file.read_bytes(), file, FORMAT, VERSION)
+    stored = set_secrets_aside(parse_versioned(file.read_bytes(), file, FORMAT, VERSION), is_stored=True)
     try:
         config, counters = stored_config(stored["config"]), Counters(**stored["counters"])
         return Checkpoint(

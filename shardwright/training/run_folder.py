@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from shardwright.errors import UserError
-from shardwright.files import locked, parse_versioned, sync, write_json, write_whole
+from shardwright.files import locked, parse_versioned, sync, write_json, write_whole, writing
 from shardwright.stored.checkpoint import clear_unpublished, list_checkpoints, prune, unpublished
 from shardwright.stored.metrics import METRICS, read_metrics, validation_loss
 from shardwright.stored.stretches import DATA, read_stretches
@@ -138,8 +138,6 @@ class RunFolder:
         self._append(LOG, f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}")
 
     def _append(self, name: str, line: str) -> None:
-        try:
-            with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(line + "\n")
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self.path / name)) from None
+        path = self.path / name
+        with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(line + "\n")

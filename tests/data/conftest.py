@@ -2,7 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from shardwright import urls
+from shardwright.data import shards
 from shardwright.tools import prepare as tool
+from tests.data.web import web_server
 
 
 @pytest.fixture
@@ -17,3 +20,13 @@ def prepare(call, tokenizer):
         return result
 
     return prepare
+
+
+@pytest.fixture
+def server(prepare, text, monkeypatch):
+    """A web server with the corpus `out`."""
+    monkeypatch.setattr(shards, "PAGE_BYTES", 512)
+    monkeypatch.setenv(urls.VARIABLE, "")
+    prepare(text, "--shard-tokens", 1500)
+    with web_server() as server:
+        yield server

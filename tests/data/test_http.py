@@ -1,9 +1,7 @@
 """Corpora and raw text on a web server of our own, on loopback."""
 
 import os
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import socket
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,50 +9,12 @@ import pytest
 from pyarrow import parquet
 
 from shardwright.conf.schema import DataConfig
-from shardwright.data import shards, storage
+from shardwright.data import storage
 from shardwright.data.corpus import open_corpus
 from shardwright.data.resolve import resolve
-from shardwright.errors import UserError
+from shardwright.errors import TransientError, UserError
 from tests.data.support import contents, documents_of, json_lines, texts_of
 from tests.support import column
-
-
-class Files(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server, path = self.server, Path(self.path.lstrip("/"))
-        if server.failures > 0 and self.command in server.failing:
-            server.failures -= 1
-            return self.send_error(server.failure)
-        if not path.is_file():
-            return self.send_error(404)
-        content, wanted = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        is_range = wanted and server.serves_ranges
-        content = content[int(wanted[1]) : int(wanted[2]) + 1] if is_range else content
-        self.send_response(206 if is_range else 200)
-        self.send_header("Content-Length", str(len(content)))
-        self.send_header("Last-Modified", self.date_time_string(path.stat().st_mtime))
-        self.end_headers()
-        if self.command == "GET":
-            server.sent.append((path.suffix, len(content)))
-            self.wfile.write(content)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(prepare, text, monkeypatch):
-    monkeypatch.setattr(shards, "PAGE_BYTES", 512)
-    prepare(text, "--shard-tokens", 1500)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
-        server.url, server.sent = f"http://127.0.0.1:{server.server_port}", []
-        server.failures, server.failure, server.serves_ranges = 0, 503, True
-        server.failing = ["GET", "HEAD"]
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_a_run_over_http_equals_the_run_from_disk_and_fetches_only_its_samples(train, server):
@@ -81,7 +41,7 @@ def test_failures_are_retried_but_not_for_ever(server, monkeypatch):
 
     monkeypatch.setattr(storage, "RETRY_SECONDS", 1)
     server.failures = 1000
-    with pytest.raises(UserError, match=r"could not read .* for 1 s.*503"):
+    with pytest.raises(TransientError, match=r"could not read .* for 1 s.*503"):
         corpus.read(0, 4)
 
 
@@ -106,3 +66,32 @@ def test_the_cache_notices_a_changed_file_on_a_server(server):
         os.utime("a.jsonl", (time + 1, time + 1))
         dataset = resolve(DataConfig(path=f"{server.url}/a.jsonl", cache_dir="cache"), 257, None, print)
         assert texts_of(Path(dataset.training[0].location)) == texts
+
+
+def test_a_look_up_rides_out_a_passing_fault_and_a_lasting_one_is_no_mistake(server, monkeypatch):
+    server.failures = 4
+    assert open_corpus(f"{server.url}/out").read(0, 4).tolist() == documents_of("out")[0][:4]
+    monkeypatch.setattr(storage, "LOOKUP_SECONDS", 0)
+    server.failures = 1000
+    with pytest.raises(TransientError, match="503"):
+        open_corpus(f"{server.url}/out")
+
+
+def test_a_stalled_request_is_tried_again(server, monkeypatch):
+    monkeypatch.setattr(storage, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(storage, "RETRY_SECONDS", 0.1)  # which the stall outlasts
+    server.failures, server.failure = 1, "stall"
+    assert storage.read_range(f"{server.url}/out/manifest.json", 0, 9) == Path("out/manifest.json").read_bytes()[:9]
+    assert server.failures == 0
+
+
+def test_a_proxy_is_obeyed(server, monkeypatch):
+    """Our server is the proxy, for a port of ours on which nothing listens."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("http_proxy", server.url)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/out/manifest.json"
+        assert storage.read_file(url) == Path("out/manifest.json").read_bytes()
+    assert set(server.requests) == {url}
