@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -20,6 +21,7 @@ from typing import Any, Protocol
 
 import yaml
 
+from shardwright import urls
 from shardwright.conf.launch_schema import LoggerConfig
 from shardwright.errors import UserError, missing_extra
 from shardwright.files import read_json, write_json
@@ -35,6 +37,9 @@ class Logger(Protocol):
     """Each module of this package has a `Logger(run, config, run_id, first_step)`."""
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
+
+    def rewind(self, step: int) -> None:
+        """The run has rolled back, and the steps from this one on come again."""
 
     def finish(self) -> None: ...
 
@@ -58,8 +63,9 @@ def following(start: Start) -> Iterator[None]:
         record |= read_json(path)
     write_json(path, record | {"sent": min(record["sent"], start.counters.step) if start.counters.step else -1})
     command = [sys.executable, "-P", "-m", __name__, kind, str(start.folder)]
+    environment = {name: value for name, value in os.environ.items() if name != urls.VARIABLE}
     # In a session of its own, which a terminal's Ctrl-C does not reach.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, env=environment) as process:
         yield
     if process.returncode:
         print(f"Note    {kind} may lack the last steps. {start.folder / METRICS} has them all.", file=sys.stderr)
@@ -69,17 +75,24 @@ def follow(kind: str, run: Path) -> None:
     path = run / f"{kind}.json"
     record = read_json(path)
     config = yaml.safe_load((run / CONFIG).read_bytes())
+    # By its checksum, a step that a rollback has repeated is told from one that is only read again.
+    checksums = {json.loads(line)["step"]: zlib.crc32(line) for line in (run / METRICS).read_bytes().split(b"\n")[:-1]}
     module = importlib.import_module(f"shardwright.loggers.to_{kind}")
     logger: Logger = module.Logger(run, config, record["id"], record["sent"] + 1)
-    for row in _rows(run / METRICS):
-        if row["step"] > record["sent"]:
-            record["sent"] = row["step"]
-            logger.log(row["step"], {key: x for key, x in row.items() if isinstance(x, int | float) and key != "step"})
+    for line in _lines(run / METRICS):
+        row, checksum = json.loads(line), zlib.crc32(line)
+        step = row.pop("step")
+        if step <= record["sent"]:
+            if checksums.get(step) == checksum:
+                continue
+            logger.rewind(step)
+        record["sent"], checksums[step] = step, checksum
+        logger.log(step, {key: value for key, value in row.items() if isinstance(value, int | float)})
     logger.finish()
     write_json(path, record)
 
 
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
+def _lines(path: Path) -> Iterator[bytes]:
     """From the start again when the file is replaced, as at a rollback."""
     has_ended = False
     while not has_ended:
@@ -88,7 +101,7 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
             while not has_ended and os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 is_closed = bool(select.select([sys.stdin], [], [], 1)[0])
                 *lines, unfinished = (unfinished + file.read()).split(b"\n")
-                yield from map(json.loads, lines)
+                yield from lines
                 has_ended = is_closed and os.path.samestat(os.fstat(file.fileno()), path.stat())
 
 

@@ -12,8 +12,11 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 class Logger:
     def __init__(self, run: Path, config: dict[str, Any], run_id: str, first_step: int) -> None:
         self._writer = EventFileWriter(str(run / "tensorboard"), flush_secs=10)
-        # TensorBoard then forgets what earlier starts logged from this step on.
-        self._add(first_step, session_log=SessionLog(status=SessionLog.START))
+        self.rewind(first_step)
+
+    def rewind(self, step: int) -> None:
+        """Have TensorBoard forget what has been logged from this step on."""
+        self._add(step, session_log=SessionLog(status=SessionLog.START))
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self._add(step, summary=Summary(value=[Summary.Value(tag=key, simple_value=x) for key, x in values.items()]))
