@@ -42,7 +42,8 @@ class LauncherConfig:
     """An image for Pyxis, which must have shardwright's dependencies installed. This has never been run with a real
     container."""
     mounts: list[Line] | None = None
-    """The container's `HOST:INSIDE` mounts. The working folder and the run folder are always mounted."""
+    """More `HOST:INSIDE` mounts, for what a plugin reads. The working folder, the run folder, the cache
+    and the folders of all paths in the config are always mounted."""
     python: Line | list[Line] | None = None
     """The program that runs a rank, or a list of words such as `[apptainer,exec,--nv,ours.sif,python]`. The default is
     the Python that submits the job, or `python` in a container."""

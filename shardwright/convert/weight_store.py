@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 
 from shardwright.convert.pickles import SavedTensor, Storage, read_saved
 from shardwright.convert.tensors import Lazy, cast
+from shardwright.data.storage import size_of
 from shardwright.errors import UserError
+from shardwright.files import refuse_pointer_at
 from shardwright.parallel.placement import PIECE_ELEMENTS
 from shardwright.stored.tensor_index import INDEX, read_index
 
@@ -55,14 +57,15 @@ def read_store(folder: Path) -> dict[str, Lazy]:
         index = read_index(folder)
     except (UserError, OSError) as error:
         raise UserError(f"could not load {folder}: {error}. Copy it again.") from None
-    tensors = {}
+    tensors, size_of_file = {}, cache(size_of)  # a file holds many pieces
     for key, stored in index.state_dict_metadata.items():
         if key.startswith(_KIND) and isinstance(stored, dcp.TensorStorageMetadata):
             name, shape, dtype, pieces = key.removeprefix(_KIND), tuple(stored.size), stored.properties.dtype, []
             for chunk in stored.chunks:
                 place = index.storage_data[MetadataIndex(key, chunk.offsets)]
                 path = folder / place.relative_path
-                if not path.is_file() or path.stat().st_size < place.offset + place.length:
+                if (size_of_file(str(path)) or 0) < place.offset + place.length:
+                    refuse_pointer_at(path)
                     raise UserError(f"{path} is missing or truncated, and holds a part of {name}. Copy it again.")
                 pieces.append(_StoredPiece(path, place, chunk, dtype))
             if sum(chunk.sizes.numel() for chunk in stored.chunks) != stored.size.numel():

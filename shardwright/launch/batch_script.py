@@ -7,12 +7,14 @@ from pathlib import Path
 
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config, as_list
-from shardwright.errors import RankError, UserError
+from shardwright.errors import UserError, is_transient
 from shardwright.launch.machine import usable_nodes
+from shardwright.launch.mounts import container_mounts
 from shardwright.launch.snapshot import CODE
 
 SCRIPT, FROZEN, LOG = "job.sh", "job.yaml", "slurm.log"  # in the run folder
 _REFUSED = ".refused"
+_GPUS_OF_A_WHOLE_NODE = 4  # or more
 
 _SCRIPT = """\
 #!/bin/bash
@@ -38,8 +40,11 @@ status=$?
 if ((status == 0)) || [[ -e $run/{refused} ]]; then exit $status; fi
 
 # A cancelled job stays cancelled.
-until state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T); do sleep 10; done
-if [[ $state != RUNNING ]]; then exit $status; fi
+end_unless_running() {{
+  until state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T); do sleep 10; done
+  if [[ $state != RUNNING ]]; then exit $status; fi
+}}
+end_unless_running
 
 # A crash loop ends: count this job's starts in a row that saved no checkpoint.
 if [[ $(newest_checkpoint) == "$before" ]]; then echo "$SLURM_JOB_ID" >>"$run/.setbacks"; else : >"$run/.setbacks"; fi
@@ -48,7 +53,13 @@ if (($(grep -cx "$SLURM_JOB_ID" "$run/.setbacks") > max_restarts)); then
   exit $status
 fi
 echo "Requeueing job $SLURM_JOB_ID."
-scontrol requeue "$SLURM_JOB_ID"
+for _ in {{1..30}}; do # a busy controller does not always answer
+  if scontrol requeue "$SLURM_JOB_ID"; then exit; fi
+  sleep 10
+  end_unless_running
+done
+echo "Slurm did not requeue the job. Submit the run again." >&2
+exit $status
 """
 _CHOOSE_NODES = """\
 # Of the nodes that this start has got, the most that the batch size and the layout allow.
@@ -60,13 +71,13 @@ echo "Training on $nodes of this job's $SLURM_JOB_NUM_NODES nodes."
 
 def note_refusal(run: Path, error: UserError) -> None:
     """Tell the script not to requeue. An exit status cannot: srun reports that of the ranks it has killed."""
-    if not isinstance(error, RankError) and (run / SCRIPT).exists():
+    if not is_transient(error) and (run / SCRIPT).exists():
         (run / _REFUSED).touch()
 
 
-def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
-    gpus, here = launcher.gpus_per_node, Path.cwd()
-    cpus = launcher.cpus_per_rank or (8 if gpus else 1)
+def sbatch_flags(config: Config, launcher: LauncherConfig, run: Path) -> list[str]:
+    """What the job asks Slurm for. The user's own flags come last, and so win."""
+    gpus, here, cpus = launcher.gpus_per_node, Path.cwd(), _cpus_per_rank(launcher)
     if re.search(r"[\\\x00-\x1f]", f"{run}{here}{config.run.name}"):
         raise UserError("Slurm cannot take a name or folder with a backslash or a line break. Choose another run.dir.")
     counts, tasks = usable_nodes(config, launcher)
@@ -85,12 +96,33 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
         "output": str(run / LOG).replace("%", "%%"),
         "open-mode": "append",
         "signal": f"USR1@{config.run.stop_margin}",
+        "export": "ALL",
     }
-    flags = [f"--{name}={value}" for name, value in options.items() if value] + ["--requeue"]
-    # srun does not inherit the number of CPUs in Slurm 22.05 to 23.02.
-    srun = ["srun", "--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"]
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    return [*flags, *_memory_flags(launcher), "--requeue", *(launcher.sbatch_options or [])]
+
+
+def _cpus_per_rank(launcher: LauncherConfig) -> int:
+    return launcher.cpus_per_rank or (8 if launcher.gpus_per_node else 1)
+
+
+def _memory_flags(launcher: LauncherConfig) -> list[str]:
+    """A site's default, often a few GB for each CPU, may not hold the copy of the state that a save makes."""
+    names = {flag.partition("=")[0] for flag in launcher.sbatch_options or []}
+    if not launcher.gpus_per_node or names & {"--mem", "--mem-per-cpu", "--mem-per-gpu"}:
+        return []
+    return ["--mem=0" if launcher.gpus_per_node >= _GPUS_OF_A_WHOLE_NODE else "--mem-per-gpu=64G"]
+
+
+def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
+    flags, gpus, here = sbatch_flags(config, launcher, run), launcher.gpus_per_node, Path.cwd()
+    counts, tasks = usable_nodes(config, launcher)
+    is_range = len(counts) > 1
+    # srun does not inherit the number of CPUs in Slurm 22.05 to 23.02. It does inherit sbatch's --export, and with
+    # NONE would hide from the ranks what the set-up lines have exported.
+    srun = ["srun", "--kill-on-bad-exit=1", f"--cpus-per-task={_cpus_per_rank(launcher)}", "--export=ALL"]
     if launcher.container:
-        mounts = [f"{here}:{here}", *([] if run.is_relative_to(here) else [f"{run}:{run}"]), *(launcher.mounts or [])]
+        mounts = container_mounts(config, launcher, run)
         srun += [f"--container-image={launcher.container}", f"--container-mounts={','.join(mounts)}"]
         srun += [f"--container-workdir={here}"]
     python = as_list(launcher.python) or ["python" if launcher.container else sys.executable]
@@ -98,7 +130,7 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
     return _SCRIPT.format(
         frozen=FROZEN,
         refused=_REFUSED,
-        directives="\n".join(_directive(flag) for flag in [*flags, *(launcher.sbatch_options or [])]),
+        directives="\n".join(_directive(flag) for flag in flags),
         setup=setup,
         run=shlex.quote(str(run)),
         max_restarts=launcher.max_restarts,

@@ -5,26 +5,29 @@ Reports travel as files, which arrive when the ranks' own connections are what h
 
 import json
 import re
+import secrets
 import socket
 import time
 import traceback
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from shardwright.errors import RankError, SharedError, UserError
+from shardwright.errors import RankError, SharedError, TransientError, UserError, is_transient
 from shardwright.files import write_json
 
 SECONDS_TO_ANSWER = 5
 _SECONDS_FOR_EARLIER_CAUSES = 0.3
+_MOVEMENT = "movement"
 _LOST_PEER = re.compile(r"(Connection (closed|reset)|Timed out|Broken pipe|remote process exited)", re.IGNORECASE)
 _ON_MEMORY = (
     " To need less, lower train.micro_batch_size, or set model.activations_checkpoint_granularity=full or "
     "parallel.shard=full. tools/plan.py lists the layouts that fit."
 )
 
-Kind = Literal["shared", "mistake", "crash", "hangs", "waits"]
+Kind = Literal["shared", "transient", "mistake", "crash", "hangs", "waits"]
 
 
 class Report(NamedTuple):
@@ -35,8 +38,10 @@ class Report(NamedTuple):
 
 
 def report_of(rank: int, error: BaseException) -> Report:
+    if isinstance(error, SharedError):
+        return Report(rank, "transient" if is_transient(error) else "shared", str(error), time.time())
     if isinstance(error, UserError | OSError):
-        return Report(rank, "shared" if isinstance(error, SharedError) else "mistake", str(error), time.time())
+        return Report(rank, "mistake", str(error), time.time())
     has_lost_peer = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
     text = "".join(traceback.format_exception(error)).rstrip()
     text += _ON_MEMORY * (type(error).__name__ == "OutOfMemoryError")
@@ -64,6 +69,18 @@ class FailureLog:
     def post(self, report: Report) -> None:
         write_json(self.folder / f"{report.rank}-{report.kind}.json", report)
 
+    def note_movement(self) -> None:
+        """Tell the ranks that wait that this one is at work, though it has not ended a step."""
+        with suppress(OSError):
+            (self.folder / _MOVEMENT).write_text(secrets.token_hex(8))
+
+    def latest_movement(self) -> bytes:
+        """A value that changes with each `note_movement`. It is not the file's time, which NFS caches."""
+        try:
+            return (self.folder / _MOVEMENT).read_bytes()
+        except OSError:
+            return b""
+
     def has_reports(self) -> bool:
         return any(self.folder.glob("[0-9]*.json"))
 
@@ -86,6 +103,8 @@ class FailureLog:
             return RankError(f"{self._name(cause.rank)} {cause.text}")
         if cause.kind == "shared":
             return UserError(cause.text)
+        if cause.kind == "transient":
+            return TransientError(cause.text)
         return RankError(f"{self._name(cause.rank)}: {cause.text}" if len(self._hosts) > 1 else cause.text)
 
     def _explain_stall(self, reports: list[Report], silent: list[int]) -> str:

@@ -47,10 +47,20 @@ def _run(config: Config, on_gpus: bool, has_any_size: bool) -> Stop | None:
         )
     order_kernels(config)
     load_plugins(config.plugins)
-    if on_gpus and not count_gpus():
-        raise RankError(f"the job asked for GPUs, and torch finds none on {this_host()}.")
+    if on_gpus:
+        _require_gpus()
     check_kernels(config, on_gpus)
     return launch(with_ranks(config, ranks) if has_any_size else config)
+
+
+def _require_gpus() -> None:
+    """A node whose driver is not ready is no mistake in the config, and the next start may get another."""
+    try:
+        gpus = count_gpus()
+    except UserError as error:
+        raise RankError(f"on {this_host()}, {error}") from None
+    if not gpus:
+        raise RankError(f"the job asked for GPUs, and torch finds none on {this_host()}.")
 
 
 if __name__ == "__main__":

@@ -14,9 +14,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from shardwright import urls
 from shardwright.conf.schema import ParallelConfig, RunConfig
 from shardwright.launch.failures import FailureLog, Report, report_of, this_host
-from shardwright.launch.watchdog import Watchdog
+from shardwright.launch.watchdog import Watchdog, longest_wait
 from shardwright.training import stopping
 
 SPARE_SECONDS = 60  # PyTorch's own timeouts come this much after the watchdog's, which says more
@@ -57,12 +58,13 @@ def run_ranks(
     # An import may initialise CUDA, which does not survive a fork.
     context: Any = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
     processes, pipes = [], []
+    url_secrets = os.environ.get(urls.VARIABLE, "")  # the process that ranks are forked from may be older than these
     with tempfile.TemporaryDirectory(prefix="shardwright-") as meeting, _handling_signals(signal.default_int_handler):
         failures = FailureLog(Path(meeting), [this_host()] * layout.world_size)
         try:
             for rank in range(layout.world_size):
                 ours, theirs = context.Pipe()
-                arguments = rank, layout, backend, failures, timeout, theirs, work, args
+                arguments = rank, layout, backend, failures, timeout, url_secrets, theirs, work, args
                 processes.append(context.Process(target=_rank, args=arguments))
                 processes[-1].start()
                 theirs.close()
@@ -129,13 +131,16 @@ def _rank(
     backend: str | None,
     failures: FailureLog,
     timeout: int,
+    url_secrets: str,
     parent: Connection,
     work: Callable[..., Any],
     args: Any,
 ) -> None:
     stopping.listen()
     threading.Thread(target=_obey, args=(parent,), daemon=True).start()
-    watchdog = Watchdog(rank, failures, timeout)
+    patience = longest_wait(timeout, layout)
+    watchdog = Watchdog(rank, failures, timeout, patience)
+    os.environ[urls.VARIABLE] = url_secrets
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(layout.world_size))
     # All ranks are on this machine, whose host name need not resolve.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -146,7 +151,8 @@ def _rank(
 
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // layout.world_size, 1))
-        with join(layout, f"file://{failures.folder}/store", timeout + SPARE_SECONDS, backend) as world:
+        store = f"file://{failures.folder}/store"
+        with join(layout, store, timeout + SPARE_SECONDS, backend, patience + SPARE_SECONDS) as world:
             watchdog.start(failures.post)
             result = work(world, *args)
         watchdog.stop()

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from shardwright.conf.schema import Config
-from shardwright.errors import RankError, UserError
+from shardwright.errors import RankError, TransientError
 from shardwright.launch.batch_script import note_refusal
 from shardwright.launch.failures import SECONDS_TO_ANSWER, FailureLog, Report, is_about_peers, report_of, this_host
 from shardwright.launch.local import SPARE_SECONDS
 from shardwright.launch.next_steps import next_steps
 from shardwright.launch.start import plan_start
-from shardwright.launch.watchdog import Watchdog
+from shardwright.launch.watchdog import Watchdog, longest_wait
 from shardwright.loggers.follower import following
 from shardwright.progress import say
 from shardwright.training import stopping
@@ -58,14 +58,16 @@ def run_as_rank(config: Config) -> stopping.Stop | None:
 def _run_as_rank(config: Config) -> stopping.Stop | None:
     from shardwright.parallel.world import gather, join, on_all_ranks
 
-    with join(config.parallel, timeout=config.run.timeout + SPARE_SECONDS) as world, ExitStack() as stack:
+    timeout = config.run.timeout + SPARE_SECONDS
+    step_timeout = longest_wait(config.run.timeout, config.parallel) + SPARE_SECONDS
+    with join(config.parallel, timeout=timeout, step_timeout=step_timeout) as world, ExitStack() as stack:
         # Every rank plans, so that hosts with caches of their own each prepare raw text.
-        start = on_all_ranks(lambda: plan_start(config, say))
+        start = on_all_ranks(lambda: plan_start(config, say), is_alike=True)
         folder = RunFolder(start.folder)
         if len(set(gather(start.counters.step))) > 1:
-            raise UserError(f"the ranks see different checkpoints in {folder.path}. {_SHARE_IT}")
+            raise TransientError(f"the ranks see different checkpoints in {folder.path}. {_SHARE_IT}")
         if len(set(gather(str(data_identity(start.dataset))))) > 1:
-            raise UserError("the ranks see different data. Give every host the same files as data.path.")
+            raise TransientError("the ranks see different data. Give every host the same files as data.path.")
         if not start.has_work:
             on_all_ranks(lambda: say(folder.settle(start)) if world.is_leader else None)
             return None
@@ -73,7 +75,7 @@ def _run_as_rank(config: Config) -> stopping.Stop | None:
         failures = FailureLog(folder.path / _FAILURE_LOGS / gather(secrets.token_hex(8))[0], gather(this_host()))
         on_all_ranks(lambda: _claim(start, failures, stack) if world.is_leader else None)
         if not all(gather(_appears(failures.folder, min(config.run.timeout, _SECONDS_OF_NFS_CACHE)))):
-            raise UserError(f"not every rank can see {folder.path}. {_SHARE_IT}")
+            raise TransientError(f"not every rank can see {folder.path}. {_SHARE_IT}")
         return _train_watched(world, start, failures)
 
 
@@ -110,7 +112,7 @@ def _train_watched(world: "World", start: Start, failures: FailureLog) -> stoppi
             stopping.ask(stopping.BY_ORPHANING)
 
     stopping.listen()
-    watchdog = Watchdog(world.rank, failures, timeout)
+    watchdog = Watchdog(world.rank, failures, timeout, longest_wait(timeout, world.layout))
     watchdog.start(fail, each_second)
     try:
         return train_rank(world, start)

@@ -15,7 +15,8 @@ from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
 from shardwright.files import write_whole
-from shardwright.launch.batch_script import FROZEN, LOG, SCRIPT, batch_script
+from shardwright.launch.batch_script import FROZEN, LOG, SCRIPT, batch_script, sbatch_flags
+from shardwright.launch.mounts import cache_folder
 from shardwright.launch.snapshot import snapshot
 from shardwright.launch.start import plan_start
 from shardwright.loggers.follower import check_logger
@@ -26,6 +27,14 @@ from shardwright.training.start import run_folder
 SUBMITTED = "submitted to Slurm"  # the reason in status.json, until the job starts
 _JOB_ID = "job.id"
 _LONGEST_PAUSE = 60
+# Such variables change what Slurm's commands do, or are left from the allocation that the user submits from.
+_SLURMS_PREFIXES = ("SBATCH_", "SLURM_", "SQUEUE_", "SRUN_", "MASTER_ADDR")
+# These say how to reach the cluster, or are a site's defaults for what the launcher leaves open.
+_KEPT_VARIABLES = {
+    *(f"SLURM_{name}" for name in ("CONF", "CONF_SERVER", "CLUSTERS", "JWT", "MPI_TYPE")),
+    *(f"SBATCH_{name}" for name in ("ACCOUNT", "CLUSTERS", "PARTITION", "QOS", "RESERVATION", "TIMELIMIT", "WCKEY")),
+    *(f"SBATCH_{name}" for name in ("CONSTRAINT", "EXCLUSIVE", "NETWORK", "MEM_PER_CPU", "MEM_PER_NODE")),
+}
 
 
 def submit(config: Config, launcher: LauncherConfig) -> None:
@@ -50,7 +59,11 @@ def submit(config: Config, launcher: LauncherConfig) -> None:
         write_whole(run / SCRIPT, script)
         snapshot(run, config.plugins or ())
         folder.set_status("stopped", start.counters.step, SUBMITTED)
-        job = _ask("sbatch", "--parsable", str(run / SCRIPT)).strip().partition(";")[0]
+        if launcher.container:
+            cache_folder(config).mkdir(parents=True, exist_ok=True)  # or it could not be mounted
+        # The script has the same flags, but there an SBATCH_* variable would win over them.
+        flags = sbatch_flags(config, launcher, run)
+        job = _ask("sbatch", "--parsable", *flags, str(run / SCRIPT)).strip().partition(";")[0]
         write_whole(run / _JOB_ID, job + "\n")
         folder.log(f"submitted as job {job}")
     say(f"Submitted job {job}. Follow it with: tail -F {shlex.quote(str(folder.path / LOG))}")
@@ -87,8 +100,13 @@ def _queue() -> dict[str, str]:
 
 
 def _ask(*command: str) -> str:
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT_VARIABLES or not name.startswith(_SLURMS_PREFIXES)
+    }
     try:
-        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=environment)
     except FileNotFoundError:
         raise UserError(
             f"there is no {command[0]} here. Submit from the cluster's login node, or print the script with "
@@ -96,5 +114,7 @@ def _ask(*command: str) -> str:
         ) from None
     if done.returncode:
         hint = "\nFor nodes without GPUs, set launcher.gpus_per_node=0." * ("gres" in done.stderr.lower())
+        if "memory" in done.stderr.lower():
+            hint += "\nTo ask for other memory, add --mem=SIZE to launcher.sbatch_options."
         raise UserError(f"Slurm refused:\n{done.stderr.strip()}{hint}")
     return done.stdout

@@ -36,8 +36,8 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 def read_index(folder: Path) -> dcp.Metadata:
-    for path in (folder / INDEX, *folder.glob("*.distcp")):
-        refuse_pointer_at(path)
+    """Read the index alone. Every rank calls this, so it must not look at the files of all the others."""
+    refuse_pointer_at(folder / INDEX)
     try:
         with (folder / INDEX).open("rb") as file:
             return _IndexUnpickler(file).load()

@@ -3,27 +3,24 @@
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from shardwright.data.tokenizer import Tokenizer
-from shardwright.parallel.placement import Piece
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.training import state
+from shardwright.training.host_memory import empty_on_host
 from shardwright.training.tensor_store import State
 
 
 class BackgroundSave:
-    """One at a time. All is set up at the start, so that a wrong network or too little memory shows before step 1."""
+    """One at a time. All is set up at the start, so that too little memory shows before step 1."""
 
     def __init__(self, pieces: State) -> None:
         self._own = {kind: [piece for piece in each if not piece.is_copy] for kind, each in pieces.items()}
-        self._copy = {kind: [_on_host(piece) for piece in each] for kind, each in self._own.items()}
-        # The thread's collectives must not mix with training's. A writer that hangs is noticed in `finish`.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        room = iter(empty_on_host([piece.values for own in self._own.values() for piece in own]))
+        self._copy = {kind: [replace(piece, values=next(room)) for piece in own] for kind, own in self._own.items()}
         self._pending: Future[Path] | None = None
 
     def start(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
@@ -39,7 +36,7 @@ class BackgroundSave:
 
     def _write(self, result: Future[Path], checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         try:
-            state.save(self._copy, checkpoint, tokenizer, self._group)
+            state.save(self._copy, checkpoint, tokenizer)
             result.set_result(checkpoint.path)
         except BaseException as error:
             result.set_exception(error)
@@ -53,8 +50,3 @@ class BackgroundSave:
         """Wait for the checkpoint under way, if there is one, and return its path."""
         pending, self._pending = self._pending, None
         return pending.result() if pending else None
-
-
-def _on_host(piece: Piece) -> Piece:
-    values = piece.values
-    return replace(piece, values=torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shardwright.errors import SharedError
 from shardwright.kernels.dropout import fork
+from shardwright.parallel.host_groups import host_group
 from shardwright.parallel.placement import Piece, pieces_of
 from shardwright.parallel.world import gather
 from shardwright.seeds import derive_seed
@@ -87,7 +88,10 @@ def listed(names: Sequence[str]) -> str:
 
 
 def compare_replicas(trainer: Trainer) -> None:
-    """Raise an error that names the ranks whose copy of a weight differs from the others'."""
+    """Raise an error that names the ranks whose copy of a weight differs from the others'.
+
+    No checkpoint may be under way, since this shares the sockets that the leader has for saving.
+    """
     world, copies = trainer.world, defaultdict[tuple[Any, ...], list[Piece]](list)
     if world.layout.world_size == 1:
         return
@@ -103,7 +107,7 @@ def compare_replicas(trainer: Trainer) -> None:
     keys = [(*key, pieces[0].offsets, sum(x.values.numel() for x in pieces)) for key, pieces in copies.items()]
     own = dict(zip(keys, torch.stack(hashes).tolist() if hashes else [], strict=True))
     ranks: list[Any] = [None] * world.layout.world_size
-    dist.gather_object((platform.node(), own), ranks if world.is_leader else None)
+    dist.gather_object((platform.node(), own), ranks if world.is_leader else None, group=host_group("saving"))
     if found := gather("; ".join(_disagreements(ranks)) if world.is_leader else None)[0]:
         raise SharedError(found)
 

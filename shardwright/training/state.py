@@ -7,18 +7,18 @@ from pathlib import Path
 import torch.distributed as dist
 
 from shardwright.data.tokenizer import Tokenizer
-from shardwright.errors import SharedError, UserError
+from shardwright.errors import UserError, shared_error
+from shardwright.parallel.host_groups import host_group
 from shardwright.parallel.world import on_all_ranks
 from shardwright.stored.checkpoint import Checkpoint, clear_unpublished, prune, publish, unpublished
 from shardwright.training import tensor_store
 from shardwright.training.run_folder import RunFolder
 
 
-def save(
-    state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer, group: dist.ProcessGroup | None = None
-) -> None:
+def save(state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
     """Write `checkpoint` into its run folder, and only then remove the oldest."""
     run = checkpoint.path.parents[1]
+    group = host_group("saving")
 
     def as_leader(action: Callable[[], object]) -> None:
         on_all_ranks(lambda: action() if dist.get_rank() == 0 else None, group)
@@ -32,9 +32,10 @@ def save(
         if dist.get_rank() == 0:
             with suppress(OSError):
                 clear_unpublished(run)
-        raise SharedError(
+        raise shared_error(
             f"could not save {checkpoint.path}: {error}. Earlier checkpoints are untouched; once that is "
-            "mended, the same command goes on from the last."
+            "mended, the same command goes on from the last.",
+            error,
         ) from None
     as_leader(lambda: prune(run, checkpoint.config.checkpoint.keep, checkpoint.counters.proven))
 
@@ -43,6 +44,6 @@ def load(path: Path, state: tensor_store.State) -> None:
     try:
         tensor_store.load(path, state)
     except UserError as error:
-        raise SharedError(
-            f"could not load {path}: {error}. Copy it again, or move it away to go on from the one before."
+        raise shared_error(
+            f"could not load {path}: {error}. Copy it again, or move it away to go on from the one before.", error
         ) from None

@@ -3,7 +3,7 @@
 import io
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from shardwright.errors import UserError
+from shardwright.errors import UserError, shared_error
+from shardwright.files import refuse_pointer_at
 from shardwright.parallel.placement import Piece
 from shardwright.parallel.world import on_all_ranks
 from shardwright.stored.tensor_index import read_index
@@ -25,21 +26,25 @@ State = Mapping[str, Sequence[Piece]]  # by kind; a tensor is stored as "KIND/NA
 def save(folder: Path, state: State, group: dist.ProcessGroup | None = None) -> None:
     """Called by all ranks. A failure on one is a `UserError` on all."""
     writer = _Writer(folder, per_thread_copy_ahead=0)  # copying ahead would wait for the GPU, in the background too
-    _collectively(lambda: dcp.save({}, storage_writer=writer, planner=_SavePlanner(state), process_group=group))
+    try:
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(state), process_group=group)
+    except dcp.CheckpointException as failure:
+        rank, (error, _) = min(failure.failures.items())
+        raise shared_error(f"{error} (on rank {rank})", error) from None
 
 
 def load(folder: Path, state: State) -> None:
     """Fill the pieces in place, whatever pieces they were saved as. Called by all ranks."""
-    reader = on_all_ranks(lambda: _Reader(folder))
-    _collectively(lambda: dcp.load({}, storage_reader=reader, planner=_LoadPlanner(state)))
+    on_all_ranks(lambda: _read_own_pieces(folder, state))
 
 
-def _collectively(action: Callable[[], object]) -> None:
-    try:
-        action()
-    except dcp.CheckpointException as failure:
-        rank, (error, _) = min(failure.failures.items())
-        raise UserError(f"{error} (on rank {rank})") from None
+def _read_own_pieces(folder: Path, state: State) -> None:
+    """Not `dcp.load`, which sends every rank's plan through the leader, and back unchanged."""
+    index = read_index(folder)
+    planner, reader = _LoadPlanner(state), _Reader(folder)
+    planner.set_up_planner({}, index)
+    reader.set_up_storage_reader(index, is_coordinator=False)
+    reader.read_data(planner.create_local_plan(), planner).wait()
 
 
 def _chunk(piece: Piece) -> dcp.ChunkStorageMetadata:
@@ -108,18 +113,12 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _Reader(dcp.FileSystemReader):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._index = read_index(folder)
-
     def _slice_file(self, file: Any, sinfo: Any) -> io.BytesIO:
         """A piece is a zip file, whose checksums `torch.save` writes and `torch.load` never looks at."""
         file.seek(sinfo.offset)
         piece = io.BytesIO(file.read(sinfo.length))
         if not zipfile.is_zipfile(piece) or zipfile.ZipFile(piece).testzip():
+            refuse_pointer_at(Path(self.path, sinfo.relative_path))
             raise UserError(f"{sinfo.relative_path} is damaged between bytes {sinfo.offset:,} and {file.tell():,}")
         piece.seek(0)
         return piece
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self._index

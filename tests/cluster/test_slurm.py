@@ -164,3 +164,11 @@ def test_a_requeued_job_goes_on_with_the_nodes_that_it_gets(slurm, submit, train
     assert re.findall(r"Layout  (\d) × CPU rank", Path("run/slurm.log").read_text()) == ["2", "1"]
     train("whole", *settings)
     assert column("run", "fingerprint") == column("whole", "fingerprint")
+
+
+def test_a_job_gets_what_was_asked_whatever_the_shell_has_set(slurm, submit):
+    site = ["SBATCH_PARTITION=none", "SBATCH_EXPORT=NONE", "SBATCH_NO_REQUEUE=1", "SLURM_NTASKS=1", "SQUEUE_STATES=F"]
+    crashing = ["launcher.max_restarts=1", with_fault("crash")]
+    job = job_of(submit(*ON_TWO_NODES, "run.dir=run", "launcher.partition=main", *crashing, before=["env", *site]))
+    assert outcome(slurm, job) == ("FAILED", 1)
+    assert Path("run/slurm.log").read_text().count("Layout  2 × CPU rank") == 2

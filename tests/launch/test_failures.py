@@ -9,9 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from shardwright.conf.schema import ParallelConfig
 from shardwright.launch import failures
 from shardwright.launch.environment import first_host
 from shardwright.launch.failures import FailureLog, Report, report_of
+from shardwright.launch.local import run_ranks
+from shardwright.launch.watchdog import longest_wait
+from shardwright.parallel.mcore import parallel_state
 from tests.launch.support import FAULTS, HOST, TORCHRUN, at_step, faulty, has_ended, started
 from tests.support import SMALL_RUN, status, wait_until
 
@@ -66,6 +70,28 @@ def work_slowly():
 def test_slow_work_that_moves_is_no_hang(train, tamper):
     tamper(partial(at_step, 2, work_slowly))
     train("run", "run.timeout=4")
+
+
+def work_for_long():
+    for _ in range(7):
+        time.sleep(0.7)
+        time.sleep(0.7)
+
+
+def test_a_stage_that_waits_for_anothers_slow_work_does_not_hang(train, tamper):
+    tamper(partial(at_step, 2, work_for_long, only_rank=0))
+    train("run", "parallel.pipeline=2", "run.timeout=6")
+
+
+def waits_of(world):
+    groups = [torch.distributed.group.WORLD, parallel_state.get_pipeline_model_parallel_group()]
+    timeouts = [group._get_backend(torch.device("cpu")).options._timeout for group in groups]
+    return min(*timeouts, groups[0].get_group_store().timeout).total_seconds()
+
+
+def test_pytorch_lets_a_stage_wait_for_all_the_others():
+    layout = ParallelConfig(data=1, pipeline=2)
+    assert min(run_ranks(layout, waits_of, timeout=100)) > longest_wait(100, layout) >= 2 * 100
 
 
 @pytest.mark.parametrize(
