@@ -87,7 +87,7 @@ DEVICE ?= cuda
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m gpu --device=$(DEVICE)
 
-# Needs root, and Debian's slurm-wlm, munge and iproute2.
+# Needs root, and Debian's slurm-wlm, munge, iproute2 and nginx-light.
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m cluster
 

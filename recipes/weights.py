@@ -40,8 +40,8 @@ class Weights:
 
 
 def build_trainer(world: World, start: Start) -> Trainer:
-    on_all_ranks(lambda: check_optional_kernels(start.config, world.device))
     trainer = Trainer(world, start.config, start.dataset.tokenizer.end_id)
+    on_all_ranks(lambda: check_optional_kernels(start.config, world.device))
     if start.continued:
         state.load(start.continued.path, trainer.optimizer.state())
     else:

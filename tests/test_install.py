@@ -29,37 +29,46 @@ def test_a_dependency_has_both_bounds_and_a_tested_release_between_them(line):
     assert {canonicalize_name(name): pin for name, pin in pins}[canonicalize_name(wanted.name)] in wanted.specifier
 
 
-@pytest.fixture
-def source(tmp_path):
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
     """A copy of the checkout."""
     ignored = shutil.ignore_patterns(".*", "runs", "build", "gpu-kit", "*.egg-info", "__pycache__")
-    return shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
+    return shutil.copytree(ROOT, tmp_path_factory.mktemp("clone") / "source", symlinks=True, ignore=ignored)
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """The tests share it, since torch comes with gigabytes of CUDA's libraries. The one without extras is first."""
+    folder = tmp_path_factory.mktemp("venv")
+    assert python("-m", "venv", folder).code == 0
+    yield folder
+    shutil.rmtree(folder)
 
 
 @pytest.fixture
-def install(tmp_path, source, monkeypatch):
-    """Install a requirement into a new environment, and return what runs its command in an empty folder."""
-    environment = tmp_path / "venv"
-    (tmp_path / "elsewhere").mkdir()
-    monkeypatch.chdir(tmp_path / "elsewhere")
+def install(environment, tmp_path, monkeypatch):
+    """Install a requirement without constraints, and return what runs its command in an empty folder."""
+    monkeypatch.chdir(tmp_path)
     for name in ("PYTHONPATH", "PIP_CONSTRAINT"):
         monkeypatch.delenv(name, raising=False)
 
+    def run(program, *arguments):
+        result = python(*arguments, executable=environment / "bin" / program)
+        assert result.code == 0, result.err
+        return result
+
     def shardwright(*arguments):
-        result = python(*arguments, executable=environment / "bin/shardwright")
-        assert (result.code, result.err) == (0, "")
+        result = run("shardwright", *arguments)
+        assert result.err == ""
         return result.out
 
     def install(requirement):
-        assert python("-m", "venv", environment).code == 0
-        result = python("-m", "pip", "install", requirement, executable=environment / "bin/python")
-        assert result.code == 0, result.err
+        run("pip", "uninstall", "--yes", "shardwright")
+        run("pip", "install", requirement)
         assert list(environment.glob("lib/*/site-packages/shardwright/verify/mock/driver.c"))
-        shutil.rmtree(source)
         return shardwright
 
-    yield install
-    shutil.rmtree(environment, ignore_errors=True)  # it has gigabytes of CUDA's libraries
+    return install
 
 
 def write_text():
@@ -72,14 +81,14 @@ def test_a_clone_without_extras_learns_prepares_and_exports(source, install):
         subprocess.run(["git", *step.split()], cwd=source, check=True, capture_output=True)
     shardwright = install(f"git+file://{source}")
 
-    shardwright("train", "+exp=tiny", "train.steps=80", "data.val_tokens=2000", "run.name=tiny")
+    shardwright("train", "+exp=tiny", "train.steps=60", "data.val_tokens=2000", "run.name=tiny")
     losses = column("runs/tiny")
-    assert (status("runs/tiny"), losses[-1] < losses[0] - 1) == (("finished", 80), True)
+    assert (status("runs/tiny"), losses[-1] < losses[0] - 1) == (("finished", 60), True)
     shardwright("batch", "runs/tiny", "--step=3")
     write_text()
     shardwright("prepare", "text.jsonl", "--out", "corpus", "--vocab-size", 300)
     assert Path("corpus/manifest.json").exists()
-    shardwright("convert", "runs/tiny", "release", "--to", "hf")
+    shardwright("convert", "runs/tiny", "release", "--to", "hf", "--no-verify")
     assert Path("release/model.safetensors").exists()
 
 

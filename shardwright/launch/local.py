@@ -20,6 +20,7 @@ from shardwright.launch.failures import FailureLog, Report, report_of, this_host
 from shardwright.launch.watchdog import Watchdog, longest_wait
 from shardwright.training import stopping
 
+PRELOAD = "shardwright.launch.preload"  # the module that imports all that a rank needs
 SPARE_SECONDS = 60  # PyTorch's own timeouts come this much after the watchdog's, which says more
 _SECONDS_TO_EXIT = 30
 _SHOW_CURSOR = "\x1b[?25h"

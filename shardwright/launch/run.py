@@ -11,7 +11,7 @@ from shardwright.errors import UserError
 from shardwright.launch import slurm
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.inherit import inherit_model
-from shardwright.launch.local import run_ranks, warm_up
+from shardwright.launch.local import PRELOAD, run_ranks, warm_up
 from shardwright.launch.machine import (
     check_device,
     check_kernels,
@@ -26,8 +26,6 @@ from shardwright.loggers.follower import check_logger, following
 from shardwright.progress import say
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.stopping import Stop
-
-_PRELOAD = "shardwright.launch.preload"
 
 
 def settle(config: Config, given: Collection[str] = ()) -> Config:
@@ -55,7 +53,7 @@ def launch(config: Config) -> Stop | None:
         return None
     if not started_ranks():
         return _run_here(config)
-    import_module(_PRELOAD)
+    import_module(PRELOAD)
     return run_as_rank(config)
 
 
@@ -63,7 +61,7 @@ def _run_here(config: Config) -> Stop | None:
     order_kernels(config)
     on_gpus = count_gpus() > 0
     if not on_gpus:
-        warm_up([_PRELOAD])  # while the data is prepared
+        warm_up([PRELOAD])  # while the data is prepared
     start = plan_start(config, say)
     folder = RunFolder(start.folder)
     if not start.has_work:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import partial
 
 from shardwright.conf.schema import Config
-from shardwright.launch.local import run_ranks, warm_up
+from shardwright.launch.local import PRELOAD, run_ranks, warm_up
 from shardwright.launch.machine import check_kernels, count_gpus
 from shardwright.verify.comparison import checked, comparable, distinct_stages, print_changes, reference_of, report
 from shardwright.verify.shrink import shrink
@@ -28,7 +28,7 @@ def _compare(wanted: Config, config: Config, gpus: int) -> None:
         print(f"Note     this needs {config.parallel.world_size} GPUs, so it checks neither their kernels nor NCCL")
     if not on_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        warm_up(["shardwright.verify.parity"])
+        warm_up([PRELOAD, "shardwright.verify.parity"])
     config = comparable(wanted, config, "fp32", is_compiled=on_gpus)
     check_kernels(config, on_gpus)
     import torch

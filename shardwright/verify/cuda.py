@@ -9,7 +9,7 @@ from unittest.mock import patch
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config
 from shardwright.devices import DEFAULT_DEVICE, DEVICES, check_precision
 from shardwright.errors import UserError
-from shardwright.launch.local import run_ranks, warm_up
+from shardwright.launch.local import PRELOAD, run_ranks, warm_up
 from shardwright.launch.machine import check_kernels, count_gpus
 from shardwright.verify.comparison import checked, comparable, distinct_stages, print_changes, reference_of, report
 from shardwright.verify.emulation.launch import run_emulated_ranks
@@ -31,7 +31,7 @@ def verify_cuda(wanted: Config, given: Collection[str] = (), device: str | None 
     wanted = checked(wanted, given)
     check_precision(device or DEFAULT_DEVICE, wanted.train.precision)
     with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-        warm_up(["shardwright.verify.cuda_steps"])  # for the reference
+        warm_up([PRELOAD, "shardwright.verify.cuda_steps"])  # for the reference
     gpus = 0 if device else count_gpus()
     for config, small in distinct_stages(wanted, partial(shrink, gpus=gpus, limits=FOR_CUDA)):
         _compare(config, small, gpus, device or DEFAULT_DEVICE)

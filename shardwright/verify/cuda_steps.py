@@ -16,6 +16,7 @@ from torch import Tensor
 from shardwright.conf.schema import Config
 from shardwright.models.moe.router import Router
 from shardwright.parallel.world import World
+from shardwright.registry import load_plugins
 from shardwright.training.kernel_check import check_optional_kernels
 from shardwright.training.kernels_in_use import describe_kernels
 from shardwright.verify.parity import Step, take_steps
@@ -30,6 +31,7 @@ class CudaRank(NamedTuple):
 def take_cuda_steps(world: World, config: Config) -> CudaRank:
     if world.device.type != "cuda":
         raise RuntimeError("this rank has no CUDA device")
+    load_plugins(config.plugins)  # this is a new process
     check_optional_kernels(config, world.device)
     seen: list[Tensor] = []
 

@@ -9,7 +9,7 @@ from tests.kernels.test_flex import DOCUMENTS
 from tests.observe import assert_parity, observe, observe_all
 from tests.options import MIXTRAL, RETRO, name
 from tests.parallel.test_parity import INTERLEAVED, SEQUENCE, use_small_buckets
-from tests.support import GPT2, LLAMA, assert_identical, column, small_config, stored_tensors
+from tests.support import FOUR_MICRO_BATCHES, GPT2, LLAMA, assert_identical, column, small_config, stored_tensors
 
 pytestmark = pytest.mark.gpu
 QUIET = {"init_method_std": 0.1}
@@ -105,6 +105,7 @@ def test_a_resume_is_exact(ranks, compiled, device, train):
     needs(device, ranks)
     settings = ["train.precision=bf16", "train.deterministic=true", f"train.compile={compiled}", "model.num_layers=2"]
     settings += [f"parallel.data={ranks}", "model.hidden_dropout=0.1", "model.reset_attention_mask=true"]
+    settings.append(FOUR_MICRO_BATCHES)
     train("whole", *settings)
     train("halves", *settings, "train.stop_at=3")
     train("halves", *settings)
@@ -117,6 +118,7 @@ def test_two_ranks_have_the_bits_of_one(optimizer, device, train):
     needs(device, 2)
     settings = ["train.precision=bf16", "train.deterministic=true", "model.num_layers=2"]
     settings += [f"optim.name={optimizer}", "model.hidden_dropout=0.1", "model.attention_dropout=0.1"]
+    settings.append(FOUR_MICRO_BATCHES)
     train("one", *settings, "parallel.data=1")
     train("moved", *settings, "parallel.data=2", "train.stop_at=3")
     train("moved", *settings, "parallel.data=1", "parallel.pipeline=2")
