@@ -1,4 +1,7 @@
-"""A run's length, and its stages: from the `stages` of a config to one plain config for each."""
+"""A run's length, and its stages: from the `stages` of a config to one plain config for each.
+
+A run without `stages` is a run of one stage. `stages_of` spells that one out, so that other code sees one kind of run.
+"""
 
 import bisect
 import math
@@ -23,6 +26,10 @@ KEYS = {
 }
 _RAMP = ("ramp_batch_size", "ramp_steps")
 _LENGTH = ("name", "steps", "tokens", "schedule_steps")
+# What `stages_of` spells out. The micro-batch size is not among it, since it belongs to the layout.
+_SPELLED = KEYS | {"train": ("seq_length", "global_batch_size", *_RAMP)}
+STAGED_KEYS = {"train.steps", *(f"{section}.{key}" for section, keys in _SPELLED.items() for key in keys)}
+_MOST_TOKENS = 10**18  # which still fits a 64-bit position
 
 
 class Workload(NamedTuple):
@@ -38,13 +45,21 @@ def with_length(config: Config) -> Config:
     train = config.train
     if config.stages and train.tokens:
         raise UserError("train.tokens has no effect on a run with stages, which each have a length; set it to null")
-    steps = stage_ends(in_stages(config)[0])[-1] if config.stages else _steps_for(train.tokens, train) or train.steps
+    if config.stages:
+        steps = stage_ends(in_stages(config)[0])[-1]
+    else:
+        steps = _steps_of(train.steps, train.tokens, train, "train.")
     return replace(config, train=replace(train, steps=steps))
 
 
-def _steps_for(tokens: int | None, train: TrainConfig) -> int:
-    """The fewest that have so many."""
-    samples = math.ceil((tokens or 0) / train.seq_length)
+def _steps_of(steps: int, tokens: int | None, train: TrainConfig, prefix: str = "") -> int:
+    """Return the fewest steps that have so many `tokens`, or without those `steps`."""
+    if (tokens or steps * train.global_batch_size * train.seq_length) > _MOST_TOKENS:
+        length = f"tokens={tokens:.3g}" if tokens else f"steps={steps:.3g}"
+        raise UserError(f"{prefix}{length} is more than the {_MOST_TOKENS:.0e} tokens that a run can count; lower it")
+    if tokens is None:
+        return steps
+    samples = math.ceil(tokens / train.seq_length)
     return bisect.bisect_left(range(samples + 1), samples, key=train.samples_through)
 
 
@@ -63,6 +78,18 @@ def in_stages(config: Config) -> list[Config]:
             spelled.append(values)
     refuse("the stages are not valid", problems)
     return [replace(each, stages=spelled) for each in configs]
+
+
+def stages_of(config: Config) -> list[Stage]:
+    """Return every value of each stage, for a config from `in_stages` or from a checkpoint."""
+    if config.stages:
+        return config.stages
+    steps = config.train.steps
+    return [{"name": None, "steps": steps, **_spelled(config, *_SPELLED), "schedule_steps": steps}]
+
+
+def _spelled(config: Config, *sections: str) -> Stage:
+    return {name: {key: getattr(getattr(config, name), key) for key in _SPELLED[name]} for name in sections}
 
 
 def workloads(config: Config) -> list[Workload]:
@@ -93,10 +120,10 @@ def _stage(before: Config, stage: Stage, is_first: bool) -> tuple[Config, Stage]
         old = getattr(before, section)
         sections[section] = parse(type(old), asdict(old) | changes, f"{section}.")
     config = replace(before, **sections)
-    steps = length.steps or _steps_for(length.tokens, config.train)
-    keys = KEYS | {"train": ("seq_length", "global_batch_size", *_RAMP)}
-    spelled: Stage = {"name": length.name, "steps": steps}
-    spelled |= {section: {key: getattr(sections[section], key) for key in keys[section]} for section in sections}
+    steps = _steps_of(length.steps or 0, length.tokens, config.train)
+    spelled: Stage = {"name": length.name, "steps": steps, **_spelled(config, *sections)}
+    if length.tokens:
+        spelled["tokens"] = length.tokens  # by which a report groups runs
     if is_first or "optim" in stage:
         optim = config.optim if is_first else parse(OptimConfig, {"schedule": "constant"} | stage["optim"], "optim.")
         spelled["optim"] = {
@@ -135,6 +162,11 @@ def stage_ends(config: Config) -> list[int]:
     return [sum(steps[: number + 1]) for number in range(len(steps))] or [config.train.steps]
 
 
+def steps_before(config: Config, stage: int) -> int:
+    """Return the step at which the stages before this one end."""
+    return [0, *stage_ends(config)][stage]
+
+
 def stage_of(config: Config, step: int) -> int:
     """The number, from 0, of the stage that has that step, or of the nearest."""
     ends = stage_ends(config)
@@ -142,14 +174,19 @@ def stage_of(config: Config, step: int) -> int:
 
 
 def stage_changes(saved: Config, wanted: Config, count: int) -> list[str]:
-    """How the first `count` stages differ. Data may move, and a name is only a label."""
-    found = []
-    for number, old in enumerate((saved.stages or [])[:count] if wanted.stages else []):
-        assert wanted.stages
-        before, now = flatten(old), flatten(wanted.stages[number]) if number < len(wanted.stages) else {}
-        found += [
-            f"in {name_of(old, number)}, {key} was {spell(before.get(key))} and is now {spell(now.get(key))}"
-            for key in (before | now if now else ["steps"])
-            if before.get(key) != now.get(key) and key not in ("name", "data.path")
-        ]
+    """Describe how the first `count` stages differ. Data may move, and a name is only a label."""
+    found, wanted_stages = [], stages_of(wanted)
+    for number, old in enumerate(stages_of(saved)[:count]):
+        before = flatten(old)
+        now = flatten(wanted_stages[number]) if number < len(wanted_stages) else {}
+        ignored = {"name", "tokens", "data.path"}
+        if all(values.get("schedule_steps") == values.get("steps") for values in (before, now)):
+            ignored.add("schedule_steps")  # which only follows the length
+        for key in before | now if now else ["steps"]:
+            if before.get(key) != now.get(key) and key not in ignored:
+                if saved.stages or wanted.stages:
+                    subject = f"in {name_of(old, number)}, {key}"
+                else:
+                    subject = "train.steps" if key == "steps" else key
+                found.append(f"{subject} was {spell(before.get(key))} and is now {spell(now.get(key))}")
     return found

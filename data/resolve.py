@@ -30,6 +30,11 @@ class Dataset:
     training: list[Source]
     validation: list[Source]
     database: Database | None = None  # of a retrieval model
+    gone: Sequence[Source] = ()  # those of `validation` that are an earlier stage's, and whose corpus has been removed
+
+    @property
+    def readable_validation(self) -> list[Source]:
+        return [source for source in self.validation if source not in self.gone]
 
 
 class _Input(NamedTuple):
@@ -107,6 +112,28 @@ def blended(data: DataConfig, tokenizer: Tokenizer, pairs: list[tuple[Source, So
         for side in zip(*pairs, strict=True)
     )
     return Dataset(tokenizer, training, [source for source in held + apart if source.tokens])
+
+
+def continued_validation(earlier: Sequence[Source], own: Sequence[Source]) -> list[Source]:
+    """Return the `earlier` sources with their weights, followed by the new ones of `own` with none.
+
+    So the weighted mean of their losses is that of the same text throughout a run.
+    """
+    if not earlier:
+        return list(own)
+    sources = relocated(earlier, own)
+    for source in own:
+        if not any(map(source.has_tokens_of, sources)):
+            is_taken = any(source.name == other.name for other in sources)
+            name = f"{source.name}#{len(sources) + 1}" if is_taken else source.name
+            sources.append(replace(source, name=name, weight=0))
+    return sources
+
+
+def relocated(sources: Sequence[Source], found: Sequence[Source]) -> list[Source]:
+    """Return the sources at the locations where their corpora have now been `found`."""
+    locations = {source.identity: source.location for source in found}
+    return [replace(source, location=locations.get(source.identity, source.location)) for source in sources]
 
 
 def refuse_overlap(trained: Iterable[str], validated: Iterable[str]) -> None:

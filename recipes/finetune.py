@@ -28,6 +28,7 @@ from shardwright.data.corpus import RULES
 from shardwright.data.dataset import Source
 from shardwright.data.documents import DAMAGE, decompressor_of
 from shardwright.data.inputs import InputFile, find_files
+from shardwright.data.leaks import Leak, find_example_leaks
 from shardwright.data.resolve import Dataset, blended, distinct, refuse_overlap
 from shardwright.data.storage import open_stream, refuse_pointer_of
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
@@ -94,7 +95,6 @@ class Finetune(Recipe):
         if data.path is None:
             raise UserError("recipe=finetune needs conversations. Give their JSON Lines as data.path.")
         share = 0 if data.val_path else data.val_fraction
-        trained_on = {mark for source in (continued.known if continued else ()) for mark in source.marks}
         cache, chat = Cache(Path(data.cache_dir or default_cache()), data.text_field, say), Chat(tokenizer, extras)
 
         def sources(name: str, files: list[InputFile], held_out: float) -> tuple[Source, Source]:
@@ -108,11 +108,6 @@ class Finetune(Recipe):
             with np.load(folder / _INDEX) as index:
                 rows, trained, marks = len(index["firsts"]) - 1, int(index["trained"]), [*map(str, index["marks"])]
                 source = Source(name, str(folder), str(index["identity"]), [], 0, RULES)
-                if not trained_on.isdisjoint(map(str, index["held"])):
-                    raise UserError(
-                        f"validation would be on examples of {name} that this run has had for training. Keep its "
-                        "files, data.val_fraction and data.val_tokens, or name other examples with data.val_path."
-                    )
                 say(f"{name} has {index['summary']}")
             if held_out < 1 and not trained:
                 raise UserError(f"{name} has no example to train on. Give more, or set data.val_fraction=0.")
@@ -128,6 +123,9 @@ class Finetune(Recipe):
         pairs = [sources(name, each, share) for name, each in zip(distinct(paths), files, strict=True)]
         apart = [sources(name, each, 1)[1] for name, each in zip(distinct(val_paths), val_files, strict=True)]
         return blended(data, tokenizer, pairs, apart)
+
+    def leaks(self, validation: Sequence[Source], training: Sequence[Source]) -> Iterator[Leak]:
+        return find_example_leaks(validation, training, _INDEX)
 
     def training_samples(self, blend: Blend) -> "TrainingRows":
         return TrainingRows(blend)
@@ -367,7 +365,7 @@ def _write_index(examples: np.ndarray, dropped: int, share: float, most: int, le
     # A resumed run knows its training examples by those that would be the first to be held out.
     index, marks = io.BytesIO(), np.unique(keys[held:])[:_MARKS]
     facts: dict[str, Any] = {"trained": len(training), "identity": digest.hexdigest(), "summary": summary}
-    np.savez(index, examples=order, firsts=firsts, held=keys[:held], marks=marks, **facts)
+    np.savez(index, examples=order, firsts=firsts, held=keys[:held], trained_keys=keys[held:], marks=marks, **facts)
     write_whole(folder / _INDEX, index.getvalue())
 
 

@@ -1,6 +1,6 @@
 """Pretraining: next-token prediction on corpora, with every weight trained. Other recipes replace what differs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from shardwright.conf.schema import Config
 from shardwright.data.batch import PADDING, Batch, next_token_sample
 from shardwright.data.blend import Blend, TrainingSamples
 from shardwright.data.dataset import Source, ValidationSamples
+from shardwright.data.leaks import Leak, find_leaks
 from shardwright.data.resolve import Dataset, resolve
 from shardwright.data.retrieval.samples import under_first_rules
 from shardwright.data.tokenizer import Tokenizer
@@ -59,6 +60,10 @@ class Recipe(Entry):
         earlier = [*continued.known, *continued.validation] if continued else []
         tokenizer, earlier = under_first_rules(config, tokenizer, earlier)
         return resolve(config.data, config.model.vocab_size, tokenizer, say, earlier)
+
+    def leaks(self, validation: Sequence[Source], training: Sequence[Source]) -> Iterable[Leak]:
+        """How much of each validation source is training text in another source."""
+        return find_leaks(validation, training) if self.reads_corpora else ()
 
     def training_samples(self, blend: Blend) -> Any:
         """`Samples`, which also give the `documents(index)` that `tools/batch.py` lists."""

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from shardwright.data.tokenizer import train_tokenizer
 from shardwright.launch import command, run
 from shardwright.launch.local import warm_up
+from shardwright.launch.start import plan_start
 from tests.support import ROOT, SMALL_RUN, Result, make_documents, pretrain_after
 
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as a launch sets it, which is too late for the warm process
@@ -120,6 +121,21 @@ def train(call, text, tmp_path):
         return result._replace(out=result.out + (log.read_text()[before:] if log.exists() else ""))
 
     return train
+
+
+@pytest.fixture
+def planned(train, monkeypatch):
+    """As `train`, but it trains nothing. It returns the run's `Start`, or else the error message."""
+
+    def planned(name, *overrides, **options):
+        found = []
+        with monkeypatch.context() as patch:
+            patch.setattr(command, "launch", lambda config: found.append(plan_start(config, print)))
+            result = train(name, *overrides, ok=None, **options)
+        assert "Traceback" not in result.err
+        return found[0] if found else result.err
+
+    return planned
 
 
 @pytest.fixture(scope="session")

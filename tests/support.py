@@ -40,6 +40,7 @@ ANY_DEPTH = [
     "optim.warmup_steps=2",
 ]
 SMALL_RUN = [*ANY_DEPTH, "model.num_layers=2"]
+ANY_LENGTH = [setting for setting in SMALL_RUN if not setting.startswith("train.steps")]  # for `stages`
 FOUR_LAYERS = "model.num_layers=4"  # for more than two pipeline stages, or stages of several layers
 FOUR_MICRO_BATCHES = "train.micro_batch_size=2"  # for four data ranks, or two that each accumulate gradients
 

@@ -14,7 +14,7 @@ from shardwright.data.batch import IGNORED, Batch
 from shardwright.data.corpus import RULES, document_at
 from shardwright.data.dataset import Source, ValidationSamples, identity_of
 from shardwright.data.loader import Loader
-from shardwright.data.resolve import resolve
+from shardwright.data.resolve import continued_validation, resolve
 from shardwright.data.storage import absolute
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
@@ -44,6 +44,7 @@ def choose_sources(stored: StoredModel, paths: Sequence[str], text_field: str) -
     data, rules = checkpoint.config.data, RULES if checkpoint.blend else 1
     earlier = checkpoint.validation
     sources = resolve(data, None, stored.tokenizer, print, earlier, rules).validation if checkpoint.data else []
+    sources = sources and continued_validation(earlier, sources)  # with those that a later stage has dropped
     if not sources or identity_of(sources) != checkpoint.data["validation"]:
         state = "has changed" if sources else "does not exist"
         raise UserError(f"the validation data of {checkpoint.path} {state}. Give text or a corpus with --data.")

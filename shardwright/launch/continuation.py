@@ -50,23 +50,6 @@ def with_known_splits(dataset: Dataset, known: Sequence[Source]) -> Dataset:
     return replace(dataset, training=training)
 
 
-def refuse_trained_validation(dataset: Dataset, known: Sequence[Source]) -> None:
-    for source in dataset.validation:
-        if any(source.overlaps(each) for each in known):
-            raise UserError(
-                f"validation would be on tokens of {source.name} that this run has had for training. Keep its "
-                "data.val_fraction and data.val_tokens, or name other text with data.val_path."
-            )
-    familiar = {each.identity for each in known}
-    for source in dataset.validation:
-        if source.identity not in familiar and (old := next(filter(source.is_remade_of, known), None)):
-            raise UserError(
-                f"{source.name} has text that this run has trained on as {old.name}, with other files or in another "
-                "order, so validation would be on training text. Give the old files as they were, and the new ones "
-                "as another source of data.path. Or name other text with data.val_path."
-            )
-
-
 def describe_sources(old: Blend, new: Blend, sample: int) -> Iterator[str]:
     """Of those that do not simply go on."""
     before = {cursor.stream: cursor for cursor in [*old.cursors_at(sample), *(each for _, each in old.resting)]}

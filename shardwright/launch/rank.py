@@ -64,7 +64,8 @@ def _run_as_rank(config: Config) -> stopping.Stop | None:
         folder = RunFolder(start.folder)
         if len(set(gather(start.counters.step))) > 1:
             raise UserError(f"the ranks see different checkpoints in {folder.path}. {_SHARE_IT}")
-        if len(set(gather(str(data_identity(start.dataset))))) > 1:
+        gone = [source.identity for source in start.dataset.gone]
+        if len(set(gather(str((data_identity(start.dataset), gone))))) > 1:
             raise UserError("the ranks see different data. Give every host the same files as data.path.")
         if not start.has_work:
             on_all_ranks(lambda: say(folder.settle(start)) if world.is_leader else None)

@@ -8,15 +8,16 @@ from shardwright.conf.advice import spell
 from shardwright.conf.checks import check
 from shardwright.conf.identity import changes, follows_the_device, other_rounding
 from shardwright.conf.schema import Config, as_list, with_sizes
-from shardwright.conf.stages import KEYS, in_stages, name_of, stage_changes, stage_ends, stage_of
+from shardwright.conf.stages import STAGED_KEYS, in_stages, name_of, stage_changes, stage_of, stages_of
 from shardwright.convert.find import extras_of, find_weights, is_foreign
 from shardwright.data.blend import Blend
-from shardwright.data.resolve import Dataset
+from shardwright.data.resolve import Dataset, relocated
 from shardwright.data.tasks import read_tasks
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from shardwright.errors import UserError, refuse
 from shardwright.launch import continuation
 from shardwright.launch.migration import with_sources
+from shardwright.launch.validation import cuts_alike, is_gone, refuse_trained_validation, with_earlier_validation
 from shardwright.registry import ARCHITECTURES, RECIPES
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from shardwright.stored.extras import Extras
@@ -41,63 +42,86 @@ def starting_checkpoint(config: Config) -> Checkpoint | None:
 
 def plan_start(config: Config, say: Callable[[str], None]) -> Start:
     """Find the checkpoint and every stage's data, and refuse what does not fit. The run folder is only read."""
-    checkpoint, is_resumed = starting_checkpoint(config), bool(list_checkpoints(run_folder(config)))
-    rollbacks = read_rollbacks(run_folder(config)) if is_resumed else []
+    folder = run_folder(config)
+    checkpoint, is_resumed = starting_checkpoint(config), bool(list_checkpoints(folder))
+    rollbacks = read_rollbacks(folder) if is_resumed else []
     configs = in_stages(with_rollbacks(config, rollbacks))
     step = checkpoint.counters.step if checkpoint and (is_resumed or config.resume_from) else 0
+    stage = stage_of(configs[0], step + 1)
     if checkpoint and is_resumed:
         checkpoint = replace(checkpoint, config=with_rollbacks(checkpoint.config, rollbacks))
         past = stage_changes(checkpoint.config, configs[0], stage_of(checkpoint.config, step))
-        refuse(
-            f"{run_folder(config)} has finished these stages. Keep them, or start another run with run.name=NAME", past
-        )
-    stage = stage_of(configs[0], step)
-    start = plan_stage(configs[stage], checkpoint, is_resumed, say)
-    if checkpoint and is_resumed:
-        _refuse_other_past_data(start, configs[:stage], say)
-    start = replace(start, stage=stage, later=_plan_later(start, configs, stage, say), rollbacks=rollbacks)
-    shortest = min(each.train.seq_length for each in configs[stage:])
-    start = replace(start, tasks=read_tasks(as_list(config.eval.tasks), start.dataset.tokenizer, shortest))
-    if start.continued and start.later and step == stage_ends(start.config)[stage]:
-        return replace(start.next_stage(start.continued, is_resumed), changes=start.changes)
-    return start
+        refuse(f"{folder} has finished these stages. Keep them, or start another run with run.name=NAME", past)
+    if checkpoint and stage:
+        checkpoint = _with_finished_data(checkpoint, configs[:stage], is_resumed, say)
+    ended = configs[stage - 1] if stage > stage_of(configs[0], step) else None
+    start = plan_stage(configs[stage], checkpoint, is_resumed, say, stage, ended)
+    shortest = min(stage_config.train.seq_length for stage_config in configs[stage:])
+    tasks = read_tasks(as_list(config.eval.tasks), start.dataset.tokenizer, shortest)
+    return replace(start, later=_plan_later(start, configs, say), rollbacks=rollbacks, tasks=tasks)
 
 
-def _refuse_other_past_data(start: Start, finished: list[Config], say: Callable[[str], None]) -> None:
-    """A finished stage's files may be gone, or have moved. Another path must have the same text."""
-    assert start.checkpoint
-    saved, stretches = start.checkpoint.config.stages or [], read_stretches(start.folder)
-    for number, (config, old) in enumerate(zip(finished, saved, strict=False)):
-        its = [each for each in stretches if stage_of(config, each["first_step"]) == number]
-        if its and config.data.path != old["data"]["path"]:
-            dataset = RECIPES.of(config).dataset(config, start.dataset.tokenizer, start.extras, start.continued, say)
-            if [each.identity for each in dataset.training] != [each["identity"] for each in its[-1]["sources"]]:
-                raise UserError(
-                    f"{start.folder} has finished {name_of(old, number)}, in which data.path was "
-                    f"{spell(old['data']['path'])}, and {spell(config.data.path)} has other text. Keep it, or start "
-                    "another run with run.name=NAME."
-                )
+def _with_finished_data(
+    checkpoint: Checkpoint, finished: list[Config], is_resumed: bool, say: Callable[[str], None]
+) -> Checkpoint:
+    """Find the validation text of the finished stages, where it has moved or has left the cache.
+
+    Their files may be gone. In a run that resumes, another path must have the same text.
+    """
+    folder, tokenizer = run_folder(finished[0]), checkpoint.load_tokenizer()
+    stretches = read_stretches(folder) if is_resumed else []
+    for number, (config, old) in enumerate(zip(finished, stages_of(checkpoint.config), strict=False)):
+        its = [stretch for stretch in stretches if stage_of(config, stretch["first_step"]) == number]
+        has_moved = bool(its) and config.data.path != old["data"]["path"]
+        if not has_moved and not any(is_gone(source, checkpoint.config) for source in checkpoint.validation):
+            continue
+        recipe = RECIPES.of(config)
+        try:
+            extras = recipe.extras(extras_of(checkpoint), config, tokenizer)
+            dataset = recipe.dataset(config, tokenizer, extras, checkpoint, say)
+        except UserError:
+            if has_moved:
+                raise
+            continue
+        if has_moved and [s.identity for s in dataset.training] != [s["identity"] for s in its[-1]["sources"]]:
+            raise UserError(
+                f"{folder} has finished {name_of(old, number)}, in which data.path was "
+                f"{spell(old['data']['path'])}, and {spell(config.data.path)} has other text. Keep it, or start "
+                "another run with run.name=NAME."
+            )
+        checkpoint = replace(checkpoint, validation=relocated(checkpoint.validation, dataset.validation))
+    return checkpoint
 
 
-def _plan_later(
-    start: Start, configs: list[Config], stage: int, say: Callable[[str], None]
-) -> list[tuple[Config, Dataset]]:
-    later, known, model = [], start.blend.known, start.config.model
-    for number, config in enumerate(configs[stage + 1 :], stage + 1):
+def _plan_later(start: Start, configs: list[Config], say: Callable[[str], None]) -> list[tuple[Config, Dataset]]:
+    later = [(start.config, start.dataset)]
+    known, model = start.blend.known, start.config.model
+    for number, config in enumerate(configs[start.stage + 1 :], start.stage + 1):
+        before, earlier = later[-1]
         config = with_sizes(config, model.vocab_size, model.max_position_embeddings)
         config = replace(config, init_from=start.config.init_from, resume_from=start.config.resume_from)
         try:
             dataset = RECIPES.of(config).dataset(config, start.dataset.tokenizer, start.extras, start.continued, say)
             dataset = continuation.with_known_splits(dataset, known)
-            continuation.refuse_trained_validation(dataset, known)
-            later.append(ARCHITECTURES.of(model).with_data(_fit_model(config, dataset, None), dataset, say))
+            dataset = with_earlier_validation(dataset, config, before, earlier.validation)
+            config = _fit_model(config, dataset, None)
+            refuse_trained_validation(config, dataset, known, earlier.validation)
+            later.append(_with_extra_data(config, dataset, say))
         except UserError as error:
-            raise UserError(f"in {name_of((config.stages or [])[number], number)}, {error}") from None
-        known = [*known, *dataset.training]
-    return later
+            raise UserError(f"in {name_of(stages_of(config)[number], number)}, {error}") from None
+        known = [*known, *(source for source in dataset.training if not any(map(source.has_tokens_of, known)))]
+    return later[1:]
 
 
-def plan_stage(config: Config, checkpoint: Checkpoint | None, is_resumed: bool, say: Callable[[str], None]) -> Start:
+def plan_stage(
+    config: Config,
+    checkpoint: Checkpoint | None,
+    is_resumed: bool,
+    say: Callable[[str], None],
+    stage: int = 0,
+    ended: Config | None = None,
+) -> Start:
+    """Plan the stage that has the next step. If the checkpoint is the last of the stage before, that is `ended`."""
     recipe = RECIPES.of(config)
     if checkpoint is None and recipe.needs_weights:
         raise UserError(f"recipe={config.recipe} starts from a trained model. Name its checkpoint with init_from=.")
@@ -110,54 +134,70 @@ def plan_stage(config: Config, checkpoint: Checkpoint | None, is_resumed: bool, 
     inherited = _tokenizer_of(checkpoint, config) if checkpoint else None
     goes_on = is_resumed or config.resume_from is not None
     if checkpoint and inherited and goes_on:
-        checkpoint = with_sources(checkpoint, config, inherited, say)
+        checkpoint = with_sources(checkpoint, ended or config, inherited, say)
     continued = checkpoint if goes_on else None
     known = continued.known if continued else []
     extras = recipe.extras(extras_of(checkpoint) if checkpoint else Extras(), config, inherited)
+    if ended:
+        extras = replace(extras, context=max(extras.context, ended.train.seq_length))
     dataset = recipe.dataset(config, inherited, extras, continued, say)
     dataset = continuation.with_known_splits(dataset, known)
+    if continued and stage:
+        dataset = with_earlier_validation(dataset, config, continued.config, continued.validation)
     config = _fit_model(config, dataset, checkpoint)
-    start = Start(config, dataset, checkpoint, is_resumed, [], extras)
-    if checkpoint is None or start.takes_weights_only:
-        return _with_extra_data(start, say)
+    if continued is None:
+        refuse_trained_validation(config, dataset, [], [])
+        return Start(*_with_extra_data(config, dataset, say), checkpoint, is_resumed, [], extras, stage)
 
-    different = changes(checkpoint.config, config)
-    continuation.refuse_other_model(checkpoint, different)
-    continuation.refuse_missing_state(checkpoint, config, different)
+    # The settings that the command gives to the checkpoint's own step.
+    then = with_sizes(ended or config, config.model.vocab_size, config.model.max_position_embeddings)
+    different = changes(continued.config, then)
+    continuation.refuse_other_model(continued, different)
+    continuation.refuse_missing_state(continued, config, different)
+    start = Start(*_with_extra_data(config, dataset, say), checkpoint, is_resumed, [], extras, stage)
+    listed = _accepted_changes(start, continued, then, different)
+    is_unchanged = data_identity(dataset)["validation"] == continued.data["validation"]
+    refuse_trained_validation(config, dataset, known, dataset.validation if is_unchanged else continued.validation)
+    if not ended:
+        listed += continuation.describe_sources(continued.blend or Blend([], []), start.blend, start.counters.samples)
+    listed += [f"{source.name} is gone, so validation leaves it out" for source in dataset.gone]
+    return replace(start, changes=listed)
+
+
+def _accepted_changes(start: Start, checkpoint: Checkpoint, then: Config, different: dict[str, str]) -> list[str]:
+    """Describe how the command departs from the checkpoint. Refuse that, unless the user has asked for it."""
+    saved, config, step = checkpoint.config, start.config, checkpoint.counters.step
     noted = []
-    if "train.precision" in different and follows_the_device(checkpoint.config, config):
-        noted.append(f"{different.pop('train.precision')}, which is this device's default")
-    if checkpoint.config.train.deterministic and (rounding := other_rounding(checkpoint.config, config)):
+    unstaged = {key: text for key, text in different.items() if key not in STAGED_KEYS}
+    if "train.precision" in unstaged and follows_the_device(saved, then):
+        noted.append(f"{unstaged.pop('train.precision')}, which is this device's default")
+    if saved.train.deterministic and (rounding := other_rounding(saved, then)):
         noted.append(f"{', '.join(rounding)}, so from here the run is the same only to rounding")
-    listed = [*different.values()]
-    if checkpoint.config.stages and config.stages:  # those that have not begun may change
-        begun = stage_of(checkpoint.config, checkpoint.counters.step) + 1
-        staged = {f"{section}.{key}" for section, keys in KEYS.items() for key in keys} - {"train.micro_batch_size"}
-        listed = [text for key, text in different.items() if key not in (*staged, "train.steps")]
-        listed += stage_changes(checkpoint.config, config, begun)
-    start = _with_extra_data(start, say)
-    if not any(key.startswith("data.") for key in different):
-        now = data_identity(start.dataset)
-        listed += [f"the {side} data has other contents" for side in now if now[side] != checkpoint.data[side]]
-    if is_resumed and not config.run.allow_changes:
+    # Stages that have not begun may change.
+    listed = [*unstaged.values(), *stage_changes(saved, then, stage_of(saved, step) + 1)]
+    if not any(key.startswith("data.") for key in different) and cuts_alike(then, config):
+        for side, identity in data_identity(start.dataset).items():
+            is_meant_to_stay = then.data == config.data or (side == "validation" and config.data.val_path)
+            if is_meant_to_stay and identity != checkpoint.data[side]:
+                listed.append(f"the {side} data has other contents")
+    if start.is_resumed and not config.run.allow_changes:
         refuse(
             f"{start.folder} was trained with other settings. Start another run with run.name=NAME, or go on "
             "with these with run.allow_changes=true",
             listed,
         )
-    if not is_resumed and checkpoint.counters.step >= start.final_step:
+    if not start.is_resumed and step >= start.final_step:
         raise UserError(
-            f"{checkpoint.path} is at step {checkpoint.counters.step}, so a fork that ends at step "
-            f"{start.final_step} has nothing to do. Raise train.steps or train.stop_at."
+            f"{checkpoint.path} is at step {step}, so a fork that ends at step {start.final_step} has nothing to do. "
+            "Raise train.steps or train.stop_at."
         )
-    continuation.refuse_trained_validation(dataset, known)
-    noted += continuation.describe_sources(checkpoint.blend or Blend([], []), start.blend, start.counters.samples)
-    return replace(start, changes=listed + noted)
+    return listed + noted
 
 
-def _with_extra_data(start: Start, say: Callable[[str], None]) -> Start:
-    config, dataset = ARCHITECTURES.of(start.config.model).with_data(start.config, start.dataset, say)
-    return replace(start, config=config, dataset=dataset)
+def _with_extra_data(config: Config, dataset: Dataset, say: Callable[[str], None]) -> tuple[Config, Dataset]:
+    readable = replace(dataset, validation=dataset.readable_validation)
+    config, extended = ARCHITECTURES.of(config.model).with_data(config, readable, say)
+    return config, replace(extended, validation=dataset.validation)
 
 
 def _tokenizer_of(checkpoint: Checkpoint, config: Config) -> Tokenizer | None:
@@ -195,7 +235,7 @@ def _fit_model(config: Config, dataset: Dataset, checkpoint: Checkpoint | None) 
                 f"{source.name} has {source.tokens} tokens to train on, and one sample needs {seq_length + 1}. "
                 "Give more text, or lower train.seq_length."
             )
-    longest = max([seq_length, *(stage["train"]["seq_length"] for stage in config.stages or ())])
+    longest = max(stage["train"]["seq_length"] for stage in stages_of(config))
     config = with_sizes(config, vocab_size, saved.max_position_embeddings or longest)
     check(config)
     if config.optim.groups:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shardwright.conf.schema import Config, OptimConfig
+from shardwright.conf.stages import stages_of, steps_before
 
 # From the fraction of the decay that has passed, to how much of the way from the floor to the peak is left.
 _SHAPES: dict[str, Callable[[float], float]] = {
@@ -20,14 +21,28 @@ Anchor = tuple[int, float]  # the step after which a run's schedule was changed,
 
 @dataclass(frozen=True)
 class Schedule:
-    """The peak is at the end of the warm-up, and the floor at the last of `steps`.
+    """A curve of `steps` steps that begins after the run's step `first`. All other steps are counted in the run.
 
+    It warms up from `start_rate` to its peak, reaches its floor at its last step, and then stays where it is.
     From an `anchor`, the rate goes on without a jump: it ramps to that curve, or decays from where it stands.
     """
 
     optim: OptimConfig
     steps: int
     anchor: Anchor | None = None
+    first: int = 0
+    start_rate: float = 0.0
+
+    @classmethod
+    def of(cls, config: Config, stage: int, start_rate: float | None = None) -> "Schedule":
+        """Return the schedule that holds in a stage. By default it starts where the one before is planned to end."""
+        stages = stages_of(config)
+        opening = max(number for number in range(stage + 1) if "optim" in stages[number])
+        first = steps_before(config, opening)
+        if start_rate is None:
+            start_rate = cls.of(config, opening - 1).rate(first) if opening else 0.0
+        optim = OptimConfig(**{"lr": start_rate} | stages[opening]["optim"])
+        return cls(optim, stages[opening]["schedule_steps"], None, first, start_rate)
 
     def rate(self, step: int) -> float:
         if self.anchor is None:
@@ -37,100 +52,99 @@ class Schedule:
             return self._floor + (rate - self._floor) * self._left(step) / self._left(first)
         return rate + (self._plain(last) - rate) * (step - first) / (last - first) if step < last else self._plain(step)
 
-    def continued(self, step: int, optim: OptimConfig, steps: int) -> "Schedule":
-        """With these settings after `step`. A lower `optim.lr` acts at once, since that is how a spike is met."""
-        new = Schedule(optim, steps)
-        if new._curve == self._curve or step >= steps:
+    def followed_by(self, config: Config, stage: int, step: int) -> "Schedule":
+        """Return the schedule of a stage of `config`, for a run that has had this schedule up to `step`."""
+        planned = Schedule.of(config, stage)
+        if planned.first == step:
+            return Schedule.of(config, stage, self.rate(step))
+        if planned.first == self.first:
+            planned = Schedule.of(config, stage, self.start_rate)
+        return self.continued(step, planned)
+
+    def continued(self, step: int, new: "Schedule") -> "Schedule":
+        """Go over to `new` after `step`. A lower `optim.lr` acts at once, since that is how a spike is met."""
+        if new._curve == self._curve:
             return replace(new, anchor=self.anchor)
         rate = self.rate(step)
-        if optim.lr < self.optim.lr:  # in proportion, but not to below the new curve
-            rate = max(rate * optim.lr / self.optim.lr, min(rate, new.rate(step)))
+        if new.optim.lr < self.optim.lr:  # in proportion, but not to below the new curve
+            rate = max(rate * new.optim.lr / self.optim.lr, min(rate, new.rate(step)))
         return new if math.isclose(rate, new.rate(step)) else replace(new, anchor=(step, rate))
 
-    def describe(self) -> str:
-        (first, rate), phases = self.anchor or (0, 0.0), []
-        peak = first if self.anchor else self.optim.warmup_steps
-        if self.anchor and (last := self._ramp_end) is not None:
-            peak, verb = last, "warms up again" if self.rate(last) > rate else "falls"
-            phases.append(f"{verb} from {rate:.3g} to {self.rate(last):.3g} over steps {first + 1:,} to {last:,}")
-            if last < self.optim.warmup_steps:
-                peak = self.optim.warmup_steps
-                phases.append(f"rises to {self.optim.lr:.3g} at step {peak:,}")
-        elif not self.anchor and peak:
-            phases.append(f"warms up to {self.optim.lr:.3g} at step {peak:,}")
-        start = min(max(self._decay_start, peak), self.steps)
-        if peak < start:
-            phases.append(f"stays at {self.optim.lr:.3g} until step {start:,}")
-        if start < self.steps:
+    def describe(self, after: int, last: int) -> str:
+        """Say what the rate does between these two steps."""
+        start = max(after, self.anchor[0] if self.anchor else self.first)
+        ends = {"ramp": (self._ramp_end or start) if self.anchor else start}
+        ends["warm-up"] = min(self._warmup_end, self._end)
+        if self._decay_start < self._end:
+            ends |= {"peak": self._decay_start, "decay": self._end}
+        ends["level"] = last
+        phrases = []
+        for phase, end in ends.items():
+            if start < (stop := min(end, last)):
+                phrases.append(self._describe_phase(phase, start, stop))
+                start = stop
+        return ", ".join(phrases)
+
+    def _describe_phase(self, phase: str, start: int, stop: int) -> str:
+        old, new = self.rate(start), self.rate(stop)
+        if phase == "ramp":
+            verb = "warms up again" if new > old else "falls"
+            return f"{verb} from {old:.3g} to {new:.3g} over steps {start + 1:,} to {stop:,}"
+        if phase == "warm-up":
+            origin = f" from {old:.3g}" if old else ""
+            return f"{'warms up' if new >= old else 'falls'}{origin} to {new:.3g} at step {stop:,}"
+        if phase == "decay":
             shape = "along a cosine" if self.optim.schedule == "cosine" else "linearly"
-            phases.append(
-                f"decays {shape} from {self.rate(start):.3g} at step {start:,} to {self._floor:.3g} at {self.steps:,}"
-            )
-        return ", ".join(phases)
+            return f"decays {shape} from {old:.3g} at step {start:,} to {new:.3g} at {stop:,}"
+        return f"stays at {new:.3g} until step {stop:,}"
 
     @property
     def _curve(self) -> tuple[object, ...]:
-        optim = self.optim
-        return optim.lr, optim.schedule, optim.warmup_steps, self._decay_start, self.steps, self._floor
+        steps = self.first, self._warmup_end, self._decay_start, self._end
+        return self.optim.schedule, self.start_rate, self.optim.lr, self._floor, steps
 
     @property
     def _floor(self) -> float:
         return self.optim.lr * self.optim.min_lr_ratio
 
     @property
+    def _warmup_end(self) -> int:
+        return self.first + self.optim.warmup_steps
+
+    @property
+    def _end(self) -> int:
+        return self.first + self.steps
+
+    @property
     def _decay_start(self) -> int:
         """The last step at the peak."""
         optim = self.optim
         if optim.schedule == "wsd":
-            return max(optim.warmup_steps, self.steps - (optim.decay_steps or round(optim.decay_fraction * self.steps)))
-        return max(optim.warmup_steps, self.steps if optim.schedule == "constant" else 0)
+            return max(self._warmup_end, self._end - (optim.decay_steps or round(optim.decay_fraction * self.steps)))
+        return max(self._warmup_end, self._end if optim.schedule == "constant" else 0)
 
     @property
     def _ramp_end(self) -> int | None:
-        """None where the anchor lies above a decay that has begun."""
+        """None where the anchor lies above a decay that is under way."""
         assert self.anchor is not None
         first, rate = self.anchor
+        length = max(self.optim.warmup_steps, _SHORTEST_RAMP)
+        if first >= self._end:
+            return first + length
         if first >= self._decay_start and rate >= self._plain(first):
             return None
-        return first + max(min(max(self.optim.warmup_steps, _SHORTEST_RAMP), (self.steps - first) // 3), 1)
+        return first + max(min(length, (self._end - first) // 3), 1)
 
     def _left(self, step: int) -> float:
-        return _SHAPES[self.optim.schedule]((step - self._decay_start) / (self.steps - self._decay_start))
+        passed = (min(step, self._end) - self._decay_start) / (self._end - self._decay_start)
+        return _SHAPES[self.optim.schedule](passed)
 
     def _plain(self, step: int) -> float:
-        optim = self.optim
-        if optim.warmup_steps and step <= optim.warmup_steps:
-            return optim.lr * step / optim.warmup_steps
+        optim, step = self.optim, min(step, self._end)
+        if optim.warmup_steps and step <= self._warmup_end:
+            done = step - self.first
+            return optim.lr * done / optim.warmup_steps + self.start_rate * (1 - done / optim.warmup_steps)
         if step <= self._decay_start:
             return optim.lr
         left = self._left(step)
         return optim.lr * (left + optim.min_lr_ratio * (1 - left))
-
-
-@dataclass(frozen=True)
-class StageSchedule:
-    """A schedule that began after the step `first`. It warms up from the rate `before`, and then stays at its end."""
-
-    curve: Schedule
-    first: int
-    before: float
-    anchor: None = None
-
-    @classmethod
-    def of(cls, config: Config, stage: int) -> "StageSchedule":
-        """The one that holds in that stage, of a config from `in_stages`."""
-        schedule, first = cls(Schedule(config.optim, 1), 0, 0.0), 0
-        for values in (config.stages or [])[: stage + 1]:
-            if "optim" in values:
-                before = schedule.rate(first) if first else 0.0
-                optim = OptimConfig(**{"lr": before} | values["optim"])
-                schedule = cls(Schedule(optim, values["schedule_steps"]), first, before)
-            first += values["steps"]
-        return schedule
-
-    def rate(self, step: int) -> float:
-        step, warmup = min(step - self.first, self.curve.steps), self.curve.optim.warmup_steps
-        return self.curve.rate(step) + self.before * max(1 - step / warmup, 0) if warmup else self.curve.rate(step)
-
-    def describe(self) -> str:
-        return self.curve.describe() + f"; its step 0 is the run's step {self.first:,}" * bool(self.first)

@@ -35,7 +35,8 @@ class Counters:
     first_loss: float = 0.0
     usual_loss: float | None = None  # see `Health`
     proven: int = 0  # the step of the run's newest checkpoint whose weights have been seen to work
-    lr_anchor: tuple[int, float] | None = None  # see `Schedule`
+    lr_anchor: tuple[int, float] | None = None  # see `Schedule`, as for the next
+    lr_start: float | None = None  # without it, the earlier stages have ended as they were planned
     steady_loss: tuple[int, float, float, float] | None = None  # see `note_loss`, as for the next two
     spiking: int = 0
     spike_start: int = 0
@@ -66,6 +67,17 @@ class Checkpoint:
 
 def step_path(run: Path, step: int) -> Path:
     return run / FOLDER / f"step_{step:08}"
+
+
+def diverged_path(run: Path, step: int) -> Path:
+    """Where a failed run keeps its last weights. Only a command that names this folder takes them."""
+    return run / FOLDER / f"step_{step:08}_diverged"
+
+
+def clear_diverged(run: Path) -> None:
+    for path in (run / FOLDER).glob("step_*_diverged"):
+        path.rename(unpublished(path))
+    clear_unpublished(run)
 
 
 def list_checkpoints(run: Path) -> list[Path]:

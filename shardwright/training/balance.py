@@ -1,6 +1,6 @@
 """The experts' load over a step: counted in its forward passes, logged, and evened out by the routers' biases."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from shardwright.models.moe.router import Router
 from shardwright.models.transformer import TransformerDecoder
 
 IMBALANCE = "moe_imbalance"
+_NEARLY_ALL = 0.995  # of a step's tokens
 
 
 class Balance:
@@ -46,6 +47,12 @@ class Balance:
                 f"moe_z_loss/{layer}": z_loss / tokens,
             }
         return metrics
+
+    def collapsed_layers(self, metrics: Mapping[str, float]) -> set[int]:
+        """Return the layers whose busiest expert has got every token, though the router had a choice."""
+        highest = self._model.num_moe_experts / self._model.moe_top_k
+        loads = {layer: metrics[f"{IMBALANCE}/{layer}"] for layer in self._layers}
+        return {layer for layer, load in loads.items() if highest > 1 and load >= _NEARLY_ALL * highest}
 
     def update_biases(self) -> None:
         for row, router in self._routers.items():

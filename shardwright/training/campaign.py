@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from shardwright.errors import SharedError
-from shardwright.parallel.world import World, on_all_ranks
+from shardwright.parallel.world import World, gather, on_all_ranks
 from shardwright.stored.checkpoint import open_checkpoint, step_path
 from shardwright.training.loop import Loop
 from shardwright.training.spikes import next_rollback
@@ -42,11 +41,14 @@ def run_campaign(
 def _rolled_back(loop: Loop) -> Start:
     start, counters = loop.start, loop.counters
     spike = f"the loss has been far above its running mean since step {counters.spike_start}"
-    if not (rollback := next_rollback(start.config, counters, start.rollbacks)):
-        why = "no checkpoint has been good yet"
-        if counters.proven:
+    target = start.rollback_step(counters.proven)
+    path = step_path(start.folder, target)
+    has_checkpoint = all(gather(path.exists()))
+    rollback = next_rollback(start.config, counters, target, start.rollbacks)
+    if not has_checkpoint or rollback is None:
+        why = "no checkpoint has been good yet" + " in this stage" * bool(start.stage)
+        if has_checkpoint:
             why = f"train.max_rollbacks={start.config.train.max_rollbacks} tries have not got past it"
-        raise SharedError(f"{spike}, and {why}. {loop.remedy()}")
-    loop.say(f"step {counters.step}: {spike}. Back to step {rollback.returned_to}, to skip steps {rollback.skip_steps}")
-    good = on_all_ranks(lambda: open_checkpoint(step_path(start.folder, rollback.returned_to)))
-    return start.rolled_back(good, rollback)
+        raise loop.give_up(f"{spike}, and {why}")
+    loop.say(f"step {counters.step}: {spike}. Back to step {target}, to skip steps {rollback.skip_steps}")
+    return start.rolled_back(on_all_ranks(lambda: open_checkpoint(path)), rollback, counters.proven)

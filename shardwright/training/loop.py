@@ -41,10 +41,14 @@ class Loop:
         self.stop: Stop | None = None
         self.usage, self.health = Usage(trainer, config), Health(self.counters, start.dataset.tokenizer.vocab_size)
         self.latest_update: int | None = None  # its step
+        self.latest_good_step: int | None = None  # whose batch the weights could predict
+        self.collapsed_layers: set[int] = set()  # the MoE layers that have been warned of
         self.saver, self.schedule = Saver(trainer, start, self.counters, self.folder), start.schedule
         self.feed, self.monitor = Feed(trainer, start), Monitor(trainer, config, start.blend)
         self.observers: list[Observer] = [Fingerprints(trainer).observe] if train.deterministic else []
-        self.validation = [recipe.validation_samples(source, train.seq_length) for source in start.dataset.validation]
+        self.validation = [
+            recipe.validation_samples(source, train.seq_length) for source in start.dataset.readable_validation
+        ]
         self.first_step = self.counters.step + 1
         steps = range(self.first_step, start.last_step + 1)
         self.batches = self.feed.batches(step for step in steps if not train.skips(step))
@@ -81,7 +85,7 @@ class Loop:
         if not failure and (is_last or step % config.eval.every == 0):
             row |= self.evaluate()
         last_loss = self.probe() if is_last and not failure else 0.0
-        if self.health.has_collapsed(last_loss) or (is_last and self.health.is_hopeless(row.get("val_loss", 0))):
+        if is_last and not failure and self.has_diverged(last_loss, row):
             failure = "the run has diverged: its loss is no better than guessing, or its gradient is not finite, after"
         heartbeat.set()
         # What one rank has noticed, all act on after the same step.
@@ -96,7 +100,7 @@ class Loop:
         if has_written or failure:
             self.saver.finish()
         if failure:
-            raise SharedError(f"{failure} step {step}. {self.remedy()}")
+            raise self.give_up(f"{failure} step {step}")
         if self.stop:
             self.say(f"step {step}: stopping, because of {self.stop.cause}")
         is_due = (step % config.checkpoint.every == 0 and not counters.spiking) or config.checkpoint.is_milestone(step)
@@ -109,9 +113,23 @@ class Loop:
         """The loss of the last weights on a batch that has worked before, or NaN if its gradient is not finite."""
         if self.latest_update is None:
             return math.nan if self.counters.nonfinite_in_a_row and self.counters.step == self.config.train.steps else 0
-        (batch,) = self.feed.batches([self.latest_update])
-        result = self.trainer.compute_gradients(self.latest_update, self.trainer.inputs(batch))
+        step = self.latest_good_step or self.latest_update
+        (batch,) = self.feed.batches([step])
+        result = self.trainer.compute_gradients(step, self.trainer.inputs(batch))
         return result.loss if result.is_finite else math.nan
+
+    def has_diverged(self, probed_loss: float, row: dict[str, Any]) -> bool:
+        """Judge the last weights. A batch or a source that is hard for them, or forgotten, does not condemn them."""
+        losses = [loss for key, loss in row.items() if key.partition("/")[0] == "val_loss"]
+        if not all(map(math.isfinite, [probed_loss, *losses])):
+            return True
+        if self.latest_good_step is not None and self.health.has_collapsed(probed_loss):
+            return True
+        return self.health.is_hopeless(min(losses, default=0))
+
+    def give_up(self, cause: str) -> SharedError:
+        """Save the last weights, since they may have been misjudged, and return the error that ends the run."""
+        return SharedError(f"{cause}. Its last weights are in {self.saver.save_diverged()}. {self.remedy()}")
 
     def remedy(self) -> str:
         if not (step := self.counters.proven):
@@ -154,8 +172,11 @@ class Loop:
                 counters.nonfinite_in_a_row = 0
                 self.latest_update = step
                 self.health.note(result.loss)
-                if self.health.is_good(result.loss) and not counters.spiking:
-                    self.saver.prove()
+                self.warn_of_collapsed_routers(row)
+                if self.health.is_good(result.loss):
+                    self.latest_good_step = step
+                    if not counters.spiking:
+                        self.saver.prove()
             else:
                 counters.nonfinite += 1
                 counters.nonfinite_in_a_row += 1
@@ -163,6 +184,16 @@ class Loop:
                 self.say(f"step {step}: skipped, with loss {result.loss:.4g} and gradient norm {result.grad_norm:.4g}")
         counters.step, counters.samples = step, samples.stop
         return row | {"tokens": counters.tokens}
+
+    def warn_of_collapsed_routers(self, row: dict[str, Any]) -> None:
+        """Warn once of each layer."""
+        if layers := sorted(self.trainer.balance.collapsed_layers(row) - self.collapsed_layers):
+            self.collapsed_layers.update(layers)
+            self.say(
+                f"Warning: in step {row['step']}, one expert got every token in layer {', '.join(map(str, layers))}. "
+                f"If {IMBALANCE} stays that high, the router has collapsed: raise model.moe_aux_loss_coeff or "
+                "model.moe_bias_update_rate, or lower optim.lr."
+            )
 
     def timed_step(self, step: int, lr: float) -> tuple[StepResult, float]:
         """The seconds are without the forward passes for the health metrics."""
@@ -194,7 +225,7 @@ class Loop:
 
     def validate(self) -> dict[str, float]:
         """The validation loss: of each source, and their mean by the sources' weights."""
-        sources, losses, loader = self.start.dataset.validation, {}, self.feed.loader
+        sources, losses, loader = self.start.dataset.readable_validation, {}, self.feed.loader
         if not sources:
             return {}
         for source, samples in zip(sources, self.validation, strict=True):
@@ -204,11 +235,14 @@ class Loop:
             at_once, rounds = loader.micro_batch_size * loader.data_size, self.config.parallel.pipeline
             counts = (round_up(math.ceil((samples.count - first) / at_once), rounds) for first in firsts)
             losses[source.name], _ = self.trainer.evaluate(each[:n] for each, n in zip(batches, counts, strict=True))
-        mean = sum(s.weight * losses[s.name] for s in sources) / sum(s.weight for s in sources)
-        each = losses if len(losses) > 1 else {}
-        listed = "".join(f", {name} {loss:.4f}" for name, loss in each.items() if len(each) <= MOST_SOURCES)
+        weights = [source.weight for source in sources]
+        if not any(weights):  # the first stage's corpora are gone
+            weights = [source.tokens for source in sources]
+        mean = sum(weight * loss for weight, loss in zip(weights, losses.values(), strict=True)) / sum(weights)
+        by_source = losses if len(self.start.dataset.validation) > 1 else {}
+        listed = "".join(f", {name} {loss:.4f}" for name, loss in by_source.items() if len(losses) <= MOST_SOURCES)
         self.say(f"step {self.counters.step}: validation loss {mean:.4f}{listed}")
-        return {"val_loss": mean} | {f"val_loss/{name}": loss for name, loss in each.items()}
+        return {"val_loss": mean} | {f"val_loss/{name}": loss for name, loss in by_source.items()}
 
     def conclude(self, row: dict[str, Any], seconds: float, next_steps: Iterable[str]) -> None:
         """A finished run ends with the lines `next_steps`."""

@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwright.errors import SharedError
-from shardwright.stored.checkpoint import Checkpoint, Counters, prune, step_path
+from shardwright.parallel.world import on_all_ranks
+from shardwright.stored.checkpoint import Checkpoint, Counters, clear_diverged, diverged_path, prune, step_path
 from shardwright.training import state
 from shardwright.training.background import BackgroundSave
 from shardwright.training.fingerprints import compare_replicas
@@ -67,6 +68,14 @@ class Saver:
         else:
             self._background.start(checkpoint, tokenizer)
             self._is_writing = True
+
+    def save_diverged(self) -> Path:
+        """Keep weights that are judged bad, in place of those of an earlier failure. No run resumes from them."""
+        self.finish()
+        on_all_ranks(lambda: clear_diverged(self._folder.path) if self._folder else None)
+        checkpoint = replace(self.checkpoint, path=diverged_path(self._start.folder, self._counters.step))
+        state.save(self._trainer.optimizer.state(), checkpoint, self._start.dataset.tokenizer)
+        return checkpoint.path
 
     def finish(self) -> None:
         """Wait for the checkpoint under way, if there is one."""

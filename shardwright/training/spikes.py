@@ -33,15 +33,17 @@ def note_loss(counters: Counters, step: int, loss: float) -> None:
         counters.steady_loss = seen + 1, loss, mean, change
 
 
-def next_rollback(config: Config, counters: Counters, earlier: Sequence[Rollback]) -> Rollback | None:
-    """None if the run must give up. Each try from the same checkpoint skips twice as many steps as the one before."""
-    tries, train = sum(each.returned_to == counters.proven for each in earlier), config.train
-    if not counters.proven or tries >= train.max_rollbacks:
+def next_rollback(config: Config, counters: Counters, target: int, earlier: Sequence[Rollback]) -> Rollback | None:
+    """Return a rollback to the step `target`, or None if the run must give up.
+
+    Each try from the same checkpoint skips twice as many steps as the one before.
+    """
+    train = config.train
+    tries = sum(rollback.returned_to == target for rollback in earlier)
+    if tries >= train.max_rollbacks:
         return None
     first = counters.spike_start
-    return Rollback(
-        counters.step, counters.proven, f"{first}-{min(first + (train.spike_steps << tries) - 1, train.steps)}"
-    )
+    return Rollback(counters.step, target, f"{first}-{min(first + (train.spike_steps << tries) - 1, train.steps)}")
 
 
 def read_rollbacks(run: Path) -> list[Rollback]:

@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 
 from shardwright.conf.schema import Config
-from shardwright.conf.stages import stage_ends, stage_of
+from shardwright.conf.stages import stage_ends, stage_of, steps_before
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import identity_of
 from shardwright.data.resolve import Dataset
 from shardwright.data.tasks import Task
-from shardwright.optim.schedule import Schedule, StageSchedule
+from shardwright.optim.schedule import Schedule
 from shardwright.stored.checkpoint import Checkpoint, Counters
 from shardwright.stored.extras import Extras
 from shardwright.training.spikes import Rollback, with_rollbacks
@@ -54,20 +54,16 @@ class Start:
             counters = replace(counters, steady_loss=None, spiking=0)
         if self.config.train.on_spike != "rollback":
             counters = replace(counters, spiking=0)
-        return replace(counters, proven=counters.proven * self.is_resumed, lr_anchor=self.schedule.anchor)
+        counters = replace(counters, lr_anchor=self.schedule.anchor, lr_start=self.schedule.start_rate)
+        return replace(counters, proven=counters.proven * self.is_resumed)
 
-    @property
-    def schedule(self) -> Schedule | StageSchedule:
-        if self.config.stages:
-            return StageSchedule.of(self.config, self.stage)
-        optim, steps = self.config.optim, self.config.train.steps
+    @cached_property
+    def schedule(self) -> Schedule:
         if not self.continued:
-            return Schedule(optim, steps)
+            return Schedule.of(self.config, self.stage)
         saved, counters = self.continued.config, self.continued.counters
-        if saved.stages:
-            rate = StageSchedule.of(saved, stage_of(saved, counters.step)).rate(counters.step)
-            return Schedule(optim, steps, (counters.step, rate) if counters.step < steps else None)
-        return Schedule(saved.optim, saved.train.steps, counters.lr_anchor).continued(counters.step, optim, steps)
+        so_far = Schedule.of(saved, stage_of(saved, counters.step), counters.lr_start)
+        return replace(so_far, anchor=counters.lr_anchor).followed_by(self.config, self.stage, counters.step)
 
     @cached_property
     def blend(self) -> Blend:
@@ -80,6 +76,11 @@ class Start:
         return self.config.train.stop_at or self.config.train.steps
 
     @property
+    def steps_before(self) -> int:
+        """The last step of the stage before this one, or 0."""
+        return steps_before(self.config, self.stage)
+
+    @property
     def last_step(self) -> int:
         """Within its stage."""
         return min(self.final_step, stage_ends(self.config)[self.stage])
@@ -88,18 +89,26 @@ class Start:
     def has_work(self) -> bool:
         return self.counters.step < self.last_step
 
-    def next_stage(self, checkpoint: Checkpoint, is_resumed: bool = True) -> "Start":
+    def next_stage(self, checkpoint: Checkpoint) -> "Start":
         """From the checkpoint at this stage's end."""
         (config, dataset), *later = self.later
         config = with_rollbacks(config, self.rollbacks)
-        start = replace(self, config=config, dataset=dataset, checkpoint=checkpoint, is_resumed=is_resumed)
+        start = replace(self, config=config, dataset=dataset, checkpoint=checkpoint, is_resumed=True)
         extras = replace(self.extras, context=max(self.extras.context, self.config.train.seq_length))
         return replace(start, extras=extras, changes=[], stage=self.stage + 1, later=later)
 
-    def rolled_back(self, checkpoint: Checkpoint, rollback: Rollback) -> "Start":
+    def rollback_step(self, proven: int) -> int:
+        """Return the step to go back to: that of the last good checkpoint, but none within a finished stage.
+
+        A spike is counted from within its stage, so the steps before that stage would only be repeated as they were.
+        """
+        return max(proven, self.steps_before)
+
+    def rolled_back(self, checkpoint: Checkpoint, rollback: Rollback, proven: int) -> "Start":
+        """Go on from a checkpoint of this stage, or from the one that it began with."""
         rollbacks = [*self.rollbacks, rollback]
         config = with_rollbacks(self.config, rollbacks)
-        checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, proven=checkpoint.counters.step))
+        checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, proven=proven))
         return replace(self, config=config, checkpoint=checkpoint, is_resumed=True, changes=[], rollbacks=rollbacks)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import ParallelConfig
 from shardwright.conf.stages import name_of, stage_ends
 from shardwright.data.dataset import Source
@@ -29,6 +30,9 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
         f"Model   {model.arch}, {quantity(parameters)} parameters: {model.num_layers} layers × "
         f"{model.hidden_size}, {model.num_attention_heads} heads, {vocabulary}"
     )
+    yield f"        {_describe_attention(model)}; {_describe_positions(model)}"
+    if model.mtp_num_layers:
+        yield f"        MTP with {model.mtp_num_layers} layer(s), whose loss counts {model.mtp_loss_scaling_factor:g} ×"
     if model.moe_layers:
         shared = f" and {model.moe_shared_experts} shared" if model.moe_shared_experts else ""
         yield (
@@ -43,18 +47,18 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
     yield f"Kernels {describe_kernels(config, device)}"
 
     counters = start.counters
-    first, last = [0, *stage_ends(config)][start.stage : start.stage + 2]
+    first, last = start.steps_before, stage_ends(config)[start.stage]
     samples = train.samples_of(last, after=(counters.step, counters.samples)).stop
     if config.stages:
         name = name_of(config.stages[start.stage], start.stage).removeprefix("stage ")
         yield f"Stage   {name} of {len(config.stages)}: steps {first + 1:,} to {last:,}"
-    in_stage = train.samples_through(last) - train.samples_through(first) if config.stages else samples
+    in_stage = train.samples_through(last) - train.samples_through(first) if start.stage else samples
     ramp = f", from {train.ramp_batch_size} over {train.ramp_steps:,} steps" if train.ramp_steps else ""
     yield (
         f"Tokens  {quantity(in_stage * train.seq_length)}: {last - first:,} steps of {train.global_batch_size} × "
         f"{train.seq_length}{ramp}, in micro-batches of {train.micro_batch_size}"
     )
-    yield f"Rate    {start.schedule.describe()}"
+    yield f"Rate    {start.schedule.describe(first, last)}"
     total, ends = sum(source.weight for source in dataset.training), start.blend.cursors_at(samples)
     for number, (source, end) in enumerate(zip(dataset.training[:MOST_SOURCES], ends, strict=False)):
         share = source.weight / total
@@ -66,11 +70,12 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
     if rest := ends[MOST_SOURCES:]:
         tokens, epochs = quantity(sum(end.tokens for end in rest)), max(end.epochs for end in rest)
         yield f"        and {len(rest):,} more sources: {tokens} tokens, up to {epochs:,.2f} epochs"
-    validation = ", ".join(f"{source.tokens:,} tokens of {source.name}" for source in dataset.validation)
-    if len(dataset.validation) > MOST_SOURCES:
-        validation = (
-            f"{sum(each.tokens for each in dataset.validation):,} tokens of {len(dataset.validation):,} sources"
-        )
+    validated = dataset.readable_validation
+    validation = ", ".join(f"{source.tokens:,} tokens of {source.name}" for source in validated)
+    if len(validated) > MOST_SOURCES:
+        validation = f"{sum(source.tokens for source in validated):,} tokens of {len(validated):,} sources"
+    if len({bool(source.weight) for source in validated}) > 1:
+        validation += "; val_loss is that of the first stage's sources"
     yield from ARCHITECTURES.of(model).describe(config, dataset)
     yield f"Eval    {validation or 'none'}"
 
@@ -83,6 +88,30 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
         yield f"Changed: {change}"
     if more := len(start.changes[2 * MOST_SOURCES :]):
         yield f"Changed: and {more:,} more"
+
+
+def _describe_attention(model: ModelConfig) -> str:
+    text = f"{model.attention} attention"
+    if model.attention == "gqa":
+        text += f" with {model.query_groups} key-value heads"
+    if model.sliding_window:
+        text += f", in a window of {model.sliding_window:,}"
+        text += f" but for one layer in {model.global_layer_every}" if model.global_layer_every else ""
+    return text
+
+
+def _describe_positions(model: ModelConfig) -> str:
+    if model.position_embedding_type != "rope":
+        return f"positions {model.position_embedding_type}"
+    text = f"RoPE with base {model.rotary_base:,.10g}"
+    if model.local_rotary_base:
+        text += f" ({model.local_rotary_base:,.10g} in local layers)"
+    if not model.rotary_scaling_factor:
+        return f"{text} and no scaling"
+    text += f" and {model.rotary_scaling_type} scaling × {model.rotary_scaling_factor:g}"
+    if model.rotary_scaling_type != "linear":
+        text += f" from {model.rotary_original_max_positions:,} positions"
+    return text
 
 
 def _describe_frames(source: Source, tokenizer: Tokenizer) -> str:

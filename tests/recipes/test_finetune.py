@@ -200,6 +200,25 @@ def test_a_fork_may_not_validate_on_what_the_run_has_trained_on(finetune, data):
     finetune("run", "data.val_fraction=0.3", "data.val_tokens=300", "train.seq_length=80", "run.allow_changes=true")
 
 
+def test_no_stage_validates_on_examples_that_another_trains_on(call, model):
+    Path("sft").mkdir()
+    write_records("sft/a.jsonl", make_records(100, seed=1))
+    write_records("sft/b.jsonl", make_records(100, seed=2))
+    common = f"init_from={model('llama')}", "recipe=finetune", "train.seq_length=96", "data.val_fraction=0.3"
+
+    def run(first, second, *more):
+        stages = f"stages=[{{steps:1}},{{steps:2,data:{{path:{second}}}}}]"
+        return call(command.main, *common, f"data.path={first}", stages, "run.dir=run", *more)
+
+    for first, second in [("sft", "sft/a.jsonl"), ("sft/a.jsonl", "sft")]:
+        assert "for training, in " in run(first, second, "data.val_tokens=600").err
+        assert not Path("run").exists()
+    # Without a cap in tokens, an example's hash alone decides.
+    assert run("sft", "sft/a.jsonl", "train.stop_at=2").code == 0
+    assert run("sft", "sft/a.jsonl").code == 0
+    assert column("run", "val_loss/sft")[-1] == column("run", "val_loss")[-1] != column("run", "val_loss/a.jsonl")[-1]
+
+
 def test_files_as_people_save_them_give_the_same_samples(start_of, data):
     lines = data.read_bytes().splitlines()
     Path("WINDOWS.JSONL").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(lines))

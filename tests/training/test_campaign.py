@@ -19,15 +19,15 @@ from shardwright.conf.schema import Config, TrainConfig
 from shardwright.conf.stages import in_stages, stage_ends, with_length
 from shardwright.convert.source import open_model
 from shardwright.launch import command
-from shardwright.optim.schedule import StageSchedule
+from shardwright.optim.schedule import Schedule
 from shardwright.tools import average, batch
 from shardwright.training import campaign
 from tests.observe import assert_parity, observe_all
 from tests.support import (
+    ANY_LENGTH,
     FOUR_MICRO_BATCHES,
     LLAMA,
     ROOT,
-    SMALL_RUN,
     assert_identical,
     checkpoints,
     column,
@@ -54,8 +54,7 @@ def staged(call, text):
 
     def staged(name, *overrides, stages=stages):
         Path("mine/exp/staged.yaml").write_text("# @package _global_\n" + yaml.safe_dump({"stages": stages}))
-        settings = [each for each in SMALL_RUN if not each.startswith("train.steps")]
-        settings += ["train.ramp_batch_size=4", "train.ramp_steps=2", FOUR_MICRO_BATCHES]
+        settings = [*ANY_LENGTH, "train.ramp_batch_size=4", "train.ramp_steps=2", FOUR_MICRO_BATCHES]
         settings += ["optim=constant", f"data.path={text}"]
         return call(command.main, "--config-dir", "mine", "+exp=staged", *settings, f"run.dir={name}", *overrides)
 
@@ -212,7 +211,7 @@ def planned(values):
     ends, found = [0, *stage_ends(configs[0])], []
     for number, config in enumerate(configs):
         check(config)
-        rate, tokens = StageSchedule.of(config, number).rate, config.train.global_batch_size * config.train.seq_length
+        rate, tokens = Schedule.of(config, number).rate, config.train.global_batch_size * config.train.seq_length
         found.append([tokens * (ends[number + 1] - ends[number]), rate(ends[number] + 1), rate(ends[number + 1])])
     return found
 

@@ -79,7 +79,7 @@ def test_a_run_that_diverges_at_its_end_fails_and_keeps_its_checkpoint(train, mo
     result = train("run", *wild, *more, ok=False)
     assert "has diverged" in result.err
     assert "Export" not in result.out
-    assert (status("run"), checkpoints("run")) == (("failed", 4), ["step_00000001"])
+    assert (status("run"), checkpoints("run")) == (("failed", 4), ["step_00000001", "step_00000004_diverged"])
 
 
 def test_one_bad_update_at_the_end_fails_the_run_and_the_error_names_the_good_checkpoint(train):
@@ -87,13 +87,35 @@ def test_one_bad_update_at_the_end_fails_the_run_and_the_error_names_the_good_ch
     train("run", *settings, "train.stop_at=4")
     error = train("run", *settings, "optim.lr=1e8", "run.allow_changes=true", ok=False).err
     assert "resume_from=run/checkpoints/step_00000004" in error
-    assert checkpoints("run") == ["step_00000004"]
+    assert checkpoints("run") == ["step_00000004", "step_00000005_diverged"]
 
 
 def test_one_bad_batch_at_the_end_costs_nothing(train, tamper):
     tamper(partial(poison, [6]))
     assert "1 non-finite step(s) skipped" in train("run", *LAYOUT).out
     assert (status("run"), checkpoints("run")) == (("finished", 6), ["step_00000006"])
+
+
+@pytest.mark.parametrize("stops", [[], [40]], ids=["at once", "resumed just before"])
+def test_a_run_that_ends_on_a_hard_batch_finishes(train, planned, text, tokenizer, stops):
+    Path("easy.jsonl").write_text(json_lines([f"{n} " + "the shard " * 200 for n in range(20)]))
+    settings = [f"data.path=[easy.jsonl,{text}]", f"data.tokenizer={tokenizer}", "data.weights=[79,1]"]
+    settings += ["train.global_batch_size=1", "train.micro_batch_size=1", "optim=constant", "optim.lr=0.03"]
+    settings += ["train.steps=41", "model.num_layers=1", "data.val_tokens=300"]
+    assert [planned("run", *settings).blend.place(sample).source for sample in (38, 39, 40)] == [0, 0, 1]
+    for step in stops:
+        train("run", *settings, f"train.stop_at={step}")
+    train("run", *settings)
+    assert column("run")[-2] < 1 < math.log(300) < column("run")[-1]
+    assert (status("run"), checkpoints("run")[-1]) == (("finished", 41), "step_00000041")
+
+
+def test_weights_that_are_judged_bad_are_kept_and_no_run_goes_on_from_them(train, planned):
+    wild = "train.steps=3", "optim.lr=1e8", "optim=constant", "checkpoint.every=1"
+    for layout in ("parallel.data=1", "parallel.tensor=2"):
+        assert "are in run/checkpoints/step_00000003_diverged" in train("run", *wild, layout, ok=False).err
+    assert planned("run", *wild).counters.step == 1
+    assert planned("next", "init_from=run/checkpoints/step_00000003_diverged").checkpoint.counters.step == 3
 
 
 def forget_all_in_step_40(world):
@@ -114,7 +136,7 @@ def test_a_run_that_falls_back_to_guessing_keeps_the_checkpoint_before_that(trai
         "run", "model.num_layers=1", "train.steps=50", "checkpoint.every=3", "checkpoint.keep=1", ok=False
     ).err
     assert "resume_from=run/checkpoints/step_00000039" in error
-    assert checkpoints("run") == ["step_00000039", "step_00000048"]
+    assert checkpoints("run") == ["step_00000039", "step_00000048", "step_00000050_diverged"]
 
 
 @pytest.mark.parametrize("new", ["a", "z"])

@@ -78,7 +78,8 @@ def test_several_nonfinite_steps_in_a_row_stop_the_run(train, tamper):
     assert error.count("not finite in 2 steps in a row, up to step 4") == 1
     assert status("run") == ("failed", 4)
     assert "not finite" in json.loads(Path("run/status.json").read_text())["reason"]
-    assert checkpoints("run") == ["step_00000001", "step_00000002"]  # the newer has given no finite step
+    # Step 2 has given no finite step, so step 1 stays.
+    assert checkpoints("run") == ["step_00000001", "step_00000002", "step_00000004_diverged"]
 
 
 def test_skipped_steps_leave_the_other_batches_where_they_were(train):

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+from shardwright.models.moe.router import Router
 from tests.support import (
     FOUR_LAYERS,
     FOUR_MICRO_BATCHES,
@@ -96,6 +98,21 @@ def test_an_upcycled_mixture_starts_at_the_dense_loss_and_its_experts_part(train
     assert "Resuming from" in train("mixture", *upcycle).out
     experts = stored_tensors("mixture", 6)["weight/decoder.layers.1.mlp.experts.fc2.weight"].split(32)
     assert not any(expert.equal(experts[0]) for expert in experts[1:])
+
+
+def send_every_token_to_one_expert(world):
+    logits = torch.tensor([9.0, 0, 0, 0])
+    choose = Router.choose
+    Router.choose = lambda self, own, *arguments: choose(self, own + logits, *arguments)
+
+
+def test_a_router_that_has_collapsed_is_warned_of_once(train, tamper):
+    settings = [*MIXTRAL, "model.num_layers=1", "train.steps=2"]
+    assert "Warning" not in train("even", *settings).out
+    tamper(send_every_token_to_one_expert)
+    out = train("run", *settings, "parallel.expert=2").out
+    assert column("run", "moe_imbalance/0") == [2, 2]
+    assert out.count("one expert got every token in layer 0") == 1
 
 
 def test_upcycling_needs_a_dense_checkpoint_and_its_recipe(train, trained):

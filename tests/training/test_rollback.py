@@ -11,8 +11,10 @@ import pytest
 from shardwright.data.batch import next_token_sample
 from shardwright.data.blend import TrainingSamples
 from shardwright.stored.checkpoint import Counters
+from shardwright.training.loop import Loop
 from shardwright.training.spikes import note_loss
-from tests.support import assert_identical, column, status, stored_tensors
+from shardwright.training.trainer import Trainer
+from tests.support import ANY_LENGTH, assert_identical, checkpoints, column, status, stored_tensors
 
 RUN = ["train.steps=60", "checkpoint.every=10", "train.global_batch_size=4", "train.micro_batch_size=null"]
 WATCHED = [*RUN, "train.on_spike=rollback", "train.spike_steps=3"]
@@ -46,6 +48,31 @@ def test_it_gives_up_after_its_tries_on_all_ranks(train, tamper):
     assert "to skip steps 45-50" in result.out
     assert "train.max_rollbacks=2 tries have not got past it" in result.err
     assert "resume_from=run/checkpoints/step_00000040" in result.err
+    assert checkpoints("run")[-1].endswith("_diverged")
+
+
+def plant_bad_losses(steps, world):
+    """Losses that are bad from the first of these steps on, and far worse in the others."""
+    real = Trainer.step
+
+    def step(self, number, *arguments):
+        loss = 1.0 if number < steps[0] else 30.0 if number in steps[1:] else 5.0
+        return real(self, number, *arguments)._replace(loss=loss)
+
+    Trainer.step = step
+    Loop.probe = lambda self: 5.0
+    Loop.has_diverged = lambda *_: False
+
+
+def test_a_loss_that_stays_bad_across_stages_repeats_no_step_with_another_stages_settings(train, tamper):
+    tamper(partial(plant_bad_losses, [7, 31, 32, 33]))
+    second = "{steps:28,train:{global_batch_size:8},optim:{lr:0.001,warmup_steps:2}}"
+    settings = [*WATCHED[1:], "checkpoint.every=3", "optim=constant", "model.num_layers=1"]
+    out = train("run", *settings, f"stages=[{{steps:8}},{second}]", settings=ANY_LENGTH).out
+    assert "Back to step 8, to skip steps 31-33" in out
+    assert column("run", "lr") == pytest.approx([0.005, *[0.01] * 7, 0.0055, *[0.001] * 27])
+    assert column("run", "tokens")[:30] == [*range(64, 513, 64), *range(640, 3329, 128)]
+    assert {"step_00000003", "step_00000008"} <= set(checkpoints("run"))  # the last good one, and the stage's last
 
 
 @pytest.mark.parametrize("noise", [0.001, 0.3])

@@ -47,9 +47,9 @@ def test_the_rate_never_jumps_however_often_the_schedule_changes(stages):
     schedule, step, found = None, 0, [0]
     for optim, more, share in stages:
         optim = replace(optim, lr=max(optim.lr, schedule.optim.lr if schedule else 0))
-        schedule = schedule.continued(step, optim, step + more) if schedule else Schedule(optim, more)
-        assert schedule.continued(step + 1, optim, step + more) == schedule
-        assert schedule.describe()
+        schedule = schedule.continued(step, Schedule(optim, step + more)) if schedule else Schedule(optim, more)
+        assert schedule.continued(step + 1, Schedule(optim, step + more)) == schedule
+        assert schedule.describe(0, step + more)
         if optim.schedule != "constant" and optim.warmup_steps < schedule.steps:
             assert schedule.rate(schedule.steps) == pytest.approx(optim.lr * optim.min_lr_ratio)
         found += [schedule.rate(each) for each in range(step + 1, step + round(more * share) + 1)]
@@ -58,7 +58,20 @@ def test_the_rate_never_jumps_however_often_the_schedule_changes(stages):
     assert max(abs(a - b) for a, b in pairwise(found)) < 2 / 25
 
 
+def test_a_description_has_only_the_steps_that_are_asked_for():
+    schedule = Schedule(OptimConfig(lr=2.0, schedule="linear", warmup_steps=4, min_lr_ratio=0.5), 14, None, 100, 1.0)
+    assert schedule.describe(100, 102) == "warms up from 1 to 1.5 at step 102"
+    assert schedule.describe(109, 120) == "decays linearly from 1.5 at step 109 to 1 at 114, stays at 1 until step 120"
+    assert schedule.describe(120, 130) == "stays at 1 until step 130"
+
+
+def test_a_curve_that_has_ended_is_reached_without_a_jump():
+    optim = OptimConfig(lr=2.0, schedule="linear", min_lr_ratio=0)
+    shortened = Schedule(optim, 100).continued(50, Schedule(optim, 40))
+    assert [shortened.rate(step) for step in (51, 100, 150, 200)] == pytest.approx([0.99, 0.5, 0, 0])
+
+
 def test_a_lower_peak_acts_at_once_and_a_longer_stable_phase_changes_nothing():
     first = Schedule(OptimConfig(lr=2.0, schedule="wsd"), 100)
-    assert first.continued(50, replace(first.optim, lr=0.5), 100).rate(51) == 0.5
-    assert first.continued(50, first.optim, 200) == Schedule(first.optim, 200)
+    assert first.continued(50, Schedule(replace(first.optim, lr=0.5), 100)).rate(51) == 0.5
+    assert first.continued(50, Schedule(first.optim, 200)) == Schedule(first.optim, 200)

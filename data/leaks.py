@@ -1,0 +1,116 @@
+"""Finding validation text that another source has among its training text."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwright.data.corpus import Corpus
+from shardwright.data.dataset import Source
+from shardwright.errors import UserError
+
+MOST_SEARCHED_TOKENS = 200_000_000  # of each side, which takes some seconds
+_HEAD_TOKENS = 1024  # two documents are taken for copies if they have one length and agree in so many tokens
+
+
+class Leak(NamedTuple):
+    validation: Source
+    training: Source
+    share: float  # of the validation source
+
+
+class _Passage(NamedTuple):
+    """The part of a document that a source validates on."""
+
+    source: int
+    start: int  # within the document
+    stop: int
+
+
+_Passages = dict[int, dict[int, list[_Passage]]]  # by the length of their document, and then by its hash
+
+
+def find_leaks(validation: Sequence[Source], training: Sequence[Source]) -> Iterator[Leak]:
+    """Compare the documents of different corpora. Large corpora are passed over, and so are those that are gone."""
+    searched = _smallest([source for source in training if any(v.identity != source.identity for v in validation)])
+    if not searched:
+        return
+    passages, totals = _passages_of(validation)
+    for source in searched:
+        shared = [0] * len(validation)
+        with suppress(UserError):  # a finished stage's corpus may have been removed
+            for passage in _trained_passages(source, passages):
+                shared[passage.source] += passage.stop - passage.start
+        for validated, tokens, total in zip(validation, shared, totals, strict=True):
+            if tokens and validated.identity != source.identity:
+                yield Leak(validated, source, tokens / total)
+
+
+def find_example_leaks(validation: Sequence[Source], training: Sequence[Source], index_name: str) -> Iterator[Leak]:
+    """Compare the hashes of fine-tuning examples, which that file in each source's folder lists.
+
+    A source that has left the cache is known by its marks: the hashes that would be the first to be held out.
+    """
+
+    def hashes(source: Source, side: str) -> np.ndarray:
+        with suppress(FileNotFoundError, KeyError), np.load(Path(source.location) / index_name) as index:
+            return np.asarray(index[side])
+        return np.array([int(mark) for mark in source.marks], np.int64)
+
+    held = [hashes(source, "held") for source in validation]
+    for source in training if validation else ():
+        trained = hashes(source, "trained_keys")
+        for validated, own in zip(validation, held, strict=True):
+            if shared := int(np.isin(own, trained).sum()):
+                yield Leak(validated, source, shared / len(own))
+
+
+def _smallest(sources: Sequence[Source]) -> list[Source]:
+    chosen, tokens = [], 0
+    for source in sorted(sources, key=lambda source: source.tokens):
+        tokens += source.tokens
+        if tokens <= MOST_SEARCHED_TOKENS:
+            chosen.append(source)
+    return chosen
+
+
+def _passages_of(validation: Sequence[Source]) -> tuple[_Passages, list[int]]:
+    """Return the passages, and how many tokens of each source they have."""
+    passages: _Passages = defaultdict(lambda: defaultdict(list))
+    totals = [0] * len(validation)
+    for number, source in enumerate(validation):
+        corpus = source.open().corpus
+        for start, stop in source.ranges:
+            if totals[number] * len(validation) > MOST_SEARCHED_TOKENS:
+                break
+            for first, length, digest in _documents(corpus, start, stop):
+                passages[length][digest].append(_Passage(number, max(start - first, 0), min(stop - first, length)))
+            totals[number] += stop - start
+    return passages, totals
+
+
+def _trained_passages(source: Source, passages: _Passages) -> list[_Passage]:
+    corpus = source.open().corpus
+    found: dict[tuple[int, int, int], _Passage] = {}  # each once, however many copies the source has
+    for start, stop in source.ranges:
+        for first, length, digest in _documents(corpus, start, stop):
+            for number, passage in enumerate(passages.get(length, {}).get(digest, ())):
+                if first + passage.start < stop and start < first + passage.stop:
+                    found[length, digest, number] = passage
+    return list(found.values())
+
+
+def _documents(corpus: Corpus, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Yield the first position, the length and a hash of each document that has some of these tokens."""
+    while start < stop:
+        edges = corpus.documents_near(start)[1]
+        edges = edges[np.searchsorted(edges, start, "right") - 1 : np.searchsorted(edges, stop) + 1].tolist()
+        tokens = corpus.read(edges[0], min(edges[-2] + _HEAD_TOKENS, edges[-1])).astype(np.uint32)
+        for first, end in pairwise(edges):
+            head = tokens[first - edges[0] : min(first + _HEAD_TOKENS, end) - edges[0]]
+            yield first, end - first, hash(head.tobytes())
+        start = edges[-1]
