@@ -20,10 +20,12 @@ class Group(NamedTuple):
 
 
 def ranked(runs: Iterable[Run]) -> list[Group]:
-    """The longest runs come first."""
+    """The longest runs come first. Runs that were given one number of tokens count as equally long."""
+    runs = list(runs)
+    budgets = {run.tokens: run.budget for run in runs if run.budget}
     alike = defaultdict[tuple[int, int, str], list[Run]](list)
     for run in runs:
-        alike[run.tokens, run.seq_length, run.validation].append(run)
+        alike[run.budget or budgets.get(run.tokens, run.tokens), run.seq_length, run.validation].append(run)
     keys = sorted(alike, key=lambda key: (-key[0], -key[1], min(run.folder for run in alike[key])))
     texts = list(dict.fromkeys(text for tokens, _, text in keys if tokens))
     groups = []

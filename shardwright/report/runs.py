@@ -39,6 +39,7 @@ class Run:
     source_losses: tuple[float | None, ...] = ()  # of the last evaluation, if it had several sources
     # As its latest start has planned them:
     tokens: int = 0
+    budget: int | None = None  # the tokens that were asked for, which `tokens` rounds up to whole steps
     seq_length: int = 0
     validation: str = ""  # equal for runs that are validated on the same tokens
     weights: tuple[Fraction, ...] = ()  # of the sources in `val_loss`
@@ -121,7 +122,9 @@ def _planned(folder: Path, settings: dict[str, str]) -> Row:
     try:
         if not (stretches := read_stretches(folder)):
             return {}
-        train, sources = stretches[-1]["train"], sorted(stretches[-1]["sources"], key=lambda each: each["identity"])
+        train = stretches[-1]["train"]
+        stages = stretches[-1].get("config", {}).get("stages") or []
+        sources = sorted(_validated_sources(stretches, stages), key=lambda source: source["identity"])
         text: object = [(source["identity"], source["ranges"]) for source in sources]  # and so what is held out
         weights = tuple(Fraction(source["weight"], sum(each["weight"] for each in sources)) for source in sources)
         if settings.get("data.val_path", "null") != "null":
@@ -129,14 +132,36 @@ def _planned(folder: Path, settings: dict[str, str]) -> Row:
             text, weights = [text, load_tokenizer(str(folder.absolute())).digest], ()
         ramped = stored_train_config(train)
         samples = ramped.samples_through(train["steps"]) - ramped.samples_through(stretches[-1]["first_step"] - 1)
+        tokens = _tokens_before(stretches) + samples * train["seq_length"]
         return {
-            "tokens": _tokens_before(stretches) + samples * train["seq_length"],
+            "tokens": tokens,
+            "budget": _budget(stages or [{"tokens": train.get("tokens"), "train": train}], tokens),
             "seq_length": train["seq_length"],
             "validation": hashlib.sha256(json.dumps(text).encode()).hexdigest(),
             "weights": weights,
         }
     except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
         raise UserError(f"{folder / DATA} is damaged ({error}). Restore it from a copy.") from None
+
+
+def _validated_sources(stretches: list[Row], stages: list[Row]) -> list[Row]:
+    """Return the sources of the first stage with their weights in `val_loss`, and the later ones with none."""
+    first_end = stages[0]["steps"] if stages else math.inf
+    count = max(sum(stretch["first_step"] <= first_end for stretch in stretches), 1)
+    sources = list(stretches[count - 1]["sources"])
+    for source in (source for stretch in stretches[count:] for source in stretch["sources"]):
+        if all(source["identity"] != other["identity"] for other in sources):
+            sources.append(source | {"weight": 0})
+    return sources
+
+
+def _budget(stages: list[Row], tokens: int) -> int | None:
+    """Return the sum of the stages' lengths in tokens, if all have one and the run's `tokens` only round it up."""
+    if not all(stage.get("tokens") for stage in stages):
+        return None
+    budget: int = sum(stage["tokens"] for stage in stages)
+    rounding = sum(stage["train"]["global_batch_size"] * stage["train"]["seq_length"] for stage in stages)
+    return budget if 0 <= tokens - budget < rounding else None
 
 
 def _tokens_before(stretches: list[Row]) -> int:

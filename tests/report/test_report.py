@@ -10,11 +10,13 @@ import pytest
 import yaml
 
 from shardwright.report.curves import LATE, WORST, curves_of
+from shardwright.report.ranking import ranked
+from shardwright.report.runs import read_run
 from shardwright.report.table import print_table
 from shardwright.tools import report
 from shardwright.training.run_folder import RunFolder
 from tests.data.support import json_lines
-from tests.support import FOUR_LAYERS, column, make_documents, rows
+from tests.support import ANY_LENGTH, FOUR_LAYERS, column, make_documents, rows
 
 
 @pytest.fixture(autouse=True)
@@ -190,6 +192,19 @@ def test_only_a_report_is_overwritten(call):
     assert "no folder" in call(report.main, "run", "--out", "nowhere/page.html").err
 
 
+@pytest.mark.parametrize("length", ["train.tokens=1000", "stages=[{tokens:500},{tokens:500}]"])
+def test_runs_of_one_budget_in_tokens_are_ranked_together_whatever_their_batch(planned, length):
+    runs = []
+    for size, loss, given in [(4, 2.0, length), (12, 3.0, length), (20, 4.0, length), (8, 1.0, "train.tokens=1100")]:
+        start = planned(f"batch{size}", given, f"train.global_batch_size={size}", settings=ANY_LENGTH)
+        with (folder := RunFolder(start.folder)).claimed(start):
+            folder.add_metrics({"step": 1, "val_loss": loss})
+        runs.append(read_run(start.folder)[0])
+    assert len({run.tokens for run in runs[:3]}) == 3
+    groups = [[run.folder.name for run in group.runs] for group in ranked(runs)]
+    assert groups == [["batch8"], ["batch4", "batch12", "batch20"]]
+
+
 def test_runs_are_ranked_with_the_same_weights_and_other_lengths_are_set_apart(train, call):
     Path("easy.jsonl").write_text(json_lines(["the shard " * 30] * 30))
     Path("hard.jsonl").write_text(json_lines(make_documents(30)))
@@ -202,8 +217,8 @@ def test_runs_are_ranked_with_the_same_weights_and_other_lengths_are_set_apart(t
     assert last["easy"]["val_loss"] < last["even"]["val_loss"]
     assert means["even"] < means["easy"]
     out = call(report.main, "runs").out
-    ranked = (
+    order = (
         rf"Runs of 1.54k tokens.*\neven .*{means['even']:.4f}.*\neasy .*{means['easy']:.4f}.*\n\nRuns of 256 .*\nshort "
     )
-    assert re.search(ranked, out)
+    assert re.search(order, out)
     assert "Runs of 256 tokens in sequences of 16" in Page().text
