@@ -170,7 +170,7 @@ TRAINING_OPTIONS = (
     "freeze_embedding",
     "fp32_residual_connection",
 )
-# and the checkpoint's values of these, unless its command line says otherwise.
+# and the checkpoint's values of these, unless the user sets others.
 TUNABLE_OPTIONS = (
     "rotary_base",
     "rotary_scaling_factor",

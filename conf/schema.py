@@ -317,9 +317,9 @@ class Config:
     init_from: str | None = None
     """Start a new run from the weights, tokenizer and `model` section of a run folder, a checkpoint (ours or
     Megatron-LM's), or a Hugging Face folder or name. The experiment keeps its own dropout, `reset_attention_mask`,
-    `freeze_embedding`, `fp32_residual_connection` and the keys that change only rounding. The command line may also set
-    another RoPE base or scaling, `sliding_window`, the MTP loss factor, or MoE dropout, capacity and load-balancing
-    rates."""
+    `freeze_embedding`, `fp32_residual_connection` and the keys that change only rounding. Your command line or
+    experiment may also set another RoPE base or scaling, `sliding_window`, the MTP loss factor, or MoE dropout,
+    capacity and load-balancing rates."""
     resume_from: str | None = None
     """Fork a run: continue from this checkpoint or run folder in a new folder, with its optimizer state, step and data
     position. The settings come from your command. The checkpoint's `model` section is taken only if your presets have

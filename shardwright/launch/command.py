@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import hydra
@@ -21,6 +22,7 @@ from shardwright.launch.compose import explain, read_config, refuse_named_entrie
 from shardwright.launch.environment import adopt_launcher, started_ranks
 from shardwright.launch.multirun import sweeping
 from shardwright.launch.run import launch, settle
+from shardwright.launch.showing import NO_DATA, show, split_request
 
 _OVERRIDE = re.compile(r"[+~]*\w[\w./@]*=|~[\w.]+$")
 
@@ -44,12 +46,16 @@ def _train(config: Config, given: set[str]) -> None:
 def run_with_config(
     action: Callable[[Config, set[str]], None], needs_data: bool = True, can_sweep: bool = False
 ) -> None:
-    """Call `action` with the command line's config, and with the keys and groups that it gave."""
+    """Call `action` with the command line's config, and with the keys and groups that the user gave."""
+    with reported():
+        sys.argv[1:], shown = split_request(sys.argv[1:])
+    if shown is not None:
+        action, needs_data = partial(show, shown), False
 
     @hydra.main(config_path="pkg://shardwright.conf", config_name="config", version_base="1.3")
     def compose(composed: DictConfig) -> None:
         if not needs_data and OmegaConf.is_missing(composed.data, "path"):
-            composed.data.path = "not given"  # null would stand for the standard library
+            composed.data.path = NO_DATA  # null would stand for the standard library
         with reported():
             action(*read_config(composed, HydraConfig.get()))
 

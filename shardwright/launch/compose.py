@@ -18,6 +18,7 @@ from shardwright.conf.stages import with_length
 from shardwright.convert.hub import is_hub_name
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError, refuse
+from shardwright.launch.written import written_values
 from shardwright.registry import OPTIMIZERS, PARTS, RECIPES, load_plugins, with_defaults
 
 # Untyped, so that Hydra accepts anything and `parse` can report all mistakes at once.
@@ -27,8 +28,9 @@ ConfigStore.instance().store(name="schema", node=_SCHEMA)
 
 
 def read_config(composed: DictConfig, details: Any, varied: Sequence[str] | None = None) -> tuple[Config, set[str]]:
-    """The typed config with its run folder, and the keys, groups and `exp=NAME` that the command line gave.
+    """The typed config with its run folder, and the keys, groups and `exp=NAME` that the user gave.
 
+    A key is given on the command line or in a file of the user's. Only the command line names the run.
     With the keys that a sweep has `varied`, the folder is the sweep's.
     """
     try:
@@ -46,10 +48,8 @@ def read_config(composed: DictConfig, details: Any, varied: Sequence[str] | None
     optim = replace(config.optim, options=with_defaults(config.optim, OPTIMIZERS))
     config = replace(config, model=model, optim=optim, recipe_options=with_defaults(config, RECIPES))
     given = set(map(key_of, details.overrides.task))
-    if "train.steps" in given and (config.stages or config.train.tokens):
-        instead = "change a stage's length, as in stages.0.steps=N" if config.stages else "set train.tokens=null"
-        raise UserError(f"train.steps has no effect here, since the run's length is given otherwise; {instead}")
-    config = with_length(config)
+    written = written_values(details)
+    config = _with_one_length(config, given, written)
     fixed = given - set(varied or ())
     presets = {group: preset for group, preset in details.runtime.choices.items() if group in fixed}
     if "~moe" in details.overrides.task:
@@ -60,8 +60,24 @@ def read_config(composed: DictConfig, details: Any, varied: Sequence[str] | None
         raise UserError(f"run.name={run.name} must be a plain name. Give a path as run.dir.")
     default = run_name(config, experiment, presets, fixed - set(presets), varied)
     name = run.name or (Path(run.dir).name if run.dir else default)
-    given.add(f"exp={experiment}")
+    given |= {*written, f"exp={experiment}"}
     return replace(config, run=replace(run, name=name, dir=str(Path(run.dir or f"runs/{name}").expanduser()))), given
+
+
+def _with_one_length(config: Config, given: set[str], written: dict[str, Any]) -> Config:
+    """Refuse a `train.steps` that would not act. The command line may still replace a file's with another length."""
+    measured = with_length(config)
+    files_disagree = (
+        "train.steps" in written
+        and (written.get("stages") or written.get("train.tokens"))
+        and measured.train.steps != config.train.steps
+    )
+    if ("train.steps" in given or files_disagree) and (config.stages or config.train.tokens):
+        instead = "change a stage's length, as in stages.0.steps=N" if config.stages else "set train.tokens=null"
+        raise UserError(
+            f"train.steps has no effect here, since the run's length is given otherwise; leave it out, or {instead}"
+        )
+    return measured
 
 
 def key_of(override: str) -> str:

@@ -12,7 +12,7 @@ from shardwright.conf.model_schema import (
     ModelConfig,
 )
 from shardwright.conf.parse import flatten
-from shardwright.conf.schema import Config
+from shardwright.conf.schema import Config, round_up
 from shardwright.errors import UserError, refuse
 from shardwright.launch.migration import with_first_recipe
 from shardwright.launch.start import starting_checkpoint
@@ -41,7 +41,7 @@ def inherit_model(config: Config, given: Collection[str]) -> Config:
         return config
     if adds := RECIPES.of(config).adds:
         wanted = replace(wanted, **adds.implied)
-    # The weights were trained for their own tunable options, so a preset's must not replace those.
+    # The weights were trained for their own tunable options, so those of our presets must not replace those.
     own = [*COMPUTATION_OPTIONS, *TRAINING_OPTIONS, *(name for name in TUNABLE_OPTIONS if _is_given(name, given))]
     if config.init_from and _is_given("mtp_num_layers", given) and not wanted.mtp_num_layers:  # the rest needs none
         own += ["mtp_num_layers", "mtp_loss_scaling_factor"]
@@ -53,6 +53,8 @@ def inherit_model(config: Config, given: Collection[str]) -> Config:
         elif addition.is_in(wanted) and not addition.is_in(theirs):
             raise UserError(f"{checkpoint.path} is not {addition.result}. To make one of it, add recipe={recipe}.")
     model = replace(theirs, **{name: getattr(wanted, name) for name in own})
+    if _is_padded(wanted.vocab_size, theirs.vocab_size):
+        wanted = replace(wanted, vocab_size=theirs.vocab_size)
     ours, there = flatten(asdict(wanted)), flatten(asdict(model))
     conflicts = [
         f"model.{name} is {spell(there.get(name))} there"
@@ -62,6 +64,11 @@ def inherit_model(config: Config, given: Collection[str]) -> Config:
     ]
     refuse(f"the model's shape is that of {checkpoint.path}, so leave these out", conflicts)
     return replace(config, model=model)
+
+
+def _is_padded(size: int | None, stored: int | None) -> bool:
+    """Whether Megatron-LM may have stored a vocabulary of this size as that one. Its launch script has the former."""
+    return size is not None and any(round_up(size, 128 * ranks) == stored for ranks in (1, 2, 4, 8, 16))
 
 
 def _has_shape_of(wanted: ModelConfig, theirs: ModelConfig) -> bool:
