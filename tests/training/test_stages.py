@@ -165,3 +165,10 @@ def test_the_summary_names_the_attention_rope_and_mtp_and_each_stages_own_rate(r
 @pytest.mark.parametrize("length", ["train.tokens=1e30", "train.steps=1e30", "stages=[{tokens:1e30}]"])
 def test_a_length_that_cannot_be_counted_is_refused(plan, length):
     assert "=1e+30 is more than the 1e+18 tokens that a run can count" in plan(length)
+
+
+def test_a_retrieval_model_validates_on_a_dropped_source_and_resumes(run, corpora):
+    retro = "model.arch=retro", "model.chunk_size=4", "model.enc_num_layers=1", "retrieval.embedder=lexical"
+    run(*TWO_SOURCES, *retro, "train.stop_at=3")
+    run(*TWO_SOURCES, *retro)
+    assert rows("run")[-1]["val_loss"] == rows("run")[-1]["val_loss/a"] != rows("run")[-1]["val_loss/b"]
