@@ -1,18 +1,21 @@
-"""JSON, CSV and Parquet files, which hold a document in each record. An `OSError` says why one is unreadable."""
+"""JSON, CSV and Parquet files, as rows. An `OSError` says why one is unreadable."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import IO, Any
 
 from shardwright.data import records
-from shardwright.data.records import DECODING, Record, Unusable, checked, json_record, no_text, too_long
+from shardwright.data.records import DECODING, Row, Unusable, json_row, spelling_of, too_long
 from shardwright.errors import missing_extra
 
 _BLANK, _AFTER_ITEM = re.compile(r"\s*"), re.compile(r"\s*([,\]])")
 _CHARACTERS_AT_ONCE = 1 << 20
+_DELIMITERS = ",;\t|"
+_LINES_TO_HEADER = 20
 _WHICH_TSV = "Say which with `prepare --format tsv` or `--format plain-tsv`."
 
 
@@ -20,7 +23,7 @@ def _longest_record() -> int:
     return 4 * records.LONGEST_DOCUMENT  # room for escapes and other fields
 
 
-def read_json(stream: IO[bytes], field: str) -> Iterator[Record]:
+def read_json(stream: IO[bytes]) -> Iterator[Row | Unusable]:
     """An object on each line, or one array of objects."""
     lines, number, longest, is_first = io.TextIOWrapper(stream, **DECODING), 0, _longest_record(), True
     while line := lines.readline(longest):
@@ -28,17 +31,17 @@ def read_json(stream: IO[bytes], field: str) -> Iterator[Record]:
         if not line.strip("\ufeff \t\n"):
             continue
         if is_first and line.lstrip().startswith("["):
-            yield from _array(line.lstrip()[1:], lines, field)
+            yield from _array(line.lstrip()[1:], lines)
         elif len(line) == longest:
             yield too_long(f"line {number}")
             while line and not line.endswith("\n"):
                 line = lines.readline(longest)
         else:
-            yield json_record(line, field, f"line {number}")
+            yield json_row(line, f"line {number}")
         is_first = False
 
 
-def _array(text: str, rest: IO[str], field: str) -> Iterator[Record]:
+def _array(text: str, rest: IO[str]) -> Iterator[Row | Unusable]:
     """`text` is what has been read after the opening bracket."""
     decode, at, number, is_closed = json.JSONDecoder().raw_decode, 0, 0, False
     while not is_closed:
@@ -51,7 +54,7 @@ def _array(text: str, rest: IO[str], field: str) -> Iterator[Record]:
         if closing:
             number, at, is_closed = number + 1, closing.end(), closing[1] == "]"
             if start < end:
-                yield json_record(text[start:end], field, f"item {number}")
+                yield json_row(text[start:end], f"item {number}")
         elif len(text) - at < _longest_record() and (more := rest.read(max(len(text) - at, _CHARACTERS_AT_ONCE))):
             text, at = text[at:] + more, 0
         else:
@@ -61,36 +64,75 @@ def _array(text: str, rest: IO[str], field: str) -> Iterator[Record]:
 
 
 def read_csv(
-    stream: IO[bytes], field: str, delimiter: str, has_quotes: bool = True, is_certain: bool = True
-) -> Iterator[Record]:
-    """The first row names the columns. Unless it `is_certain` of the quotes, a value that holds rows is refused."""
+    stream: IO[bytes], names: Sequence[str], delimiter: str, has_quotes: bool = True, is_certain: bool = True
+) -> Iterator[Row | Unusable]:
+    """Read the rows below the header, which has one of `names`, and shows whether `delimiter` is the file's.
+
+    Unless it `is_certain` of the quotes, a value that holds rows is refused.
+    """
     csv.field_size_limit(_longest_record())
     quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
-    reader = csv.reader(io.TextIOWrapper(stream, **DECODING), delimiter=delimiter, quoting=quoting, strict=True)
-    rows, advice = filter(None, reader), 'A value with a delimiter, a line break or a " must be quoted, with "" for ".'
+    advice = 'A value with a delimiter, a line break or a " must be quoted, with "" for ".'
     advice = advice if has_quotes else "A value may have no tab or line break."
     advice += " If quotes are just text in it, give `prepare --format plain-tsv`." * (not is_certain)
+
+    file = io.TextIOWrapper(stream, **DECODING)
+    head = list(islice(file, _LINES_TO_HEADER))
+    if not "".join(head).strip():
+        head += islice(filter(str.strip, file), 1)
+        if not "".join(head).strip():
+            return
     try:
-        columns = [name.strip() for name in next(rows, [field])]
-        if "\0" in "".join(columns):
-            raise OSError("it has zero bytes, as binary and UTF-16 files do. Save it as UTF-8")
-        if len(columns) == 1 and (other := re.search(r"[;,\t]", columns[0])):
-            raise OSError(f"{other[0]!r} separates its columns. Save it with commas as .csv, or with tabs as .tsv")
-        _expect_column(field, columns)
-        for row in rows:
-            place = f"line {reader.line_num}"
-            lines = [] if is_certain or len(columns) == 1 else delimiter.join(row).split("\n")
+        columns, delimiter, header_end = _header(head, names, delimiter, quoting)
+    except csv.Error as error:
+        raise OSError(f"{error} in its first lines. {advice[:-1]}") from None
+    reader = csv.reader(chain(head[header_end:], file), delimiter=delimiter, quoting=quoting, strict=True)
+    try:
+        for values in filter(None, reader):
+            place = f"line {header_end + reader.line_num}"
+            lines = [] if is_certain or len(columns) == 1 else delimiter.join(values).split("\n")
             if len(lines) > 1 and all(line.count(delimiter) == len(columns) - 1 for line in lines):
                 yield Unusable("one quoted row, or several plain ones", place, _WHICH_TSV)
-            elif len(row) == len(columns):
-                yield checked(row[columns.index(field)], place)
-            elif "".join(row).strip():
+            elif len(values) == len(columns):
+                yield Row(dict(zip(columns, values, strict=True)), place, is_all_text=True)
+            elif "".join(values).strip():
                 yield Unusable(f"not a row of {len(columns)} column(s)", place, advice)
     except csv.Error as error:
-        raise OSError(f"{error} in line {reader.line_num}. {advice[:-1]}") from None
+        raise OSError(f"{error} in line {header_end + reader.line_num}. {advice[:-1]}") from None
 
 
-def read_parquet(stream: IO[bytes], field: str) -> Iterator[Record]:
+def _header(head: list[str], names: Sequence[str], usual: str, quoting: Any) -> tuple[list[str], str, int]:
+    """Find the header in a file's first lines. Returns the columns, the delimiter, and the header's last line."""
+    found, first_rows = [], []
+    for delimiter in dict.fromkeys(usual + _DELIMITERS):
+        reader, above = csv.reader(head, delimiter=delimiter, quoting=quoting), list[list[str]]()
+        for values in reader:
+            columns = [value.strip() for value in values]
+            if any(spelling_of(name, columns) for name in names) and _may_lie_above(above, columns):
+                found.append((columns, delimiter, reader.line_num))
+            above.append(columns)
+        first_rows.append(next(filter(any, above), []))
+    if "\0" in "".join(first_rows[0]):
+        raise OSError("it has zero bytes, as binary and UTF-16 files do. Save it as UTF-8")
+    if not found:
+        raise _no_column(names, max(first_rows, key=len))
+    # A title such as "Text" could pass for a header, so one that has a name exactly, or several columns, comes first.
+    header = min(found, key=lambda header: (len(header[0]) == 1 and header[0][0] not in names, header[2]))
+    for name in names:
+        if header[0].count(spelling_of(name, header[0]) or name) > 1:
+            raise OSError(f"it has several columns named {name!r}. Rename all but one")
+    return header
+
+
+def _may_lie_above(rows: list[list[str]], header: list[str]) -> bool:
+    """Whether these rows are titles, and not a table in which a value happens to be a column's name."""
+    if len(header) == 1:  # only a blank line tells a title from a value
+        return not rows or not any(rows[-1])
+    return all(len(row) < len(header) or not any(row[1:]) for row in rows)
+
+
+def read_parquet(stream: IO[bytes], names: Sequence[str]) -> Iterator[Row | Unusable]:
+    """Only the columns that have one of `names` are read."""
     try:
         from pyarrow import ArrowException, large_binary, parquet
     except ImportError:
@@ -104,16 +146,27 @@ def read_parquet(stream: IO[bytes], field: str) -> Iterator[Record]:
 
     try:
         table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        columns = table.schema_arrow.names
-        _expect_column(field, columns)
-        batches = table.iter_batches(batch_size=64, columns=[field], use_threads=False)
-        for row, value in enumerate((value for batch in batches for value in values(batch[0])), 1):
-            text, place = value.decode(**DECODING) if isinstance(value, bytes) else value, f"row {row}"
-            yield checked(text, place) if isinstance(text, str) else no_text(field, columns, place)
+        columns = [column for name in names if (column := spelling_of(name, table.schema_arrow.names))]
+        if not columns:
+            raise _no_column(names, table.schema_arrow.names)
+        batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
+        rows = (row for batch in batches for row in zip(*(values(batch[name]) for name in columns), strict=True))
+        for number, row in enumerate(rows, 1):
+            yield Row(dict(zip(columns, map(_as_in_json, row), strict=True)), f"row {number}")
     except ArrowException as error:
         raise OSError(error) from None
 
 
-def _expect_column(field: str, columns: list[str]) -> None:
-    if field not in columns:
-        raise OSError(f"it has no {field!r}, and its columns are {columns}: choose one as the text field")
+def _as_in_json(value: Any) -> Any:
+    """Parquet gives an object the fields of all objects in its column, with null for those that it lacks."""
+    if isinstance(value, dict):
+        return {key: _as_in_json(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_in_json(item) for item in value]
+    return value.decode(**DECODING) if isinstance(value, bytes) else value
+
+
+def _no_column(names: Sequence[str], columns: list[str]) -> OSError:
+    if len(names) == 1:
+        return OSError(f"it has no {names[0]!r}, and its columns are {columns}: choose one as the text field")
+    return OSError(f"its columns are {columns}, and none of {', '.join(names)}")

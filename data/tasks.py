@@ -1,9 +1,8 @@
-"""Multiple-choice and cloze tasks: from JSON Lines to samples, and from their scores to a task's. No torch here.
+"""Multiple-choice and cloze tasks: from records to samples, and from their scores to a task's. No torch here.
 
 Texts are joined, tokenized and cut as lm-evaluation-harness does, so that its scores are the same.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.data.batch import IGNORED, Batch
+from shardwright.data.inputs import find_files
+from shardwright.data.records import Row, Unusable, parsed
 from shardwright.data.resolve import distinct
+from shardwright.data.rows import COMPRESSIONS, read_rows
+from shardwright.data.storage import is_url
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
-from shardwright.files import refuse_pointer_at
+
+_FIELDS = ("context", "choices", "answer")
 
 
 class Choice(NamedTuple):
@@ -78,43 +82,51 @@ class TaskSamples:
 
 def read_tasks(paths: Sequence[str], tokenizer: Tokenizer, seq_length: int) -> list[Task]:
     encoder, tasks = tokenizer.with_start(tokenizer.start_ids).prompt_encoder(), []
-    for name, path in zip(distinct([str(Path(path).with_suffix("")) for path in paths]), map(Path, paths), strict=True):
-        if not path.is_file():
-            raise UserError(f"eval.tasks names {path}, and there is no such file.")
-        refuse_pointer_at(path)
+    for name, path in zip(distinct([_without_suffixes(path) for path in paths]), paths, strict=True):
         items: list[Item] = []
-        for number, line in enumerate(path.read_bytes().splitlines(), 1):
-            try:
-                if text := line.decode("utf-8-sig").strip():
-                    items.append(_item(json.loads(text), encoder, seq_length))
+        for file in find_files([path]):
+            for row in read_rows(file, _FIELDS):
+                try:
+                    items.append(_item(row, encoder, seq_length))
                     if (len(items[0].choices) > 1) != (len(items[-1].choices) > 1):
                         raise ValueError("it mixes multiple-choice and cloze items; give each kind a file")
-            except ValueError as error:
-                raise UserError(f"{path}, line {number}, is not a valid task item: {error}.") from None
+                except ValueError as error:
+                    raise UserError(f"{file.location}, {row.place}, is not a valid task item: {error}.") from None
         if not items:
             raise UserError(f"{path} has no items. Give it a JSON object on each line, or leave it out of eval.tasks.")
         tasks.append(Task(name, items))
     return tasks
 
 
-def _item(record: Any, encoder: Any, seq_length: int) -> Item:
-    if not isinstance(record, dict) or not _is_text(record.get("context")):
+def _without_suffixes(path: str) -> str:
+    """A task is named for its file. The rest of a URL may hold a secret."""
+    name = Path(Path(path.partition("?")[0]).name if is_url(path) else path)
+    return str((name.with_suffix("") if name.suffix.lower() in COMPRESSIONS else name).with_suffix(""))
+
+
+def _item(row: Row | Unusable, encoder: Any, seq_length: int) -> Item:
+    if isinstance(row, Unusable):
+        raise ValueError(row.problem)
+    context, choices, answer = (row.get(name) for name in _FIELDS)
+    if not _is_text(context):
         raise ValueError('it needs a text as "context"')
-    context = record["context"]
-    texts, answer = (record["choices"], record.get("answer")) if "choices" in record else ([record.get("answer")], 0)
-    if not isinstance(texts, list) or not all(map(_is_text, texts)) or ("choices" in record and len(texts) < 2):
+    choices = parsed(choices, '"choices"')
+    if row.is_all_text and choices is not None and answer and answer.strip().isdecimal():
+        answer = int(answer)
+    texts, answer = ([answer], 0) if choices is None else (choices, answer)
+    if not isinstance(texts, list) or not all(map(_is_text, texts)) or (choices is not None and len(texts) < 2):
         raise ValueError('it needs two or more texts as "choices", or for a cloze a text as "answer"')
     if type(answer) is not int or not 0 <= answer < len(texts):
         raise ValueError(f'"answer" must be the number of a choice, from 0 to {len(texts) - 1}')
-    start, choices = encoder.encode(context.rstrip()).ids, []
+    start, tokenized = encoder.encode(context.rstrip()).ids, []
     for text in texts:
         own = encoder.encode(f"{context} {text}").ids[len(start) :]
         if not start or not 0 < len(own) <= seq_length:
             raise ValueError(
                 f"{text[:30]!r} has {len(own)} tokens, and must have from 1 to train.seq_length={seq_length}"
             )
-        choices.append(Choice(text, np.array(start + own, np.int32), len(own)))
-    return Item(choices, answer)
+        tokenized.append(Choice(text, np.array(start + own, np.int32), len(own)))
+    return Item(tokenized, answer)
 
 
 def _is_text(value: Any) -> bool:

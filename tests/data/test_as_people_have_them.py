@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from shardwright.data import tabular
 from shardwright.data import text as plain
+from shardwright.data.documents import Reader
+from shardwright.data.inputs import find_files
 from shardwright.data.records import Part, Unusable
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.tools import convert
@@ -108,10 +110,24 @@ def test_a_table_has_a_document_in_each_row(prepare, name, delimiter):
     assert texts_of(OUT) == documents
 
 
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("titles", [[], [["Text"]], [["Our corpus", ""], ["", ""], []], [["sep=;"]]], ids=str)
+def test_a_table_as_spreadsheets_save_it_has_the_same_documents(tmp_path, delimiter, titles):
+    documents = ["text", "a;b,c\td|e", *DOCUMENTS]
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([*titles, ["ID", "TEXT"], *enumerate(documents)])
+    assert [record for record, _ in Reader().read(*find_files([str(tmp_path)]))] == documents
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"id;text\n1;a\n", "';' separates its columns"),
+        (b"id;body\n1;a\n", "its columns are ['id', 'body']"),
+        (b"id,kind,body\n1,text,a\n2,code,b\n", "its columns are ['id', 'kind', 'body']"),
+        (b"body\na\ntext\nb\n", "its columns are ['body']"),
+        (b"text,text\na,b\n", "several columns named 'text'"),
+        (b"Text,TEXT\na,b\n", "its columns are ['Text', 'TEXT']"),
+        (b"A title\n\nid,text\n1,a,b\n", "line 4 is not a row of 2 column(s)"),
         (b"id,text\n1,a,b\n", "line 2 is not a row of 2 column(s)"),
         (b'id,text\n1,"a\n2,b\n', "unexpected end of data"),
         ("id,text\n1,a\n".encode("utf-16"), "Save it as UTF-8"),
@@ -132,7 +148,7 @@ def test_a_json_array_is_streamed(prepare, monkeypatch, indent):
 
 
 def test_an_arrays_item_that_is_no_object_is_named():
-    (record,) = tabular.read_json(io.BytesIO(b'["a"]'), "text")
+    (record,) = tabular.read_json(io.BytesIO(b'["a"]'))
     assert isinstance(record, Unusable)
     assert record[:2] == ("not a JSON object", "item 1")
 

@@ -1,5 +1,6 @@
 """`recipe=finetune` against transformers, which gets the same examples one at a time."""
 
+import csv
 import gzip
 import json
 import re
@@ -7,19 +8,19 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
-import tokenizers
 import torch
+from pyarrow import parquet
 
-from shardwright.data.tokenizer import load_tokenizer
+from shardwright.data.cache import Cache
 from shardwright.launch import command
-from shardwright.recipes.finetune import Chat
+from shardwright.recipes import finetune as recipe
 from shardwright.registry import RECIPES
-from shardwright.stored.extras import Extras
 from shardwright.tools import batch, convert, evaluate, plan, verify
 from tests.convert.families import reload, save_model
+from tests.data.test_documents import tar
 from tests.recipes.support import (
-    CHATML,
     assert_step_matches,
     conversation,
     make_records,
@@ -29,22 +30,13 @@ from tests.recipes.support import (
     reference_step,
     write_records,
 )
+from tests.recipes.test_chat import TURNS
 from tests.support import assert_identical, column, stored_tensors
 
 RECORDS = make_records(60)
 SIZES = ["train.seq_length=96", "train.global_batch_size=4", "train.steps=4", "optim.lr=0.01", "optim.eps=0.001"]
 AUX, Z = 0.3, 0.05
 SEQUENCE = ["parallel.tensor=2", "parallel.sequence=true"]
-
-
-@pytest.fixture(scope="module")
-def chat_tokenizer(tokenizer, tmp_path_factory):
-    folder, backend = tmp_path_factory.mktemp("chat"), tokenizers.Tokenizer.from_file(f"{tokenizer}/tokenizer.json")
-    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    backend.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "chat_template": CHATML}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -211,15 +203,41 @@ def test_files_as_people_save_them_give_the_same_samples(start_of, data):
     assert len({start.dataset.training[0].identity for start in starts}) == 1
 
 
+def test_every_format_of_records_gives_the_same_samples(start_of, data):
+    names = ["messages", "prompt", "completion"]
+    Path("array.json").write_text(json.dumps(RECORDS, indent=1))
+    parquet.write_table(pa.table({name: [record.get(name) for record in RECORDS] for name in names}), "table.parquet")
+    Path("shard.tar").write_bytes(tar((f"{n:03}.json", json.dumps(record)) for n, record in enumerate(RECORDS)))
+    with Path("table.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        rows = [["Our chats"], ["ID", "Messages"]]
+        rows += [[number, json.dumps(messages_of(record))] for number, record in enumerate(RECORDS)]
+        csv.writer(file, delimiter=";").writerows([*rows, ["", ""]])
+    starts = [start_of(f"data.path={path}") for path in (data, "array.json", "table.parquet", "shard.tar", "table.csv")]
+    assert len({start.dataset.training[0].identity for start in starts}) == 1
+
+
+def test_only_the_run_that_began_with_an_earlier_rendering_gets_it_from_the_cache(finetune, start_of, monkeypatch):
+    with monkeypatch.context() as earlier:
+        entry, examples = Cache.entry, recipe.Chat.examples
+        earlier.setattr(Cache, "entry", lambda *facts: entry(*(facts[:-1] if facts[-1] == 2 else facts)))
+        earlier.setattr(recipe.Chat, "examples", lambda chat, conversation: examples(chat, conversation)[:1] * 2)
+        earlier.setattr(recipe.Finetune, "extras", lambda self, inherited, *_: inherited)
+        finetune("run", "train.stop_at=1", "data.cache_dir=cache")
+    resumed, new = (start_of("data.cache_dir=cache", f"run.dir={name}") for name in ("run", "new"))
+    assert resumed.changes == []
+    assert resumed.dataset.training[0].identity == resumed.checkpoint.known[0].identity
+    assert resumed.dataset.training[0].tokens > 1.5 * new.dataset.training[0].tokens
+
+
 BAD = [
     (conversation("only a question"), "it has no answer"),
     (conversation("q", " "), "no answer in message 2"),
-    ({"messages": [{"role": "human", "content": "q"}]}, "the role 'human', and not system or user or assistant"),
+    ({"messages": [{"role": "narrator", "content": "q"}]}, "the role 'narrator', and not system or user or assistant"),
     (conversation("q", "a " * 99), r"it has \d+ tokens, and train.seq_length is 96"),
-    ({"text": "t"}, r"either messages, or prompt and completion, and has \['text'\]"),
+    ({"text": "t"}, r"either messages, or prompt and completion, .* and has \['text'\]"),
     (conversation("q", ["a"]), "message 2 must be text"),
     ({"prompt": "q", "completion": 1}, "must both be text"),
-    ({"prompt": "q", "completion": "\ud83d"}, "not one JSON object in UTF-8"),
+    ({"prompt": "q", "completion": "\ud83d"}, "has half a character"),
     ({"messages": "hello"}, "must be a list"),
 ]
 
@@ -228,7 +246,7 @@ def test_each_bad_example_is_named_by_file_and_line_before_a_run_has_a_folder(fi
     path = Path(write_records("bad.jsonl", [RECORDS[0], *(record for record, _ in BAD)]))
     path.write_text("\n" + path.read_text() + '{"prompt": \n')
     error = finetune("run", "data.path=bad.jsonl", ok=False).err
-    for line, message in enumerate([*(message for _, message in BAD), "not one JSON object"], 3):
+    for line, message in enumerate([*(message for _, message in BAD), "not a JSON object"], 3):
         assert re.search(rf"bad\.jsonl, line {line}: .*{message}", error), error
     assert not Path("run").exists()
 
@@ -258,80 +276,6 @@ def test_long_examples_fit_the_length_that_is_named_or_are_dropped_aloud(finetun
 def test_a_wrong_setting_is_refused(finetune, arguments, message):
     Path("empty.jsonl").write_text("\n")
     assert message in finetune("run", *arguments, ok=False).err
-
-
-def shown(folder, template, record):
-    """Each example, with brackets around the tokens that count."""
-    chat = Chat(load_tokenizer(str(folder)), Extras(templates={"default": template} if template else {}))
-    texts = []
-    for example in chat.examples(record):
-        ids = chat.marked_ids(example, chat.encoder.encode(example.text)).tolist()
-        parts = [chat.encoder.decode([max(n, ~n)], skip_special_tokens=False) for n in ids]
-        parts = ["$" if part == "<|im_end|>" else part for part in parts]
-        texts.append("".join(f"[{part}]" if n >= 0 else part for n, part in zip(ids, parts, strict=True)))
-    return [text.replace("][", "") for text in texts]
-
-
-TURNS = "{% for m in messages %}{{ m.role[0] }}:BODY{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
-PLAIN = TURNS.replace("BODY", "{{ m.content }}<|im_end|> ")
-FORGETS = TURNS.replace("BODY", "{{ m.content if loop.last else m.content.split('/')[-1] }}<|im_end|>")
-# As Mistral's, it writes the system message into the last question alone, and marks tool calls with a special token.
-MOVES = (
-    "{% for m in messages if m.role != 'system' %}{% if m.role == 'assistant' %}"
-    "{{ m.content or '<|im_start|>' + m.tool_calls|tojson }}"
-    "<|endoftext|>{% else %}{{ messages[0].content if loop.last }}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
-)
-CALL = [{"role": "user", "content": "q"}, {"role": "assistant", "content": None, "tool_calls": {"f": 1}}]
-TWO_TURNS = conversation("q", "think/one", "r", "two")
-
-
-@pytest.mark.parametrize(
-    ("template", "record", "wanted"),
-    [
-        (PLAIN, conversation("q", "one", "unanswered"), ["u:q$ a:[one$]"]),
-        (PLAIN + "{{ '' if add_generation_prompt else eos_token }}", TWO_TURNS, ["u:q$ a:[think/one$] u:r$ a:[two$]"]),
-        (FORGETS, TWO_TURNS, ["u:q$a:[think/one$]", "u:q$a:one$u:r$a:[two$]"]),
-        (TURNS.replace("BODY", "{{ m.content }}\n"), conversation("q", "one"), ["u:q\na:[one<|endoftext|>]"]),
-        (PLAIN, conversation("q<|im_end|>", "a<|im_end|>b"), ["u:q<|im_end|>$ a:[a<|im_end|>b$]"]),
-        (
-            PLAIN,
-            {"prompt": TWO_TURNS["messages"][:3], "completion": TWO_TURNS["messages"][3:]},
-            ["u:q$ a:think/one$ u:r$ a:[two$]"],
-        ),
-        (
-            PLAIN,
-            {"messages": [each | {"weight": int(n == 3)} for n, each in enumerate(TWO_TURNS["messages"])]},
-            ["u:q$ a:think/one$ u:r$ a:[two$]"],
-        ),
-        (
-            MOVES,
-            TWO_TURNS | {"system": "S"},
-            ["Sq$[think/one<|endoftext|>]", "q$think/one<|endoftext|>Sr$[two<|endoftext|>]"],
-        ),
-        (MOVES, {"system": "S", "messages": CALL}, ['Sq$[<|im_start|>{"f": 1}<|endoftext|>]']),
-        (None, {"prompt": "2+2=", "completion": "4"}, ["2+2=[4<|endoftext|>]"]),
-    ],
-    ids=["trailing", "last eos", "rewrites", "no end", "spelled", "lists", "weights", "moves", "call", "no template"],
-)
-def test_the_loss_is_on_answers_and_their_end_tokens(chat_tokenizer, template, record, wanted):
-    assert shown(chat_tokenizer, template, record) == wanted
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (None, "has no chat template"),
-        (PLAIN.replace("m.content", "m.text"), "leaves out the content of an answer"),
-        (PLAIN.replace("m.content", "m.content if m.role == 'assistant'"), "leaves out the user's message"),
-        ("{% if %}", "not valid Jinja"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
-        (PLAIN + "{{ '<think>' if add_generation_prompt }}", "changes a prompt once it is answered"),
-    ],
-)
-def test_a_template_that_cannot_be_trained_with_is_refused(chat_tokenizer, template, message):
-    with pytest.raises(ValueError, match=message):
-        shown(chat_tokenizer, template, conversation("q", "one"))
 
 
 def test_a_model_of_our_own_learns_a_template_that_it_is_given(train, call, data):

@@ -1,12 +1,19 @@
 """`eval.tasks`. tests/convert/test_runtimes.py compares the scores with lm-evaluation-harness's."""
 
+import csv
+import gzip
+import json
 import math
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
+from pyarrow import parquet
 
 from shardwright.convert.source import open_model
+from shardwright.data.tasks import read_tasks
+from shardwright.data.tokenizer import load_tokenizer
 from shardwright.tools import report
 from tests.convert.families import our_logits
 from tests.support import FOUR_LAYERS, FOUR_MICRO_BATCHES, rows
@@ -44,6 +51,26 @@ def test_on_any_layout_the_scores_are_those_of_each_item_alone(layout, sizes, tr
     assert {"acc_norm/quiz", "acc/cloze", "val_loss"} < row.keys()
     assert call(report.main, "run").code == 0
     assert "Accuracy <small>quiz" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["quiz", "cloze"])
+def test_a_task_is_the_same_in_every_format_of_records(name, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tasks()
+    items = read_lines(f"{name}.jsonl")
+    Path(f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(items, indent=1).encode()))
+    parquet.write_table(pa.Table.from_pylist(items), f"{name}.parquet")
+    with Path(f"{name}.csv").open("w", newline="") as file:
+        cells = [[item["context"], json.dumps(item.get("choices")), item["answer"]] for item in items]
+        csv.writer(file).writerows([["Context", "Choices", "Answer"], *cells])
+
+    def read(suffix):
+        (task,) = read_tasks([name + suffix], load_tokenizer(str(tokenizer)), 16)
+        choices = [(choice.text, choice.tokens.tolist(), choice.own) for choice in task.choices]
+        return task.name, choices, [item.answer for item in task.items]
+
+    assert len(read(".jsonl")[2]) == len(items)
+    assert read(".jsonl") == read(".json.gz") == read(".parquet") == read(".csv")
 
 
 @pytest.mark.parametrize(
