@@ -106,7 +106,7 @@ def _section(schema: Any, values: Mapping[str, Any], prefix: str, root: Any, pro
                 )
         elif name not in values and f.default_factory is not MISSING:
             continue
-        elif (value := values.get(name, f.default)) is MISSING or value == REQUIRED:
+        elif (value := values.get(name, f.default)) is MISSING or str(value).partition(" ")[0] == REQUIRED:
             problems.append(f"{key} has no value; add {key}=... to the command")
         else:
             try:

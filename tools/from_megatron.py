@@ -1,8 +1,10 @@
-"""Turn the flags of a Megatron-LM launch script into an experiment file. The script is read, and never run.
+"""Turn a Megatron-LM launch script, or a log of its run, into an experiment file. A script is read, and never run.
 
   python tools/from_megatron.py train_llama.sh TOKENIZER=/models/llama > my_conf/exp/llama.yaml
+  python tools/from_megatron.py slurm-1234.out > my_conf/exp/llama.yaml
   python train.py --config-dir my_conf +exp=llama
 
+A log has the list of arguments that Megatron-LM prints at start, so it works however the script has built them.
 Flags without an equivalent are listed at the top of the file and on the terminal. ??? marks a key for you to fill in.
 """
 
@@ -13,14 +15,18 @@ from typing import Any
 
 import yaml
 
-from shardwright.convert.megatron.flags import Flags, experiment
+from shardwright.convert.megatron.experiment import USE_THE_LOG, experiment
+from shardwright.convert.megatron.flags import Flags
+from shardwright.convert.megatron.printed import printed_arguments
 from shardwright.convert.megatron.script import training_words
 from shardwright.errors import UserError, reported
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("script", type=Path, metavar="SCRIPT", help="a shell script that calls pretrain*.py")
+    parser.add_argument(
+        "script", type=Path, metavar="SCRIPT_OR_LOG", help="a shell script that calls pretrain*.py, or its output"
+    )
     parser.add_argument(
         "variables",
         nargs="*",
@@ -31,22 +37,16 @@ def main() -> None:
     if wrong := [word for word in args.variables if "=" not in word]:
         parser.error(f"{wrong[0]} is not NAME=VALUE")
     with reported():
-        text = args.script.read_text("utf-8-sig", "replace")
-        calls = training_words(text, dict(word.split("=", 1) for word in args.variables))
-        if len(calls) != 1:
-            raise UserError(
-                f"{args.script} has {len(calls)} different calls of a pretrain*.py. Give a script with one call."
-            )
-        flags = Flags(calls[0])
+        flags = _flags_in(args.script, dict(word.split("=", 1) for word in args.variables))
         try:
             keys = experiment(flags, str(args.script))
         except UserError:
             raise
-        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, AttributeError, ZeroDivisionError, IndexError) as error:
             raise UserError(f"a flag in {args.script} has a value of the wrong kind ({error}). Mend it.") from None
     sections = {
         "These change the model, and the one below lacks them": flags.changing,
-        "Left out; to read a variable, give it as NAME=VALUE": flags.unread,
+        "Not read; give a variable as NAME=VALUE, or give the log of a run in place of the script": flags.unread,
         "These have no equal": flags.without_equal(),
         "These are not needed": [" ".join(flags.needless())],
     }
@@ -54,6 +54,21 @@ def main() -> None:
     print("# @package _global_", *notes, _as_yaml(keys), sep="\n", end="")
     if not sys.stdout.isatty():
         print(*notes, sep="\n", file=sys.stderr)
+
+
+def _flags_in(path: Path, variables: dict[str, str]) -> Flags:
+    text = path.read_text("utf-8-sig", "replace")
+    if (printed := printed_arguments(text, str(path))) is not None:
+        if variables:
+            raise UserError(f"{path} is a log, which has no variables. Leave {next(iter(variables))}= out.")
+        return Flags.of_printed(printed)
+    calls = training_words(text, variables)
+    if len(calls) != 1:
+        found = f"{len(calls)} different calls" if calls else "no call"
+        raise UserError(
+            f"{path} has {found} of a pretrain*.py that can be read without running it. Give {USE_THE_LOG}."
+        )
+    return Flags.of_words(calls[0])
 
 
 def _listed(title: str, lines: list[str]) -> list[str]:

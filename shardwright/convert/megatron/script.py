@@ -1,6 +1,7 @@
 """The words that a shell script passes to `pretrain_*.py`, found by reading it. Nothing in it is run.
 
-What only running it could tell, such as `$1` or a variable that an `if` sets, stays in its word as `$NAME`.
+What only running it could tell, such as `$1` or a variable that an `if` sets, stays in its word as `$NAME`. A flag
+that a variable holds only under some condition becomes `--flag?NAME`.
 """
 
 import ast
@@ -8,6 +9,7 @@ import operator
 import re
 from collections.abc import Iterator, Mapping
 
+CONDITIONAL = "?"
 _PIECE = r"""\$\(\(.*?\)\)+|\$\((?:[^()]|\([^()]*\))*\)|\$\{(?:[^{}]|\{[^{}]*\})*\}|`[^`]*`|\$[\w@*]\w*"""
 _QUOTED = rf"""(?:"(?:{_PIECE}|\\.|[^"\\])*"|'[^']*'|\\.)"""
 _REDIRECTION = rf"""[\d&]?[<>]+&?[ \t]*(?:{_PIECE}|{_QUOTED}|[^\s;&|()])*"""
@@ -31,14 +33,27 @@ def training_words(script: str, given: Mapping[str, str]) -> list[list[str]]:
                 target, _, first = assignment[0].partition("=")
                 name = target.removesuffix("+")
                 value = [each for word in [first, *assignment[1:]] if word for each in _expanded(word, variables)]
-                value = [f"${name}"] if depth or is_conditional else value
+                before = variables.get(name, [])
+                value = before * target.endswith("+") + value
                 if name not in given:
-                    variables[name] = variables.get(name, []) * target.endswith("+") + value
+                    variables[name] = _either(name, before, value) if depth or is_conditional else value
         elif words and words[0] != "echo":
             words = [each for word in words for each in _expanded(word, variables)]
             calls += [words[at + 1 :] for at, word in enumerate(words) if _PROGRAM.fullmatch(word)]
     calls = [call for call in calls if any(word.startswith(("--", "$")) for word in call)]
     return [list(call) for call in dict.fromkeys(map(tuple, calls))]
+
+
+def _either(name: str, before: list[str], after: list[str]) -> list[str]:
+    """The words of a variable that may or may not have been assigned. What an assignment only extends is certain."""
+    kept = before if after[: len(before)] == before else []
+    branches = [after[len(before) :]] if kept else [before, after]
+    if not any(word.startswith("--") for word in before + after):
+        return [f"${name}"]
+    if any(words and not words[0].startswith("--") for words in branches if any(words)):
+        return [*kept, f"${name}"]
+    marked = rf"\1{CONDITIONAL}{name}"
+    return kept + [re.sub(r"^(--[\w-]+)(?==|$)", marked, word) for words in branches for word in words]
 
 
 def _commands(script: str) -> Iterator[tuple[list[str], bool]]:

@@ -9,6 +9,7 @@ import torch
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import round_up
+from shardwright.convert.families.table import Json
 from shardwright.convert.hf_config import choose_family, table_values
 from shardwright.convert.megatron.family import MEGATRON
 from shardwright.convert.megatron.flags import as_flags
@@ -18,13 +19,18 @@ from shardwright.convert.rearrange import to_family
 from shardwright.convert.source import StoredModel
 from shardwright.convert.tensors import with_progress
 from shardwright.convert.weight_store import StoreWriter
+from shardwright.errors import UserError
 from shardwright.files import write_json, write_whole
+
+# Its flags that take an integer where our key takes any number.
+_WHOLE_NUMBERS = {"rotary_base": "rotary_base", "rotary_seq_len_interpolation_factor": "rotary_scaling_factor"}
 
 
 def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None) -> str:
     """Returns the flags that make Megatron-LM build the model."""
     model = stored.model
     tensors = to_family(stored.tensors, model, choose_family(model, [MEGATRON], "Megatron-LM"), stored.checkpoint.path)
+    args = _with_whole_numbers(MEGATRON.writing(table_values(model, MEGATRON), model))
     (release := folder / RELEASE).mkdir(parents=True)
     with StoreWriter.into(release) as store, with_progress(with_halves_swapped(tensors, model)) as shown:
         for name, lazy in shown.items():
@@ -32,7 +38,6 @@ def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None)
                 store.add(key, lazy, dtype, place, counts)
         for key in dict.fromkeys(key for name in tensors for key in _extra_states(name, model)):
             store.add_object(key, [None])
-    args = MEGATRON.writing(table_values(model, MEGATRON), model)
     args |= dict.fromkeys(("seq_length", "max_position_embeddings"), stored.context)
     args["padded_vocab_size"] = round_up(args["padded_vocab_size"], 128)
     torch.save({"args": Namespace(**args), "checkpoint_version": 3.0, "iteration": 0}, release / COMMON)
@@ -41,6 +46,13 @@ def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None)
     write_whole(folder / TRACKER, RELEASE)
     stored.tokenizer.save(folder)
     return as_flags(args)
+
+
+def _with_whole_numbers(args: Json) -> Json:
+    for name, option in _WHOLE_NUMBERS.items():
+        if args[name] and args[name] % 1:
+            raise UserError(f"Megatron-LM takes only a whole number as model.{option}={args[name]}. Use --to hf.")
+    return args | {name: int(args[name]) for name in _WHOLE_NUMBERS if args[name]}
 
 
 def _stacked(name: str, model: ModelConfig) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
