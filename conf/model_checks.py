@@ -72,9 +72,10 @@ def _position_problems(model: ModelConfig) -> Iterator[str]:
     else:
         others = [name for name in SCALING_OPTIONS[1:] if name not in OPTIONS_BY_SCALING[model.rotary_scaling_type]]
         yield from _without_effect(model, others, "rotary_scaling_type")
-        for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
-            if getattr(model, f"rotary_{low}") >= getattr(model, f"rotary_{high}"):
-                yield f"model.rotary_{low} must be below model.rotary_{high}"
+        if model.rotary_low_freq_factor >= model.rotary_high_freq_factor:
+            yield "model.rotary_low_freq_factor must be below model.rotary_high_freq_factor"
+        if model.rotary_beta_slow > model.rotary_beta_fast:  # Kimi K2 has them equal
+            yield "model.rotary_beta_slow must be at most model.rotary_beta_fast"
     size = ATTENTIONS.of(model).rotary_size(model)
     if kind in ("rope", "xpos", "sandwich") and (size % 2 or not size):
         fix = "model.kv_channels" if model.rotary_percentage == 1 else "model.rotary_percentage"

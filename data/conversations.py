@@ -135,8 +135,9 @@ def _message(given: Message, number: int) -> Message:
         message["tool_calls"] = _as_functions(message.pop("function_call"), f"function_call of message {number}")
 
     content, calls = message.get("content"), message.get("tool_calls")
-    if isinstance(calls, list) and not all(isinstance(call, dict) for call in calls):
-        raise ValueError(f"tool_calls of message {number} must be a list of objects")
+    for call in calls if isinstance(calls, list) else ():
+        if not (isinstance(call, dict) and function_of(call).get("name")):
+            raise ValueError(f"each tool call of message {number} must be an object with the name of its function")
     if not isinstance(content, str) and not (content is None and calls):
         raise ValueError(f"the content of message {number} must be text")
     if role == "assistant" and not (content or "").strip() and not calls:

@@ -57,13 +57,11 @@ def resolve(
 ) -> Dataset:
     """Find the sources, preparing raw text if need be, and choose the validation tokens.
 
-    The tokenizer is `data.tokenizer`, else the `inherited` one of a checkpoint, else that of a prepared
+    The tokenizer is the `inherited` one of a checkpoint, else `data.tokenizer`, else that of a prepared
     source, else a BPE of `vocab_size` trained on the raw training text. An `earlier` source keeps its rules.
     """
     cache = Cache(Path(data.cache_dir) if data.cache_dir else default_cache(), data.text_field, say, rules)
-    tokenizer = load_tokenizer(data.tokenizer) if data.tokenizer else inherited
-    if inherited and tokenizer and tokenizer.digest == inherited.digest:
-        tokenizer = inherited  # which knows whether the model has had start tokens
+    tokenizer = inherited or (load_tokenizer(data.tokenizer) if data.tokenizer else None)
 
     def find(path: str | None) -> _Input:
         if tokenizer and (old := {source.identity for source in earlier if source.rules == 1}):

@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from shardwright.devices import DEFAULT_DEVICE, DEVICES
 from shardwright.errors import reported
@@ -42,6 +43,14 @@ def share(holds: Callable[[float], bool]) -> Callable[[str], float]:
         return value
 
     return share
+
+
+def local_path(text: str) -> Path:
+    """A path on disk. `Path` alone would take a URL for a folder named after its scheme."""
+    if "://" in text:
+        scheme = text.partition("://")[0]  # the rest may hold a secret
+        raise argparse.ArgumentTypeError(f"it must be a path on disk, not a {scheme}:// URL. Upload it afterwards")
+    return Path(text)
 
 
 def add_gpus(parser: argparse.ArgumentParser, default: str | None = None) -> None:

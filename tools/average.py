@@ -4,9 +4,8 @@ python tools/average.py runs/tiny/checkpoints/step_* --out soup
 """
 
 import argparse
-from pathlib import Path
 
-from shardwright.arguments import add_plugins
+from shardwright.arguments import add_plugins, local_path
 from shardwright.cores import spin_briefly
 from shardwright.errors import reported
 
@@ -17,7 +16,7 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="+", metavar="CHECKPOINT", help="checkpoints, run folders or Hugging Face models"
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="DEST", help="a new folder")
+    parser.add_argument("--out", type=local_path, required=True, metavar="DEST", help="a new folder")
     add_plugins(parser)
     args = parser.parse_args()
     if len(args.models) < 2:
@@ -25,8 +24,7 @@ def main() -> None:
     with reported(f"Nothing was written to {args.out}."):
         from shardwright.convert.targets import write_average
 
-        write_average(args.models, args.out.expanduser())
-        print(f"Wrote {args.out}: the mean of {len(args.models)} models, as a checkpoint of weights")
+        print(*write_average(args.models, args.out.expanduser()), sep="\n")
 
 
 if __name__ == "__main__":

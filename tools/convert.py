@@ -1,9 +1,8 @@
 """Convert a model between our checkpoints, Hugging Face's and Megatron-LM's, or write it for llama.cpp or MindSpore."""
 
 import argparse
-from pathlib import Path
 
-from shardwright.arguments import add_model, dtype_name, positive
+from shardwright.arguments import add_model, dtype_name, local_path, positive
 from shardwright.cores import spin_briefly
 from shardwright.errors import reported
 
@@ -17,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add_model(parser, "SOURCE")
-    add("destination", type=Path, metavar="DEST", help="a new folder, or for gguf and mindspore a new file")
+    add("destination", type=local_path, metavar="DEST", help="a new folder, or for gguf and mindspore a new file")
     add("--to", choices=DTYPES, required=True, help="the format to write")
     add(
         "--dtype",

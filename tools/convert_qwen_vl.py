@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from shardwright.arguments import dtype_name
+from shardwright.arguments import dtype_name, local_path
 from shardwright.errors import reported
 
 ROWS_PER_PART = 512
@@ -18,9 +18,10 @@ def switch(text: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--torch_ckpt_dir", type=Path, required=True, metavar="DIR", help="the Hugging Face folder")
+    add("--torch_ckpt_dir", type=local_path, required=True, metavar="DIR", help="the Hugging Face folder")
     add(
         "--mindspore_ckpt_path",
+        type=local_path,
         default="./run/qwen_7b_ms.ckpt",
         metavar="FILE",
         help="the .ckpt file; an existing one is replaced (default: %(default)s)",
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
 
     from shardwright.convert.qwen_vl import ckpt_to_folder, folder_to_ckpt
 
-    folder, path = args.torch_ckpt_dir.expanduser(), Path(args.mindspore_ckpt_path).expanduser()
+    folder, path = args.torch_ckpt_dir.expanduser(), args.mindspore_ckpt_path.expanduser()
     # MindSpore loads only names that end so, in lower case.
     if path.suffix != ".ckpt" and not (args.reverse and path.is_file()):
         path = Path(f"{path}.ckpt")

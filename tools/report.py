@@ -4,7 +4,7 @@ import argparse
 import signal
 from pathlib import Path
 
-from shardwright.arguments import positive
+from shardwright.arguments import local_path, positive
 from shardwright.errors import reported
 from shardwright.report.curves import curves_of
 from shardwright.report.page import check_destination, write_page
@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP", help="a run folder, a sweep, or a folder of those")
-    add("--out", type=Path, default="report.html", metavar="FILE", help="default: %(default)s")
+    add("--out", type=local_path, default="report.html", metavar="FILE", help="default: %(default)s")
     add(
         "--scaling",
         type=positive(float),

@@ -9,6 +9,8 @@ import torch
 
 from shardwright.conf.identity import changes
 from shardwright.conf.model_schema import TRAINING_OPTIONS
+from shardwright.convert.extras import chat_templates
+from shardwright.convert.lineage import history_of
 from shardwright.convert.source import StoredModel
 from shardwright.convert.tensors import Lazy, first_few
 from shardwright.errors import refuse
@@ -16,7 +18,7 @@ from shardwright.parallel.placement import PIECE_ELEMENTS
 
 
 def averaged(models: Sequence[StoredModel]) -> StoredModel:
-    """In fp32. All else is that of the last model."""
+    """In fp32. Its settings for generation are those of `with_chat_template`, and all else is the last model's."""
     last = models[-1]
     shapes = {name: lazy.shape for name, lazy in last.tensors.items()}
     for other in models[:-1]:
@@ -31,7 +33,14 @@ def averaged(models: Sequence[StoredModel]) -> StoredModel:
         name: Lazy.of_rows(shape, torch.float32, partial(_mean_rows, [each.tensors[name] for each in models]))
         for name, shape in shapes.items()
     }
-    return replace(last, tensors=tensors)
+    parents = [history_of(model.checkpoint) for model in models]
+    extras = replace(with_chat_template(models).extras, context=last.extras.context, parents=parents, is_average=True)
+    return replace(last, checkpoint=replace(last.checkpoint, extras=extras), tensors=tensors)
+
+
+def with_chat_template(models: Sequence[StoredModel]) -> StoredModel:
+    """The last model that has one, or else the last."""
+    return next((model for model in reversed(models) if chat_templates(model.extras)), models[-1])
 
 
 def _mean_rows(tensors: Sequence[Lazy], start: int, stop: int) -> Iterator[torch.Tensor]:

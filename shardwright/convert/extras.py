@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.convert.hf_config import CONFIG
+from shardwright.convert.hub import revision_of
 from shardwright.data.storage import read_file
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.data.tokenizer_settings import named_token
@@ -37,6 +38,7 @@ def read_extras(folder: Path, name: str | None, context: int) -> Extras:
         {key: settings[key] for key in ("chat_template", "padding_side") if key in settings}
         | {key: token for key, token in tokens.items() if token},
         {key: read_file(str(path)).decode("utf-8-sig", "replace") for key, path in files.items()},
+        revision_of(folder),
     )
 
 

@@ -8,7 +8,7 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, TrainConfig
 from shardwright.convert.extras import read_extras
 from shardwright.convert.hf_config import CONFIG, model_of, read_config
-from shardwright.convert.hub import download, download_settings, is_hub_name
+from shardwright.convert.hub import download, download_settings, is_hub_name, revision_of
 from shardwright.convert.megatron.family import MEGATRON
 from shardwright.convert.megatron.folder import is_megatron, iteration_of, read_arguments
 from shardwright.convert.retro_release import is_retro_release, read_release_config
@@ -17,6 +17,7 @@ from shardwright.errors import UserError
 from shardwright.files import read_json
 from shardwright.stored.checkpoint import DESCRIPTION, FOLDER, Checkpoint, Counters, list_checkpoints, open_checkpoint
 from shardwright.stored.extras import Extras
+from shardwright.stored.stretches import read_stretches
 
 
 def is_hugging_face(folder: Path) -> bool:
@@ -28,10 +29,13 @@ def is_foreign(folder: Path) -> bool:
     return is_megatron(folder) or is_hugging_face(folder)
 
 
-def find_weights(source: str) -> Checkpoint:
-    """A run folder or a checkpoint. Megatron-LM's, or a Hugging Face folder or name, stands as one of weights only."""
+def find_weights(source: str, run: Path | None = None) -> Checkpoint:
+    """A run folder or a checkpoint. Megatron-LM's, or a Hugging Face folder or name, stands as one of weights only.
+
+    A name means the revision from which the `run` in that folder has started before, if it has.
+    """
     is_name = is_hub_name(source)
-    path = download(source) if is_name else Path(absolute(source))
+    path = download(source, _recorded_revision(run, source) if run else None) if is_name else Path(absolute(source))
     if is_megatron(path):
         model, context = model_of(read_arguments(iteration_of(path)), MEGATRON, str(path))
         config = Config(init_from=str(path), model=model, train=TrainConfig(seq_length=context))
@@ -51,6 +55,12 @@ def find_weights(source: str) -> Checkpoint:
             "in by way of Hugging Face: export it with its tools first."
         )
     return open_checkpoint(path)
+
+
+def _recorded_revision(run: Path, name: str) -> str | None:
+    first = next(iter(read_stretches(run)), {})
+    is_from_there = first.get("checkpoint") and first.get("config", {}).get("init_from") == name
+    return revision_of(Path(first["checkpoint"])) if is_from_there else None
 
 
 def _with_balancing(model: ModelConfig, folder: Path) -> ModelConfig:

@@ -11,7 +11,13 @@ from safetensors import SafetensorError, safe_open
 
 from shardwright.conf.advice import spell
 from shardwright.conf.model_checks import model_problems
-from shardwright.conf.model_schema import COMPUTATION_OPTIONS, OPTIONS_BY_SCALING, TRAINING_OPTIONS, ModelConfig
+from shardwright.conf.model_schema import (
+    COMPUTATION_OPTIONS,
+    OPTIONS_BY_SCALING,
+    SCALING_OPTIONS,
+    TRAINING_OPTIONS,
+    ModelConfig,
+)
 from shardwright.conf.parse import flatten, parse
 from shardwright.conf.schema import ParallelConfig
 from shardwright.convert.config_conflicts import conflicts, layer_type_conflicts
@@ -194,10 +200,15 @@ def write_config(model: ModelConfig, family: Family, context: int) -> dict[str, 
 def obstacles(model: ModelConfig, family: Family) -> list[str]:
     """The options that would not come back from the family's config. So an option is refused until a table has it."""
     ours, back = _function(model), _function(ModelConfig(**_options(table_values(model, family), family)[0]))
-    found = [
+    found, unlisted = [], COMPUTATION_OPTIONS + _ONLY_IN_TRAINING
+    scaling, kept = ((side.rotary_scaling_factor and side.rotary_scaling_type) for side in (ours, back))
+    if scaling and scaling != kept:  # one obstacle, however many options it has
+        found.append(f"model.rotary_scaling_type={scaling} (it has no such RoPE scaling)")
+        unlisted += ("rotary_scaling_factor", *SCALING_OPTIONS)
+    found += [
         f"model.{name}={spell(getattr(ours, name))} (it has {spell(getattr(back, name))})"
         for name in (option.name for option in fields(ModelConfig))
-        if name not in COMPUTATION_OPTIONS + _ONLY_IN_TRAINING and getattr(ours, name) != getattr(back, name)
+        if name not in unlisted and getattr(ours, name) != getattr(back, name)
     ]
     found += [
         f"model.{name}={spell(getattr(ours, name))} (it needs one)"
@@ -211,9 +222,14 @@ def obstacles(model: ModelConfig, family: Family) -> list[str]:
     return found
 
 
+def nearest_family(model: ModelConfig, families: Iterable[Family]) -> Family:
+    """The first of those with the fewest obstacles."""
+    return min(families, key=lambda family: len(obstacles(model, family)))
+
+
 def choose_family(model: ModelConfig, families: Iterable[Family], target: str) -> Family:
     """The first that computes what `model` does."""
-    family = min(families, key=lambda family: len(obstacles(model, family)))
+    family = nearest_family(model, families)
     refuse(
         f"{target} cannot express this model, which `generate` and `evaluate` run as it is. For the nearest "
         f"architecture, {family.name}, these options are in the way",

@@ -24,10 +24,16 @@ def is_hub_name(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not Path(source).parent.exists()
 
 
+def revision_of(folder: Path) -> str | None:
+    """The commit that a folder in Hugging Face's cache holds."""
+    is_snapshot = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
+    return folder.name if is_snapshot else None
+
+
 @cache
-def download(name: str) -> Path:
+def download(name: str, revision: str | None = None) -> Path:
     """The folder in Hugging Face's cache. It gets no code, and no weights of a model that we would refuse."""
-    folder = download_settings(name)
+    folder = download_settings(name, revision)
     if not (folder / CONFIG).exists():
         raise UserError(f"{name} on Hugging Face has no {CONFIG}. Give a model in the format of transformers.")
     read_config(folder / CONFIG)
@@ -38,9 +44,9 @@ def download(name: str) -> Path:
 
 
 @cache
-def download_settings(name: str) -> Path:
+def download_settings(name: str, revision: str | None = None) -> Path:
     """The same folder, with all but the weights."""
-    return _fetch(name, [CONFIG, "tokenizer.json", "tokenizer_config.json", *_EXTRAS])
+    return _fetch(name, [CONFIG, "tokenizer.json", "tokenizer_config.json", *_EXTRAS], revision)
 
 
 def _fetch(name: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -3,15 +3,14 @@
 import math
 import re
 from dataclasses import asdict
-from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
 
 from shardwright.conf.parse import defaults
 from shardwright.conf.schema import Config, as_list
+from shardwright.convert.lineage import begun_stages, parent_of, public_name, trained_sources
 from shardwright.convert.source import StoredModel
-from shardwright.data.storage import is_url
 from shardwright.progress import quantity
 from shardwright.stored.checkpoint import FOLDER, Checkpoint
 from shardwright.stored.metrics import read_metrics
@@ -35,13 +34,18 @@ def model_card(
         f"A `{architecture}` of {parameters} parameters in {dtype}, for up to {stored.context:,} tokens.",
         *warnings,
     ]
-    if not counters.step:
+    if stored.extras.is_average:
+        parents = checkpoint.extras.parents
+        parts += [f"It is the mean of the weights of {len(parents)} models:", _block({"average_of": parents})]
+    elif not counters.step:
         parts += ["It was converted by shardwright, without training, from:", _block(_origins(checkpoint.config))]
     else:
         origin = checkpoint.config.init_from
         what = "It was trained"
         if origin or base:
-            what = f"It started from the weights of {_as_text(_public(str(origin or base)))}, and was trained further"
+            what = (
+                f"It started from the weights of {_as_text(public_name(str(origin or base)))}, and was trained further"
+            )
         parts += [
             f"{what} with shardwright for {counters.step:,} steps, on {counters.tokens:,} tokens.",
             "## Losses",
@@ -50,8 +54,10 @@ def model_card(
             _block(_data(checkpoint)),
             "## Recipe",
             "Settings that are not listed have their defaults.",
-            _block(_origins(checkpoint.config) | _recipe(checkpoint.config)),
+            _block(_origins(checkpoint.config) | _recipe(checkpoint)),
         ]
+        if parent := parent_of(checkpoint):
+            parts += ["## Lineage", _block({"started_from": parent})]
     return "\n\n".join(parts) + "\n"
 
 
@@ -65,41 +71,38 @@ def _block(values: dict[str, Any]) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def _public(location: str) -> str:
-    """Without the folders of the machine, or the credentials that a URL may hold."""
-    if is_url(location):
-        return PurePosixPath(location.partition("?")[0].rpartition("@")[2]).name
-    return PurePosixPath(location).name if location.startswith("/") else location
-
-
 def _origins(config: Config) -> dict[str, Any]:
-    return {key: _public(value) for key in ("init_from", "resume_from") if (value := getattr(config, key))}
+    return {key: public_name(value) for key in ("init_from", "resume_from") if (value := getattr(config, key))}
 
 
 def _data(checkpoint: Checkpoint) -> dict[str, Any]:
     data = checkpoint.config.data
+    sources = trained_sources(checkpoint)
+    has_one_blend = not checkpoint.config.stages and len(sources) == len(data.weights or ())
     held_out = f"held out of those, up to about {data.val_fraction:.1%}" if data.val_fraction else "none"
     return {
-        "training": [_public(path) for path in as_list(data.path)] or "the source of Python's standard library",
-        **({"weights": data.weights} if data.weights else {}),
-        "validation": [_public(path) for path in as_list(data.val_path)] or held_out,
+        "training": sources,
+        **({"weights": data.weights} if has_one_blend else {}),
+        "validation": [public_name(path) for path in as_list(data.val_path)] or held_out,
         "identity": checkpoint.data,
     }
 
 
-def _recipe(config: Config) -> dict[str, Any]:
+def _recipe(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What a stage may change is listed under each stage, and not for the run."""
+    config, stages = checkpoint.config, begun_stages(checkpoint)
     values, usual = asdict(config), defaults(Config)
-    sections = {
-        section: {key: value for key, value in values[section].items() if value != usual[section][key]}
-        for section in ("model", "parallel")
-    }
-    return {
-        "recipe": config.recipe,
-        "seed": config.seed,
-        **sections,
-        "train": values["train"],
-        "optim": values["optim"],
-    }
+    recipe: dict[str, Any] = {"recipe": config.recipe, "seed": config.seed}
+    for section in ("model", "parallel", "train", "optim"):
+        staged = stages[0].get(section, {}) if stages else {}
+        recipe[section] = {
+            key: value
+            for key, value in values[section].items()
+            if key not in staged and (section in ("train", "optim") or value != usual[section][key])
+        }
+    for stage in stages:
+        stage["model"] = {key: value for key, value in stage["model"].items() if value != usual["model"][key]}
+    return recipe | ({"stages": stages} if stages else {})
 
 
 def _losses(checkpoint: Checkpoint) -> str:

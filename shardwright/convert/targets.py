@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from shardwright.convert.average import averaged
+from shardwright.convert.average import averaged, with_chat_template
 from shardwright.convert.destination import check_destination, check_replaceable
-from shardwright.convert.extras import IDS, described, stop_ids, usable
+from shardwright.convert.extras import IDS, chat_templates, described, stop_ids, usable
 from shardwright.convert.families.qwen import QWEN
 from shardwright.convert.hf_config import choose_family, obstacles
 from shardwright.convert.hf_folder import SHARD_BYTES
@@ -62,12 +62,18 @@ def convert(source: str, destination: Path, target: str, options: Options) -> li
     return [*lines, *notes, f"Wrote {destination}: {kind}"]
 
 
-def write_average(sources: Sequence[str], destination: Path) -> None:
+def write_average(sources: Sequence[str], destination: Path) -> list[str]:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UserError(f"{destination} exists already. Choose another name.")
-    stored = averaged([open_model(source) for source in sources])
+    models = [open_model(source) for source in sources]
+    stored = averaged(models)
     with published(destination, False) as partial:
         _to_shardwright(stored, partial, Options())
+    notes = []
+    if any(chat_templates(model.extras) != chat_templates(stored.extras) for model in models):
+        giver = with_chat_template(models).checkpoint.path
+        notes.append(f"The sources differ in their chat templates. It has the template and stop tokens of {giver}")
+    return [*notes, f"Wrote {destination}: the mean of {len(models)} models, as a checkpoint of weights"]
 
 
 def _context_line(stored: StoredModel) -> str:

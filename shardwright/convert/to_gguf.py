@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.convert.families.gguf import GGUF_FAMILIES
+from shardwright.convert.families.gguf import GGUF_FAMILIES, without_idle_window
 from shardwright.convert.gguf_tokenizer import add_tokenizer
 from shardwright.convert.hf_config import choose_family
 from shardwright.convert.rearrange import to_family
@@ -30,9 +29,7 @@ _FILE_TYPES = {
 
 def write_gguf(stored: StoredModel, path: Path, dtype: str) -> str:
     """Returns the architecture."""
-    model = stored.model
-    if model.sliding_window and model.sliding_window >= stored.context:
-        model = replace(model, sliding_window=None)  # it hides nothing
+    model = without_idle_window(stored.model, stored.context)
     family = choose_family(model, GGUF_FAMILIES, "GGUF")
     tensors = to_family(stored.tensors, model, family, stored.checkpoint.path)
     shapes: dict[str, tuple[int, ...]] = {}

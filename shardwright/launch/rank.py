@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from shardwright.conf.schema import Config
+from shardwright.convert.formats import describe_formats
 from shardwright.errors import RankError, UserError
 from shardwright.launch.batch_script import note_refusal
 from shardwright.launch.failures import SECONDS_TO_ANSWER, FailureLog, Report, is_about_peers, report_of, this_host
@@ -92,6 +93,7 @@ def _appears(path: Path, seconds: int) -> bool:
 def _claim(start: Start, failures: FailureLog, stack: ExitStack) -> None:
     stack.enter_context(RunFolder(start.folder).claimed(start))
     shutil.rmtree(failures.folder.parent, ignore_errors=True)
+    say(describe_formats(start.config, start.extras.context))
     failures.folder.mkdir(parents=True)
     stack.callback(shutil.rmtree, failures.folder.parent, ignore_errors=True)
     stack.enter_context(following(start))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from shardwright.conf.checks import check
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config
+from shardwright.convert.formats import describe_formats
 from shardwright.errors import UserError
 from shardwright.launch import slurm
 from shardwright.launch.environment import started_ranks
@@ -49,6 +50,7 @@ def launch(config: Config) -> Stop | None:
     """Run what is left of a settled run, or submit it. Returns what stopped it early."""
     if config.launcher.kind == "slurm":
         slurm.submit(replace(config, launcher=LauncherConfig()), config.launcher)
+        say("# " * config.launcher.dry_run + describe_formats(config))  # a dry run has printed a script
         return None
     return run_as_rank(config) if started_ranks() else _run_here(config)
 
@@ -64,5 +66,6 @@ def _run_here(config: Config) -> Stop | None:
         say(folder.settle(start))
         return None
     with folder.claimed(start), following(start):
+        say(describe_formats(config, start.extras.context))
         timeout = config.run.timeout
         return run_ranks(config.parallel, train_rank, start, on_gpus=on_gpus, timeout=timeout, can_stop=True)[0]

@@ -9,9 +9,11 @@ from shardwright.conf.checks import check
 from shardwright.conf.identity import changes, follows_the_device, other_rounding
 from shardwright.conf.schema import Config, as_list, with_sizes
 from shardwright.conf.stages import KEYS, in_stages, name_of, stage_changes, stage_ends, stage_of
-from shardwright.convert.find import extras_of, find_weights, is_foreign
+from shardwright.convert.find import find_weights, is_foreign
+from shardwright.convert.lineage import inherited_extras
 from shardwright.data.blend import Blend
 from shardwright.data.resolve import Dataset
+from shardwright.data.storage import absolute
 from shardwright.data.tasks import read_tasks
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from shardwright.errors import UserError, refuse
@@ -19,7 +21,6 @@ from shardwright.launch import continuation
 from shardwright.launch.migration import with_sources
 from shardwright.registry import ARCHITECTURES, RECIPES
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
-from shardwright.stored.extras import Extras
 from shardwright.stored.stretches import read_stretches
 from shardwright.training.spikes import read_rollbacks, with_rollbacks
 from shardwright.training.start import Start, data_identity, run_folder
@@ -29,7 +30,7 @@ def starting_checkpoint(config: Config) -> Checkpoint | None:
     """The run's own newest checkpoint, else the one that it forks or takes its weights from."""
     origin = str(run_folder(config)) if list_checkpoints(run_folder(config)) else config.resume_from
     if origin is None:
-        return find_weights(config.init_from) if config.init_from else None
+        return find_weights(config.init_from, run_folder(config)) if config.init_from else None
     checkpoint = None if is_foreign(Path(origin)) else open_checkpoint(Path(origin))
     if checkpoint is None or not checkpoint.has_optimizer:
         raise UserError(
@@ -113,7 +114,7 @@ def plan_stage(config: Config, checkpoint: Checkpoint | None, is_resumed: bool, 
         checkpoint = with_sources(checkpoint, config, inherited, say)
     continued = checkpoint if goes_on else None
     known = continued.known if continued else []
-    extras = recipe.extras(extras_of(checkpoint) if checkpoint else Extras(), config, inherited)
+    extras = recipe.extras(inherited_extras(checkpoint, goes_on), config, inherited)
     dataset = recipe.dataset(config, inherited, extras, continued, say)
     dataset = continuation.with_known_splits(dataset, known)
     config = _fit_model(config, dataset, checkpoint)
@@ -163,7 +164,10 @@ def _with_extra_data(start: Start, say: Callable[[str], None]) -> Start:
 def _tokenizer_of(checkpoint: Checkpoint, config: Config) -> Tokenizer | None:
     if not is_foreign(checkpoint.path) or has_tokenizer(str(checkpoint.path)):
         tokenizer = checkpoint.load_tokenizer()
-        if config.data.tokenizer and load_tokenizer(config.data.tokenizer).digest != tokenizer.digest:
+        name = config.data.tokenizer
+        # A Hugging Face name keeps the meaning that it had for the checkpoint, whatever has changed there since.
+        is_kept_name = name and name == checkpoint.config.data.tokenizer and absolute(name) != name
+        if name and not is_kept_name and load_tokenizer(name).digest != tokenizer.digest:
             raise UserError(f"data.tokenizer is not the tokenizer of {checkpoint.path}. Set data.tokenizer=null.")
         return tokenizer
     if config.data.tokenizer is None:

@@ -12,3 +12,6 @@ class Extras:
     generation: dict[str, Any] = field(default_factory=dict)  # of generation_config.json
     tokenizer: dict[str, Any] = field(default_factory=dict)  # of tokenizer_config.json
     templates: dict[str, str] = field(default_factory=dict)  # chat templates that have files of their own, by name
+    revision: str | None = None  # the commit of `base_model` on Hugging Face
+    parents: list[dict[str, Any]] = field(default_factory=list)  # the histories of the models that gave it its weights
+    is_average: bool = False  # of its parents. Otherwise it has at most one, from which it was trained

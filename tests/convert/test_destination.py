@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 from shardwright.convert import find, targets
 from shardwright.stored.checkpoint import open_checkpoint
+from shardwright.tools import average, convert_qwen_vl, report
+from shardwright.tools import convert as convert_tool
 
 
 def test_overwrite_spares_the_source_s_files_but_not_an_export_among_them(own_copy, convert, refused):
@@ -38,7 +42,25 @@ def test_a_wrong_destination_is_refused_before_any_work(original, refused, monke
     assert "file is a file, so it cannot hold out" in refused(source, "hf", destination="file/deep/out")
 
 
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        (convert_tool, "run URL --to hf"),
+        (average, "run other --out URL"),
+        (report, "run --out URL"),
+        (convert_qwen_vl, "--torch_ckpt_dir model --mindspore_ckpt_path URL"),
+        (convert_qwen_vl, "--reverse --torch_ckpt_dir URL"),
+    ],
+    ids=range(5),
+)
+def test_a_url_is_no_destination(call, tool, arguments):
+    result = call(tool.main, *arguments.replace("URL", "s3://me:secret@bucket/a").split())
+    assert result.code == 2
+    assert "must be a path on disk" in result.err and "secret" not in result.err
+    assert list(Path().iterdir()) == []
+
+
 def test_a_name_may_be_converted_into_a_folder_of_its_owner(original, convert, monkeypatch):
-    monkeypatch.setattr(find, "download", {"owner/model": original("llama")}.__getitem__)
+    monkeypatch.setattr(find, "download", lambda name, revision: {"owner/model": original("llama")}[name])
     convert("owner/model", "owner/ours", "shardwright")
     assert open_checkpoint(Path("owner/ours")).config.init_from == "owner/model"

@@ -2,20 +2,26 @@
 
 import json
 import re
+import shutil
+import textwrap
 from pathlib import Path
 
 import gguf
+import huggingface_hub
 import pytest
 import tokenizers
 import torch
 import transformers
 import yaml
 
+from shardwright.convert import hub
 from shardwright.convert.source import open_model
-from shardwright.tools import batch, evaluate
+from shardwright.data.tokenizer import train_tokenizer
+from shardwright.tools import average, batch, evaluate
+from shardwright.training.run_folder import RunFolder
 from tests.convert.families import save_model
 from tests.data.support import with_start_token
-from tests.support import column, make_documents
+from tests.support import SMALL_RUN, column, make_documents
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}<|eot|>{% endfor %}"
 SHORT = ["model.hidden_size=32", "model.ffn_hidden_size=64", "model.vocab_size=303", "train.steps=2"]
@@ -88,3 +94,74 @@ def test_a_published_mixture_goes_on_with_its_balancing_loss(call, tokenizer, tr
     assert weight * sum(column("run", f"moe_aux_loss/{layer}")[0] for layer in (0, 1)) == pytest.approx(
         wanted, rel=1e-4
     )
+
+
+def card_values(folder):
+    blocks = re.findall(r"(?:^    .*\n)+", Path(folder, "README.md").read_text(), re.MULTILINE)
+    return yaml.safe_load("".join(map(textwrap.dedent, blocks)))
+
+
+def test_a_card_gives_every_stage_every_source_and_the_lineage(published, train, convert, call, text):
+    for seed, name in enumerate(("code", "books"), 1):
+        Path(f"{name}.txt").write_text("\n<|endoftext|>\n".join(make_documents(30, seed)))
+    stages = "stages=[{steps:2},{steps:1,data:{path:code.txt},train:{global_batch_size:4},optim:{lr:0.5}},{steps:9}]"
+    settings = [setting for setting in SMALL_RUN if not setting.startswith(("model.", "train.steps"))]
+    train("base", stages, f"init_from={published}", "train.stop_at=3", settings=settings)
+    convert("base", "base.hf", "hf", "--no-verify")
+    card = card_values("base.hf")
+    assert card["training"] == ["text.jsonl", "code.txt"]
+    assert [
+        (s["steps"], s["data"]["path"], s["train"]["global_batch_size"], s["optim"]["lr"]) for s in card["stages"]
+    ] == [
+        (2, ["text.jsonl"], 8, 0.01),
+        (1, ["code.txt"], 4, 0.5),
+    ]
+    assert "lr" not in card["optim"] and "global_batch_size" not in card["train"]
+
+    base = {"name": "base", "recipe": "pretrain", "steps": 3, "tokens": 20 * 16, "data": ["text.jsonl", "code.txt"]}
+    base["started_from"] = {"name": "small-llama"}
+    train("next", "init_from=base", "data.path=books.txt", "train.steps=2", "train.stop_at=1", settings=settings)
+    train("next", "init_from=base", "train.steps=2", "run.allow_changes=true", settings=settings)
+    assert call(average.main, "next", "base", "--out", "soup").code == 0
+    shutil.rmtree("base")
+    convert("next", "next.hf", "hf", "--no-verify")
+    assert card_values("next.hf")["started_from"] == base
+    assert card_values("next.hf")["training"] == ["text.jsonl", "books.txt"]
+    convert("soup", "soup.hf", "hf", "--no-verify")
+    first, second = card_values("soup.hf")["average_of"]
+    assert (first["name"], first["started_from"], second) == ("next", base, base)
+    assert str(Path.cwd()) not in Path("soup.hf/README.md").read_text()
+
+
+def test_an_average_keeps_the_chat_template_in_any_order_and_says_whose(published, call, convert):
+    shutil.copytree(published, "plain")
+    Path("plain/chat_template.jinja").unlink()
+    for number, sources in enumerate([(published, "plain"), ("plain", published)]):
+        told = call(average.main, *sources, "--out", f"soup{number}").out
+        assert f"template and stop tokens of {published.absolute()}\n" in told
+        convert(f"soup{number}", f"hf{number}", "hf", "--no-verify")
+        assert Path(f"hf{number}/chat_template.jinja").read_text() == TEMPLATE
+    assert "template" not in call(average.main, published, published, "--out", "same").out
+
+
+def test_a_run_keeps_to_the_revision_that_a_name_had_at_its_first_start(published, train, convert, monkeypatch):
+    snapshots, main = Path("cache/models--owner--model/snapshots").absolute(), ["first"]
+    shutil.copytree(published, snapshots / "first")
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda _, revision, **__: snapshots / (revision or main[0])
+    )
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file: str(snapshots / main[0] / file))
+    monkeypatch.setattr(hub, "download_settings", hub.download_settings.__wrapped__)  # as in a new process
+    monkeypatch.setattr("shardwright.convert.find.download", hub.download.__wrapped__)
+    command = [*SHORT, "init_from=owner/model", "data.tokenizer=owner/model"]
+    train("run", *command, "train.stop_at=1")
+    shutil.copytree("run", "unsaved", ignore=shutil.ignore_patterns("checkpoints"))
+    RunFolder(Path("unsaved")).set_status("stopped", 0)  # as if it was preempted before its first save
+
+    train_tokenizer(make_documents(9, 3), 290).save(shutil.copytree(published, snapshots / "second"))
+    main[0] = "second"
+    train("run", *command)
+    train("unsaved", *command[:-1])
+    assert column("unsaved") == column("run")
+    convert("run", "hf", "hf", "--no-verify")
+    assert card_values("hf")["started_from"] == {"name": "owner/model", "revision": "first"}

@@ -45,6 +45,25 @@ def test_gguf_refuses_what_llama_cpp_would_compute_differently(case, message, or
     assert message in refused(original(case), "gguf")
 
 
+def test_a_scaling_that_gguf_lacks_is_named_alone_and_for_the_models_own_family(original, refused):
+    heading, *listed = refused(original("qwen3 with yarn"), "gguf").splitlines()
+    assert "nearest architecture, qwen3," in heading
+    assert listed == ["  - model.rotary_scaling_type=yarn (it has no such RoPE scaling)"]
+
+
+def test_megatron_gets_a_linear_scaling_as_the_integer_that_it_parses(convert, refused, tokenizer, tmp_path):
+    def scaled(factor):
+        rope = {"rope_type": "linear", "factor": factor, "rope_theta": 500.0}
+        return save_model("llama", tmp_path / str(factor), tokenizer, rope_parameters=rope)
+
+    words = convert(scaled(2.0), "out", "megatron").split()
+    assert [words[words.index(f"--rotary-{flag}") + 1] for flag in ("base", "seq-len-interpolation-factor")] == [
+        "500",
+        "2",
+    ]
+    assert "only a whole number as model.rotary_scaling_factor=2.5" in refused(scaled(2.5), "megatron")
+
+
 def test_gguf_refuses_a_tokenizer_that_llama_cpp_would_split_differently(own_copy, refused):
     file = own_copy("llama") / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "Lowercase"}}))

@@ -5,6 +5,7 @@ import pytest
 from shardwright.convert import publish
 from shardwright.convert.publish import published
 from shardwright.errors import UserError
+from tests.support import python
 
 
 def make(path, kind, text):
@@ -72,3 +73,36 @@ def test_a_signal_leaves_nothing(tmp_path, number):
     signal.signal(signal.SIGINT, before[signal.SIGINT])
     assert not list(tmp_path.iterdir())
     assert signal.getsignal(signal.SIGTERM) == before[signal.SIGTERM]
+
+
+KILLED = """
+import os, signal, sys
+from pathlib import Path
+from shardwright.convert.publish import published
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+with published(Path(sys.argv[1]), overwrite=True) as partial:
+    partial.mkdir()
+    (partial / "half").write_text("half")
+    Path.replace = die if sys.argv[2] == "renaming" else die()
+"""
+
+
+@pytest.mark.parametrize("moment", ["writing", "renaming"])
+def test_the_next_attempt_clears_what_a_killed_one_left_and_loses_nothing(tmp_path, moment):
+    make(tmp_path / "out", "folder", "old")
+    assert python("-c", KILLED, tmp_path / "out", moment).code == -signal.SIGKILL
+    assert "half" in texts(tmp_path)
+    with pytest.raises(ZeroDivisionError), published(tmp_path / "out", overwrite=True):
+        raise ZeroDivisionError
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "out", tmp_path / "out/old"]
+
+
+def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path):
+    with published(tmp_path / "out") as partial:
+        make(partial, "folder", "first")
+        with pytest.raises(UserError, match="another process is writing"), published(tmp_path / "out"):
+            pytest.fail("the work began")
+    assert texts(tmp_path) == ["first"]

@@ -195,6 +195,7 @@ TWICE = answered(tool_calls=calling(PORT) * 2)
         (THINKS, answered(content="No.", reasoning_content="No."), "leaves out the reasoning_content of message 2"),
         (PLAIN, answered(content="No.", thinking="Three."), "leaves out the thinking"),
         (TAKES_OBJECTS, answered(tool_calls=calling("{port")), "arguments of a tool call must be"),
+        (TAKES_OBJECTS, answered(tool_calls=[{"function": {"name": None}}]), "with the name of its function"),
         (TAKES_OBJECTS, answered(content="a") | {"tools": "the tide table"}, "tools must be a list"),
         (PLAIN, answered(content=[{"type": "image_url"}]), "a part of the type 'image_url'"),
     ],

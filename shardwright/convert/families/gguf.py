@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families.llama import LLAMA, MIXTRAL
 from shardwright.convert.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from shardwright.convert.families.table import GATED, Choice, Family, Link, layer, scaling
@@ -37,6 +38,11 @@ def _in_llama_cpp(family: Family, *lacking: str, **changes: Any) -> Family:
     keys["hidden_act"] = Choice({"silu": GATED["silu"]}, "silu")
     is_llama = changes.get("name", family.name) == "llama"
     return replace(family, keys=keys | (scaling("llama3", "linear") if is_llama else {}), links=GGUF_LINKS, **changes)
+
+
+def without_idle_window(model: ModelConfig, context: int) -> ModelConfig:
+    """A window that spans the whole context hides nothing, so these architectures need not have it."""
+    return replace(model, sliding_window=None) if model.sliding_window and model.sliding_window >= context else model
 
 
 GGUF_FAMILIES = (
