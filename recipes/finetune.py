@@ -144,7 +144,8 @@ def _chat_of(tokenizer: Tokenizer, extras: Extras) -> Chat:
 
 
 def _is_in_use(folder: Path, continued: Checkpoint | None) -> bool:
-    return continued is not None and any(source.location == str(folder) for source in continued.known)
+    sources = [*continued.known, *continued.validation] if continued else []
+    return any(source.location == str(folder) for source in sources)
 
 
 def _records(files: Sequence[InputFile]) -> Iterator[tuple[str, Row | Unusable]]:

@@ -200,11 +200,11 @@ def write_config(model: ModelConfig, family: Family, context: int) -> dict[str, 
 def obstacles(model: ModelConfig, family: Family) -> list[str]:
     """The options that would not come back from the family's config. So an option is refused until a table has it."""
     ours, back = _function(model), _function(ModelConfig(**_options(table_values(model, family), family)[0]))
-    found, unlisted = [], COMPUTATION_OPTIONS + _ONLY_IN_TRAINING
+    found, unlisted = [], [*COMPUTATION_OPTIONS, *_ONLY_IN_TRAINING]
     scaling, kept = ((side.rotary_scaling_factor and side.rotary_scaling_type) for side in (ours, back))
     if scaling and scaling != kept:  # one obstacle, however many options it has
         found.append(f"model.rotary_scaling_type={scaling} (it has no such RoPE scaling)")
-        unlisted += ("rotary_scaling_factor", *SCALING_OPTIONS)
+        unlisted += ["rotary_scaling_factor", *SCALING_OPTIONS]
     found += [
         f"model.{name}={spell(getattr(ours, name))} (it has {spell(getattr(back, name))})"
         for name in (option.name for option in fields(ModelConfig))
