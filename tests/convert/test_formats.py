@@ -1,5 +1,7 @@
 """What a run says at its start about the formats that its model exports to."""
 
+from itertools import chain
+
 import pytest
 
 from shardwright.convert.formats import describe_formats
@@ -7,6 +9,8 @@ from shardwright.convert.source import open_model
 from shardwright.launch import command
 from shardwright.tools import convert as tool
 from tests.convert.families import YARN, difference, our_logits, save_model, their_logits
+from tests.options import COMPUTATION, EMBEDDING, FUNCTION
+from tests.support import small_config
 
 
 @pytest.mark.parametrize("case", ["qwen2", "mistral", "gpt2", "qwen3 with yarn", "deepseek_v3"])
@@ -24,9 +28,16 @@ def test_a_dry_run_says_why_a_model_has_no_export(call):
 
     assert last_line() == "# Formats exports to hf (llama), gguf, megatron"
     assert "exports to no other format. In the way of hf's" in last_line("model.headscale=true")
-    assert "model.moe_router=sinkhorn" in last_line("model.num_moe_experts=4")
+    with_sinkhorn = last_line("model.num_moe_experts=4")
+    assert "exports to no other format" in with_sinkhorn and "model.moe_router=sinkhorn" in with_sinkhorn
     yarn = "{rotary_scaling_type:yarn,rotary_scaling_factor:2}"
     assert last_line(f"stages=[{{steps:2}},{{steps:2,model:{yarn}}}]") == "# Formats exports to hf (llama)"
+
+
+def test_every_model_option_gets_a_line_with_a_format_or_an_obstacle():
+    for option in chain(*(FUNCTION | COMPUTATION | EMBEDDING).values()):
+        line = describe_formats(small_config(option))
+        assert ("exports to hf" in line) != ("In the way of hf's nearest architecture" in line)
 
 
 def test_a_run_names_its_formats_before_its_first_step(train):

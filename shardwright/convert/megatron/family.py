@@ -63,7 +63,7 @@ _KEYS: dict[str, Key | Choice] = {
     "init_method_std": Key("init_method_std", 0.02),
     "num_experts": Key("num_moe_experts", 1),
     "moe_router_topk": Key("moe_top_k", 1),
-    "moe_router_score_function": Choice(_ROUTERS, None),
+    "moe_router_score_function": Choice(_ROUTERS, "softmax"),
     "moe_router_load_balancing_type": Choice(
         {kind: {} for kind in ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")}, "aux_loss"
     ),
@@ -101,7 +101,7 @@ def _reading(args: Json) -> Json:
     if (window := args.get("window_size")) and list(window)[1:] == [0]:  # the keys to the left and to the right
         args["window_size"] = window[0] + 1
     dense = {key: value for key, value in args.items() if not key.startswith(("moe_", "rotary_", "rope_"))}
-    return dense | _positions(args) | (_moe(args) if args.get("num_experts") else {})
+    return dense | _positions(args) | (_moe(args) if args.get("num_experts") else {"moe_router_score_function": None})
 
 
 def _positions(args: Json) -> Json:
