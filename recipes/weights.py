@@ -9,6 +9,7 @@ from shardwright.convert.source import fill, read_tensors
 from shardwright.models.init import Initializer, widening
 from shardwright.parallel.placement import Piece, placed_tensors, placement_of
 from shardwright.parallel.world import World, on_all_ranks
+from shardwright.registry import load_plugins
 from shardwright.training import state
 from shardwright.training.kernel_check import check_optional_kernels
 from shardwright.training.start import Start
@@ -40,6 +41,7 @@ class Weights:
 
 
 def build_trainer(world: World, start: Start) -> Trainer:
+    load_plugins(start.config.plugins)  # this may be a new process, and the check asks the recipe
     on_all_ranks(lambda: check_optional_kernels(start.config, world.device))
     trainer = Trainer(world, start.config, start.dataset.tokenizer.end_id)
     if start.continued:
