@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwright.data.corpus import Corpus
 from shardwright.data.dataset import Source
-from shardwright.errors import UserError
+from shardwright.errors import UserError, is_transient
 
 MOST_SEARCHED_TOKENS = 200_000_000  # of each side, which takes some seconds
 _HEAD_TOKENS = 1024  # two documents are taken for copies if they have one length and agree in so many tokens
@@ -42,9 +42,14 @@ def find_leaks(validation: Sequence[Source], training: Sequence[Source]) -> Iter
     passages, totals = _passages_of(validation)
     for source in searched:
         shared = [0] * len(validation)
-        with suppress(UserError):  # a finished stage's corpus may have been removed
-            for passage in _trained_passages(source, passages):
-                shared[passage.source] += passage.stop - passage.start
+        try:
+            trained = _trained_passages(source, passages)
+        except UserError as error:
+            if is_transient(error):
+                raise
+            continue  # a finished stage's corpus may have been removed
+        for passage in trained:
+            shared[passage.source] += passage.stop - passage.start
         for validated, tokens, total in zip(validation, shared, totals, strict=True):
             if tokens and validated.identity != source.identity:
                 yield Leak(validated, source, tokens / total)

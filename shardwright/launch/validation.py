@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardwright.conf.schema import Config
 from shardwright.data.dataset import Source
 from shardwright.data.resolve import Dataset, continued_validation
-from shardwright.errors import UserError
+from shardwright.errors import UserError, is_transient
 from shardwright.registry import RECIPES
 
 _TOLERATED_SHARE = 0.01  # of a validation source, since unrelated corpora have a few documents in common
@@ -33,7 +33,9 @@ def cuts_alike(before: Config, config: Config) -> bool:
 def is_gone(source: Source, config: Config) -> bool:
     try:
         RECIPES.of(config).validation_samples(source, config.train.seq_length)
-    except UserError:
+    except UserError as error:
+        if is_transient(error):  # a server that is down has removed nothing
+            raise
         return True
     return False
 
