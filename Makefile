@@ -45,8 +45,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 train: $(INSTALLED)
 	$(BIN)/python train.py +exp=tiny
 
-# The quick and the slow tests run in this many processes, with a thread each.
-WORKERS ?= 2
+# Tests run in this many processes, with a thread each. On two cores, the third fills the time in which ranks wait.
+WORKERS ?= 3
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal -m "not (slow or cuda or gpu or cluster or s3 or runtimes or versions or install or peers)"
 

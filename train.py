@@ -1,6 +1,6 @@
 """Train a model: `python train.py +exp=tiny`."""
 
-from shardwright.launch.command import main
+from shardwright.tools.train import main
 
 if __name__ == "__main__":
     main()

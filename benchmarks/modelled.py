@@ -4,7 +4,7 @@ import os
 
 from benchmarks.workloads import Entry, Workload
 from shardwright.conf.schema import Config
-from shardwright.devices import DEVICES
+from shardwright.devices import DEVICES, RESERVE
 from shardwright.launch.machine import fit_to_machine
 from shardwright.plan.cluster import GIB, Cluster
 from shardwright.plan.command import completed
@@ -20,7 +20,7 @@ _HEADINGS = ["tokens/s a GPU", "GB outside matmuls", "launches", "GB sent", "hid
 
 def compare_on_mock(mock: Mock, workload: Workload, entries: dict[str, Entry], is_toy: bool, in_detail: bool) -> bool:
     """Print a row for each entry, and return whether all of them ran."""
-    cluster = Cluster(workload.gpus, 8, DEVICE, DEVICES[DEVICE], DEVICES[DEVICE].memory, reserve=0.1)
+    cluster = Cluster(workload.gpus, 8, DEVICE, DEVICES[DEVICE], DEVICES[DEVICE].memory, RESERVE)
     rows = [["modelled", *_HEADINGS]]
     for label, entry in entries.items():
         config = fit_to_machine(completed(workload.job(entry, is_toy), cluster), cluster.per_node, cluster.gpus)

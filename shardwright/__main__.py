@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 
 COMMANDS = {
-    "train": ("shardwright.launch.command", "train a model, for example: shardwright train +exp=tiny"),
+    "train": ("shardwright.tools.train", "train a model, for example: shardwright train +exp=tiny"),
     "prepare": ("shardwright.tools.prepare", "tokenize text into a corpus"),
     "neighbors": ("shardwright.tools.neighbors", "build a retrieval database, or show a chunk's neighbours"),
     "plan": ("shardwright.tools.plan", "list the layouts that fit a cluster, best first"),

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from shardwright.devices import DEFAULT_DEVICE, DEVICES
+from shardwright.devices import DEFAULT_DEVICE, DEVICES, RESERVE
 from shardwright.errors import reported
 from shardwright.registry import load_plugins
 
@@ -70,7 +70,7 @@ def add_gpus(parser: argparse.ArgumentParser, default: str | None = None) -> Non
     add(
         "--reserve",
         type=leave,
-        default=0.1,
+        default=RESERVE,
         metavar="SHARE",
         help="the share of memory left for CUDA, NCCL and fragmentation" + stated,
     )

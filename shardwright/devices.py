@@ -31,6 +31,7 @@ DEVICES = {
     "l40s": Device(r"\bL40S\b", (8, 9), 45, 91.6, 362, 733, 864, 32, 12.5),
 }
 DEFAULT_DEVICE = "h100"
+RESERVE = 0.1  # the share of memory that is by default left for CUDA, NCCL and fragmentation
 # The bytes of shared memory that a kernel's thread block may have, by compute capability.
 SHARED_MEMORY = {(8, 0): 163 << 10, (8, 9): 99 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -107,6 +108,11 @@ def python(*arguments, executable=sys.executable, **options):
     """Run a new interpreter, as a user would."""
     done = subprocess.run([executable, *map(str, arguments)], capture_output=True, text=True, timeout=1800, **options)
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def copy_of_the_checkout(folder):
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "gpu-kit", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, folder, symlinks=True, ignore=ignored)
 
 
 def pretrain_after(function, world, start):

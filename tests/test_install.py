@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.support import ROOT, column, make_documents, python, status
+from tests.support import ROOT, column, copy_of_the_checkout, make_documents, python, status
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
@@ -31,9 +31,7 @@ def test_a_dependency_has_both_bounds_and_a_tested_release_between_them(line):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A copy of the checkout."""
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "gpu-kit", "*.egg-info", "__pycache__")
-    return shutil.copytree(ROOT, tmp_path_factory.mktemp("clone") / "source", symlinks=True, ignore=ignored)
+    return copy_of_the_checkout(tmp_path_factory.mktemp("clone") / "source")
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shardwright.__main__ import COMMANDS
-from tests.support import ROOT, column, install, status
+from tests.support import ROOT, column, copy_of_the_checkout, python, status
 
 _STEP = re.compile(r'(steps(?:: |=\[?)|stop_at=|every: |"step": |--step |step_)(\d+)')
 
@@ -55,10 +55,20 @@ def test_the_tutorial_fetches_its_text(tmp_path):
     assert all(any((tmp_path / "text" / name).rglob("*.txt")) for name in ("linux", "python"))
 
 
+def installed_wheel(folder):
+    """A new environment with this checkout in it. It borrows this one's dependencies, without the editable install."""
+    source, environment = copy_of_the_checkout(folder / "source"), folder / "venv"
+    assert python("-m", "venv", environment).code == 0
+    assert python("-m", "pip", "install", "--no-deps", source, executable=environment / "bin/python").code == 0
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(source)
+    return environment
+
+
 @pytest.mark.runtimes
 def test_the_tutorial(tmp_path):
     """From an installed wheel."""
-    environment, week = install(tmp_path, "wheel"), tmp_path / "week"
+    environment, week = installed_wheel(tmp_path), tmp_path / "week"
     blocks = blocks_of("docs/tutorial.md")[1:]
     for name, package in [("linux", "asyncio"), ("python", "email")]:
         source = Path(sysconfig.get_path("stdlib"), package)

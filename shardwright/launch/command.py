@@ -27,18 +27,22 @@ from shardwright.launch.showing import NO_DATA, show, split_request
 _OVERRIDE = re.compile(r"[+~]*\w[\w./@]*=|~[\w.]+$")
 
 
-def main() -> None:
+def main(on_dry_run: Callable[[Config], None] = lambda config: None) -> None:
+    """`on_dry_run` gets the config of a job for GPUs, after its batch script has been printed."""
     for flag, word in pairwise(sys.argv[1:]):
         if flag in ("--help", "-h") and not word.startswith("-") and not _OVERRIDE.match(word):
             with reported():
                 print(help_for(word))
             return
     adopt_launcher()
-    run_with_config(_train, can_sweep=not started_ranks())
+    run_with_config(partial(_train, on_dry_run), can_sweep=not started_ranks())
 
 
-def _train(config: Config, given: set[str]) -> None:
-    stop = launch(settle(config, given))
+def _train(on_dry_run: Callable[[Config], None], config: Config, given: set[str]) -> None:
+    config = settle(config, given)
+    stop = launch(config)
+    if config.launcher.dry_run and config.launcher.gpus_per_node:
+        on_dry_run(config)
     if stop and stop.exit_status:
         sys.exit(stop.exit_status)
 

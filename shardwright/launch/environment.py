@@ -13,6 +13,11 @@ def started_ranks() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
 
 
+def is_first_rank() -> bool:
+    """Tell whether this process is rank 0, or is no rank of a launcher."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def adopt_launcher() -> None:
     """The first thing that a command which may be a rank does."""
     _adopt_srun()

@@ -7,6 +7,7 @@ from shardwright.conf.schema import Config
 from shardwright.data.dataset import Source
 from shardwright.data.resolve import Dataset, continued_validation
 from shardwright.errors import UserError, is_transient
+from shardwright.launch.environment import is_first_rank
 from shardwright.registry import RECIPES
 
 _TOLERATED_SHARE = 0.01  # of a validation source, since unrelated corpora have a few documents in common
@@ -49,6 +50,8 @@ def refuse_trained_validation(
     old = [source for source in sources if source not in new]
     added = [source for source in dataset.training if not any(map(source.has_tokens_of, known))]
     _refuse_known_corpora(new, known)
+    if not is_first_rank():  # the search reads much text, and one rank's refusal ends them all
+        return
     recipe = RECIPES.of(config)
     for leak in [*recipe.leaks(new, [*known, *added]), *recipe.leaks(old, added)]:
         if leak.share <= _TOLERATED_SHARE:

@@ -1,7 +1,7 @@
 """What `tools/plan.py` says: the layouts that fit, or what to change so that one does."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -74,23 +74,23 @@ def overrides(config: Config, planned: Config) -> list[str]:
     return [f"{key}={spell(value)}" for key in keys if (value := value_of(planned, key)) != value_of(config, key)]
 
 
-def completed(config: Config, cluster: Cluster) -> Config:
+def completed(config: Config, cluster: Cluster, say: Callable[[str], None] = print) -> Config:
     """With what a run on GPUs would derive, apart from its layout."""
     model, train = config.model, config.train
     check_choices(config)
     check_precision(cluster.name, train.precision)
-    config = with_sizes(config, model.vocab_size or _vocabulary(config.data), longest_sequence(config))
+    config = with_sizes(config, model.vocab_size or _vocabulary(config.data, say), longest_sequence(config))
     config = replace(config, train=replace(train, precision=train.precision or "bf16"))
     check_groups(config)
     return config
 
 
-def _vocabulary(data: DataConfig) -> int:
+def _vocabulary(data: DataConfig, say: Callable[[str], None]) -> int:
     if data.tokenizer:
         return load_tokenizer(data.tokenizer).vocab_size
     if data.path is None:
         return DEFAULT_VOCAB_SIZE
-    print(f"Note: without data, this assumes a vocabulary of {_LARGE_VOCABULARY:,}. Give model.vocab_size=N.")
+    say(f"Note: without data, this assumes a vocabulary of {_LARGE_VOCABULARY:,}. Give model.vocab_size=N.")
     return _LARGE_VOCABULARY
 
 

@@ -25,6 +25,7 @@ from shardwright.plan.stages import Sizes
 from shardwright.plan.state import state_of, whole_model
 from shardwright.plan.trace import Traces
 from shardwright.tools import plan
+from shardwright.tools import train as train_tool
 from tests import options as every
 from tests.launch.real_memory import measure_all
 from tests.options import DEEPSEEK, EXPLICIT, FULL, MIXTRAL, RETRO, RETRO_CHOICES, covering, name
@@ -313,3 +314,15 @@ def test_a_long_search_says_how_far_it_is_and_counts_the_memory_that_the_driver_
     out = call(plan.main, "+exp=tiny", "parallel.context=1", "--gpus", 2, "--device", "l40s").out
     assert re.findall(r"Trying way (\d) of 4 to split 2 GPUs", out) == ["1", "2", "3", "4"]
     assert "may take 40.5 of 45 GiB" in out
+
+
+def test_a_slurm_dry_run_says_when_a_layout_cannot_fit(call):
+    def last_line(*arguments):
+        result = call(train_tool.main, *arguments, "data.path=/data", "launcher=slurm", "launcher.dry_run=true")
+        assert (result.code, result.err) == (0, "")
+        return result.out.splitlines()[-1]
+
+    assert re.fullmatch(r"# Memory  the fullest GPU needs about 3\d.\d GiB.", last_line("+exp=llama_1b"))
+    line = last_line("model=llama_70b", "train.global_batch_size=8", "train.seq_length=128")
+    assert "does not fit any GPU that the planner knows. tools/plan.py --gpus 8" in line
+    assert float(re.search(r"about (\S+) GiB", line)[1]) > 70.5e9 * (2 + 4 + 12 / 8) / 2**30
