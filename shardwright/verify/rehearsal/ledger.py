@@ -97,18 +97,18 @@ class Ledger(KernelMode):
             self.entries.append(StreamWait(_stream(), work))
             return True  # a fake collective is complete at once
 
-        with ExitStack() as stack:
-            for context in (
-                patch.object(CachingAutotuner, "run", run_and_note),
-                patch.object(flex, "block_mask", mask_and_note),
-                *(patch.object(kind, "wait", note_wait) for kind in (dist.Work, *dist.Work.__subclasses__())),
-                driver.reporting("wait", self._note_wait, 1),
-                driver.reporting("record", lambda *handles: self.entries.append(Record(*handles)), 2),
-                driver.reporting("stream_wait", lambda *handles: self.entries.append(StreamWait(*handles)), 2),
-                torch.autograd.set_multithreading_enabled(False),
-                self,
-            ):
-                stack.enter_context(context)
+        with (
+            patch.object(CachingAutotuner, "run", run_and_note),
+            patch.object(flex, "block_mask", mask_and_note),
+            driver.reporting("wait", self._note_wait, 1),
+            driver.reporting("record", lambda *handles: self.entries.append(Record(*handles)), 2),
+            driver.reporting("stream_wait", lambda *handles: self.entries.append(StreamWait(*handles)), 2),
+            torch.autograd.set_multithreading_enabled(False),
+            ExitStack() as patches,
+            self,
+        ):
+            for kind in (dist.Work, *dist.Work.__subclasses__()):
+                patches.enter_context(patch.object(kind, "wait", note_wait))
             yield
         noted = round(sum(entry.cost.launches for entry in self.entries if isinstance(entry, Launch)))
         if (others := driver.launches.value - launches - noted) > 0:
