@@ -22,6 +22,7 @@ def olmo_core(config: Config, backend: str) -> Step:
     sys.modules["cached_path"] = sys.modules["cached_path.schemes"] = MagicMock()  # for cloud storage
     from olmo_core.config import DType
     from olmo_core.distributed.parallel import DataParallelType
+    from olmo_core.float8 import AOFloat8LinearConfig, Float8Config
     from olmo_core.nn.feed_forward import FeedForwardConfig
     from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
     from olmo_core.optim import AdamWConfig
@@ -51,6 +52,7 @@ def olmo_core(config: Config, backend: str) -> Step:
         max_grad_norm=config.optim.clip_grad,
         z_loss_multiplier=config.optim.z_loss or None,
         dp_config=sharding,
+        float8_config=Float8Config(ao=AOFloat8LinearConfig.recommended()) if train.precision == "fp8" else None,
     ).build(model.build(init_device="meta"), device)
     module._trainer = _Silent()
 

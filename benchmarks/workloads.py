@@ -86,7 +86,11 @@ GPU = {
     # The shape and the micro-batches behind OLMo-core's published 55,000 tokens/s.
     "olmo2-1b": Workload(
         f"{_llama(18, 2048, 5632, 16, 100352)} {_OLMO2} optim.z_loss=1e-5 {_batch(16, 8, 4096)} {_BF16}",
-        _US_AND_OLMO | {"shardwright, fp8": Entry(arguments="train.precision=fp8")},
+        _US_AND_OLMO
+        | {
+            "shardwright, fp8": Entry(arguments="train.precision=fp8"),
+            "OLMo-core, fp8": Entry("OLMo-core", "train.precision=fp8"),
+        },
         turns=5,
     ),
     # torchtitan always masks documents.

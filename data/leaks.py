@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwright.data.corpus import Corpus
 from shardwright.data.dataset import Source
-from shardwright.errors import UserError, is_transient
+from shardwright.errors import UserError
 
 MOST_SEARCHED_TOKENS = 200_000_000  # of each side, which takes some seconds
 _HEAD_TOKENS = 1024  # two documents are taken for copies if they have one length and agree in so many tokens
@@ -36,7 +36,7 @@ _Passages = dict[int, dict[int, list[_Passage]]]  # by the length of their docum
 
 def find_leaks(validation: Sequence[Source], training: Sequence[Source]) -> Iterator[Leak]:
     """Compare the documents of different corpora. Large corpora are passed over, and so are those that are gone."""
-    searched = _smallest([source for source in training if any(v.identity != source.identity for v in validation)])
+    searched = _smallest(_of_other_corpora(validation, training))
     if not searched:
         return
     passages, totals = _passages_of(validation)
@@ -44,9 +44,7 @@ def find_leaks(validation: Sequence[Source], training: Sequence[Source]) -> Iter
         shared = [0] * len(validation)
         try:
             trained = _trained_passages(source, passages)
-        except UserError as error:
-            if is_transient(error):
-                raise
+        except UserError:
             continue  # a finished stage's corpus may have been removed
         for passage in trained:
             shared[passage.source] += passage.stop - passage.start
@@ -72,6 +70,17 @@ def find_example_leaks(validation: Sequence[Source], training: Sequence[Source],
         for validated, own in zip(validation, held, strict=True):
             if shared := int(np.isin(own, trained).sum()):
                 yield Leak(validated, source, shared / len(own))
+
+
+def too_large_to_search(validation: Sequence[Source], training: Sequence[Source]) -> list[Source]:
+    """Return the training sources that `find_leaks` passes over for their size."""
+    candidates = _of_other_corpora(validation, training)
+    searched = _smallest(candidates)
+    return [source for source in candidates if source not in searched]
+
+
+def _of_other_corpora(validation: Sequence[Source], training: Sequence[Source]) -> list[Source]:
+    return [source for source in training if any(other.identity != source.identity for other in validation)]
 
 
 def _smallest(sources: Sequence[Source]) -> list[Source]:

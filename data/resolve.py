@@ -30,7 +30,8 @@ class Dataset:
     training: list[Source]
     validation: list[Source]
     database: Database | None = None  # of a retrieval model
-    gone: Sequence[Source] = ()  # those of `validation` that are an earlier stage's, and whose corpus has been removed
+    dropped: Sequence[Source] = ()  # those of `validation` that only earlier stages have trained on
+    gone: Sequence[Source] = ()  # those of the dropped whose corpus had been removed when the run started
 
     @property
     def readable_validation(self) -> list[Source]:

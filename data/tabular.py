@@ -108,10 +108,10 @@ def _header(head: list[str], names: Sequence[str], usual: str, quoting: Any) -> 
         reader, above = csv.reader(head, delimiter=delimiter, quoting=quoting), list[list[str]]()
         for values in reader:
             columns = [value.strip() for value in values]
-            if any(spelling_of(name, columns) for name in names) and _may_lie_above(above, columns):
+            if any(spelling_of(name, columns) for name in names) and _may_lie_above(above, values):
                 found.append((columns, delimiter, reader.line_num))
-            above.append(columns)
-        first_rows.append(next(filter(any, above), []))
+            above.append(values)
+        first_rows.append([value.strip() for value in next(filter(_has_text, above), [])])
     if "\0" in "".join(first_rows[0]):
         raise OSError("it has zero bytes, as binary and UTF-16 files do. Save it as UTF-8")
     if not found:
@@ -126,9 +126,22 @@ def _header(head: list[str], names: Sequence[str], usual: str, quoting: Any) -> 
 
 def _may_lie_above(rows: list[list[str]], header: list[str]) -> bool:
     """Whether these rows are titles, and not a table in which a value happens to be a column's name."""
+    if not rows or not _has_text(rows[-1]):
+        return True
     if len(header) == 1:  # only a blank line tells a title from a value
-        return not rows or not any(rows[-1])
-    return all(len(row) < len(header) or not any(row[1:]) for row in rows)
+        return False
+
+    def is_prose(row: list[str]) -> bool:
+        """A sentence has a space after each comma."""
+        return all(value.startswith(" ") for value in row[1:])
+
+    return all(
+        len(row) < len(header) or not _has_text(row[1:]) or (is_prose(row) and not is_prose(header)) for row in rows
+    )
+
+
+def _has_text(values: list[str]) -> bool:
+    return any(value.strip() for value in values)
 
 
 def read_parquet(stream: IO[bytes], names: Sequence[str]) -> Iterator[Row | Unusable]:

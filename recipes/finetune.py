@@ -13,6 +13,7 @@ import numpy as np
 
 from shardwright.conf.advice import without_effect
 from shardwright.conf.schema import Config, as_list
+from shardwright.conf.stages import stages_of
 from shardwright.convert.extras import chat_templates, stop_ids
 from shardwright.data.batch import Batch
 from shardwright.data.blend import Blend
@@ -91,10 +92,12 @@ class Finetune(Recipe):
         share = 0 if data.val_path else data.val_fraction
         cache, chat = Cache(Path(data.cache_dir or default_cache()), data.text_field, say), _chat_of(tokenizer, extras)
 
+        is_planned = continued is not None and _was_planned_with_first_rendering(data.path, continued)
+
         def sources(name: str, files: list[InputFile], held_out: float) -> tuple[Source, Source]:
             facts = chat.facts, self.drop_long, length, held_out, data.val_tokens
             folder = cache.entry("examples", files, tokenizer, *facts)
-            if not (_is_in_use(folder, continued) and (folder / INDEX).exists()):
+            if not ((is_planned or _is_in_use(folder, continued)) and (folder / INDEX).exists()):
                 folder = cache.entry("examples", files, tokenizer, *facts, _RENDERING)
             with locked(folder.with_suffix(".lock")):
                 if not (folder / INDEX).exists():
@@ -144,6 +147,18 @@ def _chat_of(tokenizer: Tokenizer, extras: Extras) -> Chat:
 def _is_in_use(folder: Path, continued: Checkpoint | None) -> bool:
     sources = [*continued.known, *continued.validation] if continued else []
     return any(source.location == str(folder) for source in sources)
+
+
+def _was_planned_with_first_rendering(path: str | list[str], continued: Checkpoint) -> bool:
+    """Tell whether a stage of a run that began with the first version reads `path`. Its start has cached all stages."""
+
+    def is_of_first_version(index_path: Path) -> bool:
+        with np.load(index_path) as index:
+            return "trained_keys" not in index
+
+    indexes = [Path(source.location) / INDEX for source in continued.known]
+    is_in_a_stage = any(stage["data"]["path"] == path for stage in stages_of(continued.config))
+    return is_in_a_stage and any(is_of_first_version(index) for index in indexes if index.exists())
 
 
 def _records(files: Sequence[InputFile]) -> Iterator[tuple[str, Row | Unusable]]:

@@ -71,9 +71,16 @@ def set_secret_aside(location: str, is_stored: bool = False) -> str:
     return url.public
 
 
+def without_login(name: str) -> str:
+    """Earlier releases named a source by the end of its URL, which may reach back to the password."""
+    return re.sub(r"[^/:]*:[^/]*@", "", name) if "@" in name else name
+
+
 def set_secrets_aside(value: Any, is_stored: bool = False, key: str = "") -> Any:
     """Apply `set_secret_aside` to the paths in nested dictionaries and lists, such as a config."""
     if isinstance(value, dict):
+        if is_stored and "name" in value and "://" in str(value.get("location")):
+            value = value | {"name": without_login(value["name"])}
         return {name: set_secrets_aside(entry, is_stored, name) for name, entry in value.items()}
     if isinstance(value, list):
         return [set_secrets_aside(entry, is_stored, key) for entry in value]

@@ -34,7 +34,8 @@ def benchmark(*arguments, **variables):
 
 @pytest.mark.peers
 def test_the_gpu_benchmark_runs_through():
-    out = benchmark("gpt2-124m", "olmo2-1b", "--turns=1", TORCHDYNAMO_DISABLE="1")  # compiling would take minutes
+    entries = "--only", "shardwright", "OLMo-core", "shardwright, fp8"  # OLMo-core's fp8 needs a GPU
+    out = benchmark("gpt2-124m", "olmo2-1b", "--turns=1", *entries, TORCHDYNAMO_DISABLE="1")  # compiling takes minutes
     timed = re.findall(r"\n(.*?) +[\d,]+ +[\d,]+ to .* ×", out)
     assert timed == ["shardwright"] * 2 + [
         "OLMo-core",

@@ -1,9 +1,10 @@
 """Importing this imports all that a rank needs, and hides it from the garbage collector.
 
-That is half a million objects, which stay. Walking them again and again, at the start and at the exit, would take
-almost as long as the imports themselves. A forked rank would also copy the memory of each.
+That is half a million objects, which stay. Walking them again and again would take almost as long as the imports
+themselves. A forked rank would also copy the memory of each.
 """
 
+import atexit
 import gc
 from importlib import import_module
 
@@ -12,5 +13,6 @@ try:
     import_module("shardwright.recipes.weights")
     import_module("shardwright.training.campaign")
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Triton lists on stderr each object of its own that outlives the interpreter
 finally:
     gc.enable()

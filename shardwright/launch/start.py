@@ -16,15 +16,16 @@ from shardwright.data.resolve import Dataset, relocated
 from shardwright.data.storage import absolute
 from shardwright.data.tasks import read_tasks
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
-from shardwright.errors import UserError, is_transient, refuse
+from shardwright.errors import UserError, refuse
 from shardwright.launch import continuation
 from shardwright.launch.migration import with_sources
-from shardwright.launch.validation import cuts_alike, is_gone, refuse_trained_validation, with_earlier_validation
+from shardwright.launch.validation import cuts_alike, refuse_trained_validation, with_earlier_validation
 from shardwright.registry import ARCHITECTURES, RECIPES
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from shardwright.stored.stretches import read_stretches
 from shardwright.training.spikes import read_rollbacks, with_rollbacks
 from shardwright.training.start import Start, data_identity, run_folder
+from shardwright.training.validation_sources import is_gone
 
 
 def starting_checkpoint(config: Config) -> Checkpoint | None:
@@ -80,8 +81,8 @@ def _with_finished_data(
         try:
             extras = recipe.extras(inherited_extras(checkpoint, True), config, tokenizer)
             dataset = recipe.dataset(config, tokenizer, extras, checkpoint, say)
-        except UserError as error:
-            if has_moved or is_transient(error):
+        except UserError:
+            if has_moved:
                 raise
             continue
         if has_moved and [s.identity for s in dataset.training] != [s["identity"] for s in its[-1]["sources"]]:
@@ -106,7 +107,7 @@ def _plan_later(start: Start, configs: list[Config], say: Callable[[str], None])
             dataset = continuation.with_known_splits(dataset, known)
             dataset = with_earlier_validation(dataset, config, before, earlier.validation)
             config = _fit_model(config, dataset, None)
-            refuse_trained_validation(config, dataset, known, earlier.validation)
+            refuse_trained_validation(config, dataset, known, earlier.validation, say)
             later.append(_with_extra_data(config, dataset, say))
         except UserError as error:
             raise UserError(f"in {name_of(stages_of(config)[number], number)}, {error}") from None
@@ -147,7 +148,7 @@ def plan_stage(
         dataset = with_earlier_validation(dataset, config, continued.config, continued.validation)
     config = _fit_model(config, dataset, checkpoint)
     if continued is None:
-        refuse_trained_validation(config, dataset, [], [])
+        refuse_trained_validation(config, dataset, [], [], say)
         return Start(*_with_extra_data(config, dataset, say), checkpoint, is_resumed, [], extras, stage)
 
     # The settings that the command gives to the checkpoint's own step.
@@ -158,10 +159,11 @@ def plan_stage(
     start = Start(*_with_extra_data(config, dataset, say), checkpoint, is_resumed, [], extras, stage)
     listed = _accepted_changes(start, continued, then, different)
     is_unchanged = data_identity(dataset)["validation"] == continued.data["validation"]
-    refuse_trained_validation(config, dataset, known, dataset.validation if is_unchanged else continued.validation)
+    validated = dataset.validation if is_unchanged else continued.validation
+    refuse_trained_validation(config, dataset, known, validated, say)
     if not ended:
         listed += continuation.describe_sources(continued.blend or Blend([], []), start.blend, start.counters.samples)
-    listed += [f"{source.name} is gone, so validation leaves it out" for source in dataset.gone]
+    listed += [f"{source.name} is gone or out of reach, so validation leaves it out" for source in dataset.gone]
     return replace(start, changes=listed)
 
 

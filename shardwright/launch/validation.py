@@ -1,16 +1,19 @@
 """What a stage validates on: all that the stages before it did, and never text that the run trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shardwright.conf.schema import Config
 from shardwright.data.dataset import Source
+from shardwright.data.leaks import too_large_to_search
 from shardwright.data.resolve import Dataset, continued_validation
-from shardwright.errors import UserError, is_transient
+from shardwright.errors import UserError
 from shardwright.launch.environment import is_first_rank
 from shardwright.registry import RECIPES
+from shardwright.training.validation_sources import is_gone
 
 _TOLERATED_SHARE = 0.01  # of a validation source, since unrelated corpora have a few documents in common
+_MOST_NAMES = 3
 
 
 def with_earlier_validation(dataset: Dataset, config: Config, before: Config, earlier: Sequence[Source]) -> Dataset:
@@ -22,7 +25,8 @@ def with_earlier_validation(dataset: Dataset, config: Config, before: Config, ea
         return dataset
     validation = continued_validation(earlier, dataset.validation)
     dropped = [source for source in validation if not any(map(source.has_tokens_of, dataset.validation))]
-    return replace(dataset, validation=validation, gone=[source for source in dropped if is_gone(source, config)])
+    gone = [source for source in dropped if is_gone(source, config)]
+    return replace(dataset, validation=validation, dropped=dropped, gone=gone)
 
 
 def cuts_alike(before: Config, config: Config) -> bool:
@@ -31,18 +35,8 @@ def cuts_alike(before: Config, config: Config) -> bool:
     return before.recipe == config.recipe and (RECIPES.of(config).reads_corpora or is_same_length)
 
 
-def is_gone(source: Source, config: Config) -> bool:
-    try:
-        RECIPES.of(config).validation_samples(source, config.train.seq_length)
-    except UserError as error:
-        if is_transient(error):  # a server that is down has removed nothing
-            raise
-        return True
-    return False
-
-
 def refuse_trained_validation(
-    config: Config, dataset: Dataset, known: Sequence[Source], validated: Sequence[Source]
+    config: Config, dataset: Dataset, known: Sequence[Source], validated: Sequence[Source], say: Callable[[str], None]
 ) -> None:
     """The run has trained on the sources `known` and validated on those `validated`, so these two are not compared."""
     sources = dataset.readable_validation
@@ -53,6 +47,10 @@ def refuse_trained_validation(
     if not is_first_rank():  # the search reads much text, and one rank's refusal ends them all
         return
     recipe = RECIPES.of(config)
+    large = [*too_large_to_search(new, [*known, *added]), *too_large_to_search(old, added)]
+    if large and recipe.reads_corpora:
+        names = ", ".join(list(dict.fromkeys(source.name for source in large))[:_MOST_NAMES])
+        say(f"Note    large sources, such as {names}, have not been searched for the other sources' validation text")
     for leak in [*recipe.leaks(new, [*known, *added]), *recipe.leaks(old, added)]:
         if leak.share <= _TOLERATED_SHARE:
             continue

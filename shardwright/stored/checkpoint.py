@@ -17,7 +17,7 @@ from shardwright.files import parse_versioned, sync, write_json
 from shardwright.stored.extras import Extras
 from shardwright.urls import set_secrets_aside
 
-FORMAT, VERSION, DESCRIPTION = "shardwright checkpoint", 2, "checkpoint.json"
+FORMAT, VERSION, DESCRIPTION = "shardwright checkpoint", 3, "checkpoint.json"
 FOLDER = "checkpoints"  # of a run
 KEEP = "KEEP"  # a checkpoint with this file is never pruned, whatever the settings become
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from shardwright.urls import without_login
+
 METRICS = "metrics.jsonl"
 
 
@@ -13,8 +15,8 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     rows = []
     with suppress(FileNotFoundError):
         for line in (run / METRICS).read_bytes().splitlines():
-            with suppress(ValueError):
-                rows.append(json.loads(line))
+            with suppress(ValueError, TypeError):
+                rows.append({without_login(key): value for key, value in dict(json.loads(line)).items()})
     return rows
 
 

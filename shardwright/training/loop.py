@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
 from shardwright.conf.schema import round_up
+from shardwright.data.dataset import Source
 from shardwright.errors import SharedError
-from shardwright.parallel.world import largest
+from shardwright.parallel.world import gather, largest
 from shardwright.progress import Progress, duration, heartbeat, say
 from shardwright.stored.checkpoint import step_path
 from shardwright.stored.metrics import METRICS
@@ -27,6 +28,7 @@ from shardwright.training.stopping import BY_FILE, STOPS, Stop, Stopping
 from shardwright.training.summary import MOST_SOURCES, summary
 from shardwright.training.trainer import Observer, StepResult, Trainer
 from shardwright.training.usage import Usage, keep_freed_memory
+from shardwright.training.validation_sources import samples_unless_gone
 
 
 class Loop:
@@ -46,8 +48,9 @@ class Loop:
         self.saver, self.schedule = Saver(trainer, start, self.counters, self.folder), start.schedule
         self.feed, self.monitor = Feed(trainer, start), Monitor(trainer, config, start.blend)
         self.observers: list[Observer] = [Fingerprints(trainer).observe] if train.deterministic else []
-        self.validation = [
-            recipe.validation_samples(source, train.seq_length) for source in start.dataset.readable_validation
+        self.validation = [  # the samples of a source that the stage has dropped are opened for each validation
+            None if source in start.dataset.dropped else recipe.validation_samples(source, train.seq_length)
+            for source in start.dataset.readable_validation
         ]
         self.first_step = self.counters.step + 1
         steps = range(self.first_step, start.last_step + 1)
@@ -223,12 +226,22 @@ class Loop:
                 self.folder.set_task_results(task.name, results)
         return row
 
+    def readable_validation(self) -> Iterator[tuple[Source, Any]]:
+        """Yield each source with its samples, but no dropped source that some rank cannot open any more."""
+        for source, samples in zip(self.start.dataset.readable_validation, self.validation, strict=True):
+            if samples is None:
+                samples = samples_unless_gone(source, self.config)
+                if any(gather(samples is None)):
+                    self.say(f"step {self.counters.step}: {source.name} is gone, so validation leaves it out")
+                    continue
+            yield source, samples
+
     def validate(self) -> dict[str, float]:
         """The validation loss: of each source, and their mean by the sources' weights."""
-        sources, losses, loader = self.start.dataset.readable_validation, {}, self.feed.loader
-        if not sources:
+        readable, losses, loader = list(self.readable_validation()), {}, self.feed.loader
+        if not (sources := [source for source, _ in readable]):
             return {}
-        for source, samples in zip(sources, self.validation, strict=True):
+        for source, samples in readable:
             firsts = range(0, samples.count, loader.global_batch_size)
             batches = loader.batches(self.feed.with_extras(samples, [source]), firsts)
             # Without the micro-batches that are padding on every rank. An interleaved pipeline needs whole rounds.

@@ -35,7 +35,7 @@ def _compare(wanted: Config, config: Config, gpus: int) -> None:
 
     from shardwright.training.kernels_in_use import describe_kernels
     from shardwright.training.summary import describe_layout
-    from shardwright.verify.parity import TOLERANCES, take_steps
+    from shardwright.verify.parity import take_steps, tolerance_of
 
     print(f"Layout   {describe_layout(config.parallel, 'GPU' if on_gpus else 'CPU rank')}")
     print(f"Kernels  {describe_kernels(config, torch.device('cuda' if on_gpus else 'cpu'))}")
@@ -43,4 +43,4 @@ def _compare(wanted: Config, config: Config, gpus: int) -> None:
     ranks = run_ranks(config.parallel, take_steps, config, on_gpus=on_gpus)
     plain = reference_of(config)
     (reference,) = run_ranks(plain.parallel, take_steps, plain, on_gpus=on_gpus)
-    report(ranks, reference, TOLERANCES["fp32"], _NEAR_TIE if config.model.moe_layers else "")
+    report(ranks, reference, tolerance_of(config), _NEAR_TIE if config.model.moe_layers else "")

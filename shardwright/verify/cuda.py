@@ -1,6 +1,7 @@
 """What `tools/verify.py --cuda` does: the CUDA step, in the run's own precision, against one fp32 CPU process."""
 
 import os
+import pickle
 from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING
@@ -40,7 +41,7 @@ def verify_cuda(wanted: Config, given: Collection[str] = (), device: str | None 
 def _compare(wanted: Config, small: Config, gpus: int, device: str) -> None:
     from shardwright.training.summary import describe_layout
     from shardwright.verify.cuda_steps import take_reference_steps
-    from shardwright.verify.parity import TOLERANCES
+    from shardwright.verify.parity import tolerance_of
 
     precision = small.train.precision or DEFAULT_PRECISIONS["gpu"]
     config, on_gpus = comparable(wanted, small, precision, is_compiled=True), gpus >= small.parallel.world_size
@@ -60,8 +61,9 @@ def _compare(wanted: Config, small: Config, gpus: int, device: str) -> None:
             ranks = run_emulated_ranks(mock, config.parallel, _in_rank, config)
     print(f"Kernels  {ranks[0].kernels}")
     plain = reference_of(config)
-    (reference,) = run_ranks(plain.parallel, take_reference_steps, plain, ranks)
-    report([rank.steps for rank in ranks], reference, TOLERANCES[precision])
+    # As bytes, since each tensor among a process's arguments would take a file descriptor.
+    (reference,) = run_ranks(plain.parallel, take_reference_steps, plain, pickle.dumps(ranks))
+    report([rank.steps for rank in ranks], reference, tolerance_of(config))
 
 
 def _in_rank(world: "World", config: Config) -> "CudaRank":

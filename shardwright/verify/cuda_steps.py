@@ -5,7 +5,8 @@ gradients by more than all rounding together. So the reference chooses experts f
 It still makes the choice itself, and weighs the experts by its own logits.
 """
 
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 from unittest.mock import patch
@@ -46,7 +47,8 @@ def take_cuda_steps(world: World, config: Config) -> CudaRank:
     return CudaRank(f"{describe_kernels(config, world.device)}; torch {torch.__version__}", steps, seen)
 
 
-def take_reference_steps(world: World, config: Config, ranks: Sequence[CudaRank]) -> list[Step]:
+def take_reference_steps(world: World, config: Config, pickled_ranks: bytes) -> list[Step]:
+    ranks: list[CudaRank] = pickle.loads(pickled_ranks)
     recorded = [logits for rank in ranks for logits in rank.router_logits]
 
     def nearest(logits: Tensor) -> Tensor:

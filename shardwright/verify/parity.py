@@ -11,7 +11,7 @@ import torch
 from shardwright.conf.schema import Config
 from shardwright.data.loader import Loader
 from shardwright.models.init import Initializer
-from shardwright.parallel.placement import Piece
+from shardwright.parallel.placement import Piece, pieces_of
 from shardwright.parallel.world import World
 from shardwright.seeds import derive_seed
 from shardwright.training.random_samples import random_batch
@@ -27,6 +27,7 @@ class Tolerance(NamedTuple):
     whole: float  # plus this share of the norm of all tensors
     loss: float  # this share of the loss
     norm: float  # this share of the gradient norm
+    update: float = 1e-4  # in the place of `own`, for a tensor's change
 
 
 # By `train.precision`. One rounding is off by up to 2⁻⁸ in bf16, 2⁻¹¹ in fp16, and 2⁻³ in fp8's format for gradients.
@@ -38,12 +39,25 @@ TOLERANCES = {
 }
 
 
+# Muon orthogonalises in bf16 in any 16-bit run, which magnifies the rounding of a gradient's weakest directions.
+_ROUNDED_UPDATE = 2**-2
+
+
+def tolerance_of(config: Config) -> Tolerance:
+    """AdamW's update is fp32 in any precision. Another rule may work in 16 bits."""
+    tolerance = TOLERANCES[config.train.precision or "fp32"]
+    is_fp32 = config.optim.name == "adamw" or config.train.precision == "fp32"
+    return tolerance if is_fp32 else tolerance._replace(update=_ROUNDED_UPDATE)
+
+
 class Step(NamedTuple):
     loss: float
     grad_norm: float
     gradients: list[Piece]  # before clipping
     changes: list[Piece]  # of the weights, and of the routers' biases
     rounding: dict[str, float]  # of each of those, by being added to an fp32 weight
+    masters: list[Piece]  # the fp32 weights before the step
+    used: list[Piece]  # the model's own weights as its passes had them, in their dtype
 
 
 class Difference(NamedTuple):
@@ -81,15 +95,23 @@ def take_steps(world: World, config: Config, followed: Sequence[Sequence[Step]] 
     for step in range(1, STEPS + 1):
         batch = random_batch(config, loader.numbers(step * train.global_batch_size))
         result = trainer.compute_gradients(step, trainer.inputs(batch))
-        gradients, changes = (snapshot(trainer.optimizer.pieces(kind)) for kind in ("grad", "weight"))
+        gradients, masters = (snapshot(trainer.optimizer.pieces(kind)) for kind in ("grad", "weight"))
+        used = _model_weights(trainer)
         norm = _adopt_gradients(trainer, followed[step - 1]) if followed else result.grad_norm
         trainer.update(result._replace(grad_norm=norm), config.optim.lr)
         rounding = defaultdict[str, float](float)
-        for change, weight in zip(changes, snapshot(trainer.optimizer.pieces("weight")), strict=True):
-            change.values.neg_().add_(weight.values)
-            rounding[weight.name] += torch.finfo(torch.float32).eps * weight.values.norm().item()
-        steps.append(Step(result.loss, result.grad_norm, gradients, changes, rounding))
+        changes = snapshot(trainer.optimizer.pieces("weight"))
+        for change, before in zip(changes, masters, strict=True):
+            rounding[change.name] += torch.finfo(torch.float32).eps * change.values.norm().item()
+            change.values.sub_(before.values)
+        steps.append(Step(result.loss, result.grad_norm, gradients, changes, rounding, masters, used))
     return steps
+
+
+def _model_weights(trainer: Trainer) -> list[Piece]:
+    """Return none with FSDP, which keeps no weights beside the masters."""
+    pieces = [piece for stage in trainer.stages for piece in pieces_of(stage) if trainer.world.layout.shard != "full"]
+    return [replace(piece, values=piece.values.detach().to("cpu", copy=True), declared=None) for piece in pieces]
 
 
 def _adopt_gradients(trainer: Trainer, ranks: Sequence[Step]) -> float:
@@ -112,13 +134,25 @@ def differences(ranks: Sequence[Step], reference: Step, tolerance: Tolerance) ->
     gradients = [piece for rank in ranks for piece in rank.gradients]
     found = [*_compared(gradients, reference.gradients, tolerance, "", {})]
     changes = [piece for rank in ranks for piece in rank.changes]
-    found += _compared(changes, reference.changes, tolerance, "the change of ", reference.rounding)
+    of_changes = TOLERANCES["fp32"]._replace(own=tolerance.update)
+    found += _compared(changes, reference.changes, of_changes, "the change of ", reference.rounding)
+    found += _stale_weights(ranks)
     for name, value, wanted, share in (
         ("the loss", ranks[0].loss, reference.loss, tolerance.loss),
         ("the gradient norm", ranks[0].grad_norm, reference.grad_norm, tolerance.norm),
     ):
         found.append(_difference(name, abs(value - wanted), wanted, share * wanted))
     return found
+
+
+def _stale_weights(ranks: Sequence[Step]) -> Iterator[Difference]:
+    """Yield each weight of the model that is not its master, rounded. An update may be smaller than that rounding."""
+    masters = _assembled([piece for rank in ranks for piece in rank.masters])
+    for piece in (piece for rank in ranks for piece in rank.used):
+        wanted = masters[piece.name][piece.slices].to(piece.values.dtype)
+        if not torch.equal(piece.values, wanted):
+            error, size = torch.dist(piece.values.float(), wanted.float()).item(), wanted.float().norm().item()
+            yield _difference(f"the model's copy of {piece.name}", error, size, allowed=0)
 
 
 def _compared(

@@ -78,16 +78,17 @@ def _with_real_heads(small: ModelConfig, real: ModelConfig) -> ModelConfig:
     gradients by less than rounding does.
     """
     copies = 2 if small.num_query_groups else 1
-    return replace(
+    sharp = replace(
         small,
         hidden_size=4 * small.hidden_size,
         ffn_hidden_size=4 * small.ffn_hidden_size,
         moe_ffn_hidden_size=small.moe_ffn_hidden_size and 4 * small.moe_ffn_hidden_size,
         num_attention_heads=copies * small.num_attention_heads,
         num_query_groups=small.num_query_groups and copies * small.num_query_groups,
-        kv_channels=real.head_size if "kv_channels" in ATTENTIONS.of(real).keys else None,
         init_method_std=round((4 * small.hidden_size) ** -0.5, 3),
     )
+    sized = replace(sharp, kv_channels=real.head_size)
+    return sharp if any(ATTENTIONS.of(sized).problems(sized, ParallelConfig())) else sized  # MLA has sizes of its own
 
 
 def _model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:

@@ -35,6 +35,11 @@ def test_these_run_on_the_oldest_torch_that_we_support():
     assert torch.version.cuda
 
 
+@pytest.mark.newest
+def test_the_mock_runs_the_torch_of_these_tests(h100):
+    assert h100.call(version, "torch") == version("torch")
+
+
 def every_kernel():
     sys.modules.update(stand_in_modules())
     found = {}

@@ -9,6 +9,7 @@ import torch
 
 from shardwright.kernels import flex, native, table
 from shardwright.models.block import Block
+from shardwright.optim.optimizer import ShardedOptimizer
 from shardwright.tools import verify
 from shardwright.verify import cuda
 from shardwright.verify.cuda_steps import take_cuda_steps
@@ -87,6 +88,45 @@ def test_a_planted_fault_fails(call, monkeypatch, fault, arguments):
     result = call(verify.main, "--cuda", *arguments.split())
     assert result.code == 1
     assert "differ from one process's in step 1" in result.err
+
+
+def without_weight_decay():
+    adamw = torch.optim.AdamW.step
+
+    def step(self):
+        for group in self.param_groups:
+            group["weight_decay"] = 0
+        adamw(self)
+
+    torch.optim.AdamW.step = step
+
+
+def with_stale_bf16_weights():
+    step = ShardedOptimizer.step
+
+    def step_without_copies(self, *arguments):
+        self._copies = {}
+        step(self, *arguments)
+
+    ShardedOptimizer.step = step_without_copies
+
+
+@pytest.mark.parametrize(
+    ("fault", "worst"),
+    [(without_weight_decay, "the change of"), (with_stale_bf16_weights, "the model's copy of")],
+    ids=["decay", "stale"],
+)
+def test_a_fault_in_the_update_fails_however_small_the_learning_rate(call, monkeypatch, fault, worst):
+    monkeypatch.setattr(cuda, "_in_rank", partial(planted, fault))
+    result = call(verify.main, "--cuda", "+exp=tiny", "train.compile=false", "optim.lr=1e-4")
+    assert result.code == 1
+    assert worst in result.out.rpartition("The worst are:")[2].splitlines()[1]
+
+
+def test_muon_passes_in_fp16_on_ranks_that_have_hundreds_of_tensors(call):
+    arguments = "train.precision=fp16", "optim.name=muon", "parallel.tensor=2", "train.compile=false"
+    result = call(verify.main, "--cuda", "+exp=tiny_deepseek", *arguments)
+    assert (result.code, result.err) == (0, ""), result.out
 
 
 def with_an_operator_that_only_cuda_has():

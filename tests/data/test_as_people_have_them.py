@@ -111,7 +111,18 @@ def test_a_table_has_a_document_in_each_row(prepare, name, delimiter):
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
-@pytest.mark.parametrize("titles", [[], [["Text"]], [["Our corpus", ""], ["", ""], []], [["sep=;"]]], ids=str)
+@pytest.mark.parametrize(
+    "titles",
+    [
+        [],
+        [["Text"]],
+        [["Exported May 3", " 2024"]],
+        [["a", "b", "c"], []],
+        [["Our corpus", ""], ["", ""], []],
+        [["sep=;"]],
+    ],
+    ids=str,
+)
 def test_a_table_as_spreadsheets_save_it_has_the_same_documents(tmp_path, delimiter, titles):
     documents = ["text", "a;b,c\td|e", *DOCUMENTS]
     with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:

@@ -3,6 +3,8 @@
 import base64
 import json
 import os
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,8 +15,8 @@ from shardwright.data.storage import absolute
 from shardwright.errors import UserError
 from shardwright.launch import command
 from shardwright.tools import average, batch, report
-from tests.data.support import contents
-from tests.support import column
+from tests.data.support import contents, json_lines
+from tests.support import ANY_LENGTH, column, make_documents
 
 SECRET = "hunter2"
 HEADER = "Basic " + base64.b64encode(f"me:{SECRET}".encode()).decode()
@@ -62,6 +64,20 @@ def test_a_password_that_an_earlier_release_stored_still_serves_and_goes_no_furt
     assert call(report.main, "run", "--out", "pages/run.html").code == 0
     assert leaks("pages") == []
     train("run", *settings)
+    assert leaks() == []
+
+
+def test_nor_does_one_that_it_stored_in_a_sources_name(server, prepare, train):
+    Path("other.jsonl").write_text(json_lines(make_documents(60, seed=5)))
+    prepare("other.jsonl", out="other")
+    stages = [f"data.path={server.url}/out", "stages=[{steps:2},{steps:3,data:{path:other}}]", "checkpoint.keep=1"]
+    train("run", *stages, "train.stop_at=3", "eval.every=1", settings=ANY_LENGTH)
+    name = with_password(server.url).partition("//")[2] + "/out"
+    shutil.rmtree("run/checkpoints/step_00000002")  # which would stay, as the end of a stage
+    for path in [*Path("run").rglob("*.json"), Path("run/metrics.jsonl")]:
+        path.write_text(re.sub(r'("name": "|loss/)out"', rf'\g<1>{name}"', path.read_text()))
+    assert {"run/metrics.jsonl", "run/checkpoints/step_00000003/checkpoint.json"} <= set(leaks())
+    assert SECRET not in train("run", *stages, settings=ANY_LENGTH).out
     assert leaks() == []
 
 

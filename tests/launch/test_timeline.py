@@ -44,6 +44,11 @@ def test_each_kind_of_collective_has_its_own_exposed_time():
     assert (costs["collective", "a"].exposed, costs["collective", "b"].exposed) == (0, 5)
 
 
+def test_a_collective_that_lies_behind_another_is_not_hidden_by_compute():
+    entries = [collective("slow", 9, link="other"), collective("a", 2), wait("a"), kernel(1), wait("slow")]
+    assert price_of(entries, 0).costs["collective", "a"].exposed == 2
+
+
 def test_the_host_runs_ahead_unless_it_waits_for_the_gpu():
     long, short = kernel(10), [kernel(0.5)] * 4
     assert price_of([long, *short], 1)[1:] == (0, 12, 5, 13)

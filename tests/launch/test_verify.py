@@ -15,7 +15,8 @@ from shardwright.parallel.layers import replicated
 from shardwright.tools import verify
 from shardwright.training.balance import Balance
 from shardwright.verify import command as verifying
-from shardwright.verify.shrink import MOST_RANKS, shrink
+from shardwright.verify.shrink import FOR_CUDA, MOST_RANKS, shrink
+from tests.launch.test_plan import composed
 from tests.optim.test_muon import with_query_key_and_value_as_one
 from tests.options import COMPUTATION, EMBEDDING, FUNCTION
 from tests.parallel.test_experts import without_the_sum_of_partial_gradients
@@ -150,6 +151,13 @@ def test_it_does_not_pass_for_kernels_that_it_cannot_run(call):
 def test_a_layout_shrinks_to_the_gpus_where_it_can(gpus, ranks):
     config = small_config({"num_moe_experts": 8}, {"pipeline": 4, "expert": 8, "data": 16})
     assert shrink(config, gpus).parallel.world_size == ranks
+
+
+@pytest.mark.parametrize(("experiment", "head_size"), [("llama_1b", 64), ("qwen3_30b", 128), ("gpt2_124m", 64)])
+def test_for_the_cuda_step_the_heads_keep_their_size(call, experiment, head_size):
+    small = shrink(composed(call, [f"+exp={experiment}"]), limits=FOR_CUDA)
+    check(small)
+    assert (small.model.head_size, small.train.seq_length) == (head_size, 512)
 
 
 def test_the_users_own_config_is_checked_before_it_is_shrunk(call):

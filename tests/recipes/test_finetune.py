@@ -8,12 +8,14 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 from pyarrow import parquet
 
 from shardwright.data.cache import Cache
+from shardwright.data.packing import INDEX
 from shardwright.launch import command
 from shardwright.recipes import finetune as recipe
 from shardwright.registry import RECIPES
@@ -246,6 +248,24 @@ def test_only_the_run_that_began_with_an_earlier_rendering_gets_it_from_the_cach
     assert resumed.changes == []
     assert resumed.dataset.training[0].identity == resumed.checkpoint.known[0].identity
     assert resumed.dataset.training[0].tokens > 1.5 * new.dataset.training[0].tokens
+
+
+def test_so_does_a_stage_of_it_that_has_not_begun(call, model, monkeypatch):
+    for seed, name in enumerate("ab", 1):
+        write_records(f"{name}.jsonl", make_records(40, seed=seed))
+    arguments = [f"init_from={model('llama')}", "train.seq_length=96", "data.cache_dir=cache", "run.dir=run"]
+    arguments += ["data.path=a.jsonl", "stages=[{steps:2},{steps:2,data:{path:b.jsonl}}]"]
+    with monkeypatch.context() as earlier:
+        entry = Cache.entry
+        earlier.setattr(Cache, "entry", lambda *facts: entry(*(facts[:-1] if facts[-1] == 2 else facts)))
+        assert call(command.main, "recipe=finetune", *arguments, "train.stop_at=1").code == 0
+    entries = {path.parent.resolve() for path in Path("cache").glob(f"*/{INDEX}")}
+    for folder in entries:  # the first version had no such array
+        with np.load(folder / INDEX) as index:
+            arrays = {name: index[name] for name in index if name != "trained_keys"}
+        np.savez(folder / INDEX, **arrays)
+    ((_, later),) = planned(call, monkeypatch, *arguments).later
+    assert Path(later.training[0].location) in entries
 
 
 BAD = [

@@ -5,6 +5,7 @@ and that run's release. vN-blend/ has a run of `BLEND` at step 3, and its source
 a folder with a README, a CSV file and end tokens on lines of their own; a `.bin/.idx` pair without end tokens; and a
 corpus. Its tokenizer has a start token. In v2-blend/, step 1 was of another length, blend and schedule.
 v2-muon/ has a run of `MUON` on the corpus of v2/, which two fully sharded ranks stopped at step 2.
+v2-staged/ and v3-staged/ each have a run of `STAGED` on that corpus, which two pipeline ranks stopped at step 5.
 expected.json has what the code that wrote them made of them.
 """
 
@@ -46,6 +47,13 @@ MUON = [
     *("model.hidden_size=8", "model.ffn_hidden_size=8", "model.num_attention_heads=2", "model.num_query_groups=2"),
     *("optim.groups=[{pattern:*.proj.*,freeze:true},{pattern:*.mlp.*,lr_scale:2}]", "model.init_method_std=0.3"),
     *("train.steps=5", "train.seq_length=16", "train.global_batch_size=4"),
+]
+STAGED = [
+    *("data.path=corpus", "run.dir=run", "optim.lr=0.01", "optim.eps=0.001", "optim.warmup_steps=2", "optim=linear"),
+    *("model.num_layers=2", "model.hidden_size=8", "model.ffn_hidden_size=8", "model.num_attention_heads=2"),
+    *("model.num_query_groups=2", "model.init_method_std=0.3", "train.seq_length=16", "train.global_batch_size=4"),
+    "stages=[{steps:3,schedule_steps:6},{steps:4,train:{global_batch_size:2},optim:{lr:0.02,warmup_steps:3}},"
+    "{steps:2,train:{seq_length:32},optim:{schedule:linear,min_lr_ratio:0}}]",
 ]
 
 
@@ -106,6 +114,16 @@ def test_a_muon_run_resumes_as_it_did(call):
     expected = copied("v2-muon")
     use(call, command, *MUON)
     assert "Resuming from run/checkpoints/step_00000002" in Path("run/train.log").read_text()
+    assert column("run") == pytest.approx(expected["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["v2-staged", "v3-staged"])
+def test_a_run_with_stages_goes_on_with_its_own_batches_and_schedule(call, name):
+    shutil.copytree(Path(__file__).with_name("v2") / "corpus", "corpus")
+    expected = copied(name)
+    use(call, command, *STAGED)
+    assert "Resuming from run/checkpoints/step_00000005" in Path("run/train.log").read_text()
+    assert column("run", "lr") == pytest.approx(expected["lr"], rel=1e-12)
     assert column("run") == pytest.approx(expected["loss"], rel=1e-5)
 
 

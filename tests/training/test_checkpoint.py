@@ -142,7 +142,7 @@ def edit_description(**changes):
         (lambda: Path(LAST, "__1_0.distcp").unlink(), "__1_0.distcp"),
         (lambda: Path(LAST, ".metadata").write_bytes(pickle.dumps(MakesAFolder())), "names posix.mkdir"),
         (change_one_weight, "is damaged between bytes"),
-        (lambda: edit_description(version=3), "format version 3"),
+        (lambda: edit_description(version=4), "format version 4"),
         (lambda: os.truncate(f"{LAST}/checkpoint.json", 50), "is damaged"),
     ],
 )

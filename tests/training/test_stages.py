@@ -8,7 +8,9 @@ import pytest
 
 from shardwright.data import leaks
 from shardwright.tools import evaluate, prepare
+from shardwright.training.loop import Loop
 from tests.data.support import json_lines
+from tests.data.web import web_server
 from tests.support import ANY_LENGTH, column, make_documents, rows, status
 
 TWO_SOURCES = "data.path=a", "stages=[{steps:2},{steps:3,data:{path:b}}]"
@@ -82,7 +84,7 @@ def test_a_dropped_source_is_still_validated_and_val_loss_stays_that_of_the_firs
 def test_a_run_resumes_at_a_stages_end_without_that_stages_corpus(run, plan, corpora):
     run(*TWO_SOURCES, "train.stop_at=2")
     Path("a").rename("away")
-    assert "a is gone, so validation leaves it out" in run(*TWO_SOURCES, "train.stop_at=4").out
+    assert "a is gone or out of reach, so validation leaves it out" in run(*TWO_SOURCES, "train.stop_at=4").out
     assert status("run") == ("stopped", 4)
     assert rows("run")[-1]["val_loss"] == pytest.approx(rows("run")[-1]["val_loss/b"])
     Path("away").rename("a")
@@ -90,6 +92,33 @@ def test_a_run_resumes_at_a_stages_end_without_that_stages_corpus(run, plan, cor
         ("a", 1),
         ("b", 0),
     ]
+
+
+def removing_the_first_corpus_after_step_3(world):
+    advance = Loop.advance
+
+    def advance_and_remove(self, *arguments):
+        row = advance(self, *arguments)
+        if self.counters.step == 3 and world.is_leader:
+            shutil.rmtree(self.config.stages[0]["data"]["path"])
+        return row
+
+    Loop.advance = advance_and_remove
+
+
+def test_a_finished_stages_corpus_may_be_removed_while_the_run_goes_on(run, corpora, tamper):
+    tamper(removing_the_first_corpus_after_step_3)
+    run("data.path=a", "stages=[{steps:2},{steps:2,data:{path:b}},{steps:2}]", "eval.every=1", "parallel.data=2")
+    assert status("run") == ("finished", 6)
+    assert ["val_loss/a" in row for row in rows("run")[2:]] == [True, False, False, False]
+
+
+def test_a_run_resumes_after_a_finished_stages_server_is_retired(run, plan, corpora, monkeypatch):
+    monkeypatch.setattr("shardwright.data.storage.LOOKUP_SECONDS", 0)
+    with web_server() as server:
+        settings = f"data.path={server.url}/a", "stages=[{steps:1},{steps:2,data:{path:b}}]"
+        run(*settings, "train.stop_at=2")
+    assert plan(*settings).changes == ["a is gone or out of reach, so validation leaves it out"]
 
 
 def test_raw_text_of_a_finished_stage_is_prepared_again_for_validation(run, plan, corpora):
@@ -172,3 +201,8 @@ def test_a_retrieval_model_validates_on_a_dropped_source_and_resumes(run, corpor
     run(*TWO_SOURCES, *retro, "train.stop_at=3")
     run(*TWO_SOURCES, *retro)
     assert rows("run")[-1]["val_loss"] == rows("run")[-1]["val_loss/a"] != rows("run")[-1]["val_loss/b"]
+
+
+def test_a_run_says_which_sources_were_too_large_to_search(run, corpora, monkeypatch):
+    monkeypatch.setattr(leaks, "MOST_SEARCHED_TOKENS", 10)
+    assert "such as a, b, have not been searched" in run("data.path=[a,b]", "train.stop_at=1").out

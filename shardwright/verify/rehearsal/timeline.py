@@ -103,16 +103,16 @@ def price_of(entries: Sequence[Entry], host_per_launch: float) -> Price:
         if isinstance(entry, Launch | Transfer):
             key = entry.kind if isinstance(entry, Launch) else "collective", entry.name
             costs[key] = costs[key].plus(entry.cost)
-    seconds = _played(entries)
+    seconds, computing = _played(entries), _played(entries, only="")
     for (kind, name), cost in costs.items():
         if kind == "collective":
-            costs[kind, name] = cost._replace(exposed=seconds - _played(entries, without=name))
+            costs[kind, name] = cost._replace(exposed=_played(entries, only=name) - computing)
     waits = sum(isinstance(entry, HostWait) for entry in entries)
     return Price(dict(costs), waits, seconds, host_per_launch * launches_in(entries), _played(entries, host_per_launch))
 
 
-def _played(entries: Sequence[Entry], host_per_launch: float = 0.0, without: str | None = None) -> float:
-    """Return when all is done, if the collectives named `without` take no time."""
+def _played(entries: Sequence[Entry], host_per_launch: float = 0.0, only: str | None = None) -> float:
+    """Return when all is done, if of all collectives `only` those of that name take time."""
     host = 0.0
     free: dict[Hashable, float] = defaultdict(float)  # when each stream and link is
     reached: dict[Hashable, float] = defaultdict(float)  # when each event is
@@ -125,7 +125,8 @@ def _played(entries: Sequence[Entry], host_per_launch: float = 0.0, without: str
                     free[None] += cost.seconds
             case Transfer(name, stream, link, event, cost):
                 host += host_per_launch
-                free[link] = reached[event] = max(free[link], free[stream], host) + cost.seconds * (name != without)
+                seconds = cost.seconds if only in (None, name) else 0
+                free[link] = reached[event] = max(free[link], free[stream], host) + seconds
             case Record(stream, event):
                 reached[event] = free[stream]
             case StreamWait(stream, event):

@@ -1,0 +1,20 @@
+"""The validation sources that a stage can read. A finished stage's corpus may be removed at any time."""
+
+from typing import Any
+
+from shardwright.conf.schema import Config
+from shardwright.data.dataset import Source
+from shardwright.errors import UserError
+from shardwright.registry import RECIPES
+
+
+def samples_unless_gone(source: Source, config: Config) -> Any | None:
+    """Return None also if its server does not answer, since the run can train without it."""
+    try:
+        return RECIPES.of(config).validation_samples(source, config.train.seq_length)
+    except UserError:
+        return None
+
+
+def is_gone(source: Source, config: Config) -> bool:
+    return samples_unless_gone(source, config) is None
