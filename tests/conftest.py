@@ -1,3 +1,4 @@
+import atexit
 import gc
 import json
 import os
@@ -60,6 +61,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton lists what outlives the interpreter
     gc.enable()
 
 

@@ -1,5 +1,6 @@
 """What the process that ranks are forked from imports, so that no rank does."""
 
+import atexit
 import gc
 from importlib import import_module
 
@@ -10,4 +11,5 @@ registries = import_module("shardwright.registry")
 for registry in (*registries.PARTS, registries.RECIPES, registries.OPTIMIZERS):
     len(registry)
 gc.freeze()  # or a rank's first full collection would walk, and so copy, all of this
+atexit.register(gc.unfreeze)  # or Triton lists what outlives the interpreter
 gc.enable()
