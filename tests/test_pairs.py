@@ -19,7 +19,7 @@ from tests.support import ANY_DEPTH, ROOT, column, make_documents, status
 
 RETRO = ["model.chunk_size=4", "model.enc_num_layers=1", "retrieval.embedder=lexical"]
 MIXTRAL = ["moe=mixtral", "model.num_moe_experts=4"]
-RANKS = {"tiny_moe": 2, "tiny_staged": 4, "llama_70b": 512, "mixtral_8x7b": 64}
+RANKS = {"tiny_moe": 2, "tiny_staged": 4, "llama_70b": 512, "mixtral_8x7b": 64, "qwen3_30b": 64}
 
 
 def use(call, tool, *arguments):
