@@ -64,7 +64,7 @@ def test_the_kit_runs_on_its_own_and_keeps_what_it_has_when_time_runs_out(tmp_pa
     # A machine without the kit's packages, and without this project.
     lacking = re.compile(
         "megatron|hydra|omegaconf|antlr4|webdataset|braceexpand|backports|torchao|wandb|.*shardwright"
-        "|requests|urllib3|charset"
+        "|requests|urllib3|charset|dill|pandas"
     )
     assert python("-m", "venv", "--without-pip", tmp_path / "machine", executable=interpreter).code == 0
     packages = next(tmp_path.glob("machine/lib/*/site-packages"))
