@@ -17,8 +17,13 @@ _STANDARD_LIBRARY = "the source of Python's standard library"
 def public_name(location: str) -> str:
     """Without the folders of the machine, or the credentials that a URL may hold."""
     if is_url(location):
-        return PurePosixPath(location.partition("?")[0].rpartition("@")[2]).name
+        return _last_part(location)
     return PurePosixPath(location).name if location.startswith("/") else location
+
+
+def _last_part(location: str) -> str:
+    """Return the end of a path or URL, which holds neither a login nor a query."""
+    return PurePosixPath(location.partition("?")[0].rpartition("@")[2]).name
 
 
 def inherited_extras(checkpoint: Checkpoint | None, goes_on: bool) -> Extras:
@@ -71,7 +76,7 @@ def trained_sources(checkpoint: Checkpoint) -> list[str]:
     if checkpoint.blend:
         present = {source.identity for source in checkpoint.blend.sources}
         earlier = [source.name for source in checkpoint.known if source.identity not in present]
-        names += [PurePosixPath(name.partition("?")[0].rpartition("@")[2]).name for name in earlier]
+        names += map(_last_part, earlier)
     return list(dict.fromkeys(names))
 
 
