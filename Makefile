@@ -129,7 +129,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 reference: $(INSTALLED)
-	$(BIN)/python -m shardwright.conf.reference > docs/reference.md
+	$(BIN)/python -m shardwright.launch.reference > docs/reference.md
 
 $(PEERS)/.installed: benchmarks/peers.txt | $(INSTALLED)
 	$(call borrowing,$(PEERS))

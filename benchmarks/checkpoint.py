@@ -11,11 +11,11 @@ from contextlib import redirect_stdout
 from benchmarks.measure import machine
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config
+from shardwright.launch.build_trainer import build_trainer
 from shardwright.launch.local import run_ranks
 from shardwright.launch.machine import fit_to_machine
 from shardwright.launch.start import plan_start
 from shardwright.parallel.world import World
-from shardwright.recipes.weights import build_trainer
 from shardwright.training.loop import Loop
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.start import Start

@@ -40,9 +40,9 @@ class Turn(NamedTuple):
 @contextmanager
 def _our_step(start: Start) -> Iterator[Step]:
     """The body of `train.py`'s loop: loader, forward, backward, clipping, optimizer, metrics and progress."""
+    from shardwright.launch.build_trainer import build_trainer
     from shardwright.parallel.world import join  # not at the top, where megatron-core would add to a peer's memory
     from shardwright.progress import Progress
-    from shardwright.recipes.weights import build_trainer
     from shardwright.training.loop import Loop
     from shardwright.training.run_folder import RunFolder
 

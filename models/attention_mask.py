@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels import flex
-from shardwright.kernels.table import Mask, Target, choose, target, wishes_of
+from shardwright.kernels.table import Mask, Target, choose, kernel_options_of, target
 from shardwright.models.gauge import Gauge
 from shardwright.models.positions import Positions, Rope
 from shardwright.models.scope import KeyValueCache
@@ -57,7 +57,10 @@ def cross_attention_mask(
     rope: Rope | None = None,
 ) -> AttentionMask:
     """Every query sees the keys of `padding_mask`, `[keys, batch]`. Attention has the device and dtype of `like`."""
-    at, dropout = target(wishes_of(config), like.device, like.dtype), is_training and model.attention_dropout > 0
+    at, dropout = (
+        target(kernel_options_of(config), like.device, like.dtype),
+        is_training and model.attention_dropout > 0,
+    )
     if padding_mask is None:
         kernel = (
             None if dropout else _kernel(at, model, "plain", dropout)
@@ -104,7 +107,7 @@ def self_attention_mask(
     dropout = positions.training and model.attention_dropout > 0
     if padding_mask is not None or (cache is not None and (kind != "plain" or dropout or (first > 0 and count > 1))):
         kind = "dense"
-    kernel = _kernel(target(wishes_of(config), device, dtype), model, kind, dropout)
+    kernel = _kernel(target(kernel_options_of(config), device, dtype), model, kind, dropout)
     if kernel is flex.attention:
         tiles = flex.block_mask(count, 0 if is_causal else 1 - window, window - 1, documents, device)
         return AttentionMask(kernel, flex.Tiles(tiles, by_distance), rope)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.kernels.table import wishes_of
+from shardwright.kernels.table import kernel_options_of
 from shardwright.models.attention import CrossAttention
 from shardwright.models.attention_mask import AttentionMask
 from shardwright.models.compiling import Compilable, fused_if
@@ -33,7 +33,7 @@ class Block(Compilable):
     def __init__(
         self, config: ModelParallelConfig, model: ModelConfig, number: int, cross: type[CrossAttention] | None = None
     ) -> None:
-        super().__init__(wishes_of(config).compile)
+        super().__init__(kernel_options_of(config).compile)
         self.config = config  # megatron-core's schedules look for it on every layer
         self.model, self.kind, self.is_global = model, model.transformer_block_type, model.is_global(number)
         self.number = number

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from shardwright.conf.model_checks import model_problems
 from shardwright.conf.model_schema import PRECISIONS, ModelConfig
 from shardwright.conf.parse import parse
 from shardwright.errors import UserError, refuse
+from shardwright.models.checks import model_problems
 from shardwright.models.init import Initializer, InitMethod
 from shardwright.models.transformer import TransformerDecoder
 from shardwright.parallel.groups import changed, layout_of, pipeline_group, rank_in

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwright.data.batch import IGNORED
-from shardwright.kernels.table import Wishes, stand_in, target
+from shardwright.kernels.table import KernelOptions, stand_in, target
 from shardwright.models.compiling import Compilable
 from shardwright.parallel.collectives import gathered
 from shardwright.parallel.gradients import add_matmul, addend, buffer_of
@@ -77,13 +77,13 @@ def _over_all_ranks(log_total: Tensor, group: dist.ProcessGroup) -> Tensor:
 class _OutputLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        labels, entropy, scale, wishes, is_learning, ctx.total, ctx.expected = rest
+        labels, entropy, scale, kernel_options, is_learning, ctx.total, ctx.expected = rest
         hidden_grad = torch.empty_like(hidden) if is_learning else None
         weight_grad, bias_grad = (
             torch.zeros_like(each, dtype=torch.float32) if is_learning and is_needed and each is not None else None
             for each, is_needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        losses, add = [], stand_in(add_matmul, "weight gradient", target(wishes, hidden.device, hidden.dtype))
+        losses, add = [], stand_in(add_matmul, "weight gradient", target(kernel_options, hidden.device, hidden.dtype))
         for start in range(0, len(hidden), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
             logits = hidden[chunk] @ weight.T
@@ -125,7 +125,7 @@ def output_loss(
     entropy: ChunkCrossEntropy,
     bias: Tensor | None = None,
     scale: float = 1.0,
-    wishes: Wishes = Wishes(),  # noqa: B008
+    kernel_options: KernelOptions = KernelOptions(),  # noqa: B008
     expected: float = 1.0,
 ) -> Tensor:
     """The sum over counted `labels` `[seq, batch]` of the loss of the logits `hidden @ weight.T + bias`.
@@ -136,4 +136,6 @@ def output_loss(
     """
     factor = torch.full((), scale * expected, device=hidden.device)  # so that a new value compiles no new graph
     inputs = hidden.reshape(-1, hidden.shape[-1]), weight, bias, labels.flatten()
-    return _OutputLoss.apply(*inputs, entropy, factor, wishes, torch.is_grad_enabled(), buffer_of(weight), expected)
+    return _OutputLoss.apply(
+        *inputs, entropy, factor, kernel_options, torch.is_grad_enabled(), buffer_of(weight), expected
+    )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.kernels.table import stand_in, target, wishes_of
+from shardwright.kernels.table import kernel_options_of, stand_in, target
 from shardwright.models.kinds import LayerNorm
 from shardwright.parallel.collectives import sum_over
 from shardwright.parallel.gradients import buffered
@@ -42,7 +42,7 @@ class Norm(nn.Module):
         self.kind, self.epsilon = cast(LayerNorm, NORMS.of(model)), model.layernorm_epsilon
         self.weight = new(config, size, init=1 - self.kind.gain_offset)
         self.bias = new(config, size, init=0) if self.kind.is_centred else None
-        at = target(wishes_of(config), self.weight.device, self.weight.dtype)
+        at = target(kernel_options_of(config), self.weight.device, self.weight.dtype)
         self.normalize = partial(normalize, group=group) if group else stand_in(normalize, "norm", at, model, size)
 
     def forward(self, x: Tensor) -> Tensor:

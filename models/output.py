@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.data.batch import IGNORED
-from shardwright.kernels.table import wishes_of
+from shardwright.kernels.table import kernel_options_of
 from shardwright.models.loss import ChunkCrossEntropy, output_loss
 from shardwright.parallel.groups import Group, own_part
 from shardwright.parallel.mcore import tensor_parallel
@@ -21,7 +21,7 @@ class OutputLayer(nn.Module):
         super().__init__()
         self._table = (table,)  # not a submodule, so that its weight is `weight` here
         self.weight, self.bias = table.weight, table.new_bias() if bias else None
-        groups, is_compiled = (table.row_group, table.column_group), wishes_of(table.config).compile
+        groups, is_compiled = (table.row_group, table.column_group), kernel_options_of(table.config).compile
         self.entropy = ChunkCrossEntropy(table.first_token, table.real_rows, *groups, is_compiled, z_loss)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -43,7 +43,14 @@ class OutputLayer(nn.Module):
         (table,) = self._table
         labels = own_part(labels, table.token_group)
         loss = output_loss(
-            table.enter(hidden), self.weight, labels, self.entropy, self.bias, scale, wishes_of(table.config), expected
+            table.enter(hidden),
+            self.weight,
+            labels,
+            self.entropy,
+            self.bias,
+            scale,
+            kernel_options_of(table.config),
+            expected,
         )
         if table.token_group:
             loss = tensor_parallel.reduce_from_tensor_model_parallel_region(loss, table.token_group)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardwright.devices import DEFAULT_DEVICE, DEVICES, RESERVE
 from shardwright.errors import reported
-from shardwright.registry import load_plugins
+from shardwright.plugins import load_plugins
 
 _HYDRAS_FLAGS = (
     "--config-",

@@ -1,24 +1,15 @@
 """What a config chooses by name, and the plugins that add to it. docs/plugins.md is the guide. No torch here."""
 
-import importlib
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from shardwright.conf.advice import spell
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
-
-if TYPE_CHECKING:
-    from shardwright.convert.families import Family
-    from shardwright.models.activations import ActivationKind
-    from shardwright.models.kinds import Architecture, AttentionKind, MlpKind, NormKind
-    from shardwright.optim.rule import Rule
-    from shardwright.recipes.pretrain import Recipe
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -41,29 +32,24 @@ C = TypeVar("C", bound=type)
 
 
 class Registry(Mapping[str, T]):
-    """Our own entries are added by `modules`, when the registry is first read."""
+    """Entries by name. They add themselves when their modules are imported, which `shardwright.plugins` does."""
 
-    def __init__(self, key: str, *modules: str) -> None:
-        self.key, self._unread, self._entries = key, modules, dict[str, T]()
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self._entries: dict[str, T] = {}
 
     def add(self, name: str, entry: T) -> None:
         if self._entries.setdefault(name, entry) is not entry:
             raise UserError(f"{self.key}={name} is registered twice. Give the new one another name.")
 
-    def _all(self) -> dict[str, T]:
-        for module in self._unread:
-            importlib.import_module(f"shardwright.{module}")
-        self._unread = ()
-        return self._entries
-
     def __getitem__(self, name: str) -> T:
-        return self._all()[name]
+        return self._entries[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._all())
+        return iter(self._entries)
 
     def __len__(self) -> int:
-        return len(self._all())
+        return len(self._entries)
 
 
 class Choice(Registry[type[E]]):
@@ -96,16 +82,14 @@ class Choice(Registry[type[E]]):
         return parse(self[name], options, f"{self.options_key}.")
 
 
-ARCHITECTURES: Choice["Architecture"] = Choice("model.arch", "models.kinds", "models.retro.kind")
-ATTENTIONS: Choice["AttentionKind"] = Choice("model.attention", "models.kinds", "models.mla.kind")
-MLPS: Choice["MlpKind"] = Choice("model.mlp", "models.kinds")
-NORMS: Choice["NormKind"] = Choice("model.normalization", "models.kinds")
-ACTIVATIONS: Choice["ActivationKind"] = Choice("model.activation", "models.activations")
-RECIPES: Choice["Recipe"] = Choice(
-    "recipe", *(f"recipes.{name}" for name in ("pretrain", "finetune", "upcycle", "retrofit"))
-)
-OPTIMIZERS: Choice["Rule"] = Choice("optim.name", "optim.adamw", "optim.muon")
-FAMILIES: Registry["Family"] = Registry("model_type", "convert.families")
+ARCHITECTURES: Choice[Any] = Choice("model.arch")
+ATTENTIONS: Choice[Any] = Choice("model.attention")
+MLPS: Choice[Any] = Choice("model.mlp")
+NORMS: Choice[Any] = Choice("model.normalization")
+ACTIVATIONS: Choice[Any] = Choice("model.activation")
+RECIPES: Choice[Any] = Choice("recipe")
+OPTIMIZERS: Choice[Any] = Choice("optim.name")
+FAMILIES: Registry[Any] = Registry("model_type")
 PARTS: tuple[Choice[Any], ...] = (ARCHITECTURES, ATTENTIONS, MLPS, NORMS, ACTIVATIONS)
 
 
@@ -128,22 +112,6 @@ def with_defaults(section: object, *choices: Choice[Any]) -> dict[str, Any] | No
     defaults = {each.name: each.default for each in options if each.default is not MISSING}
     defaults |= {each.name: each.default_factory() for each in options if each.default_factory is not MISSING}
     return defaults | choices[0].options_in(section) or None
-
-
-def load_plugins(modules: Iterable[str] | None) -> None:
-    """Import the modules that a user has named, from Python's path or else the working folder. Never a checkpoint's."""
-    for module in modules or ():
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
-        try:
-            importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if not f"{module}.".startswith(f"{error.name}."):
-                raise
-            raise UserError(
-                f"there is no plugin {module} in {Path.cwd()} or on Python's path. Name it as `import` would: "
-                "my.module for my/module.py."
-            ) from None
 
 
 def require_plugins(saved: Config, where: Path, with_recipe: bool = False) -> None:

@@ -57,7 +57,7 @@ def share_of_batch(world, config, step):
 def model_pieces(trainer):
     if trainer.world.layout.shard == "full":  # whose model has weights only during a pass
         return snapshot(trainer.optimizer.pieces("weight"))
-    trainer.pipeline.gathering.finish()
+    trainer.pipeline.parameter_all_gather.finish()
     return snapshot(piece for stage in trainer.pipeline.stages for piece in pieces_of(stage))
 
 

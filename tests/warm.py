@@ -5,11 +5,8 @@ import gc
 from importlib import import_module
 
 gc.disable()
-for name in ("hypothesis", "shardwright.recipes.weights", "shardwright.training.campaign", "tests.observe"):
+for name in ("hypothesis", "shardwright.launch.build_trainer", "shardwright.training.campaign", "tests.observe"):
     import_module(name)
-registries = import_module("shardwright.registry")
-for registry in (*registries.PARTS, registries.RECIPES, registries.OPTIMIZERS):
-    len(registry)
 gc.freeze()  # or a rank's first full collection would walk, and so copy, all of this
 atexit.register(gc.unfreeze)  # or Triton lists what outlives the interpreter
 gc.enable()

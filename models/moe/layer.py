@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels.dropout import dropout_mask
-from shardwright.kernels.table import stand_in, target, wishes_of
+from shardwright.kernels.table import kernel_options_of, stand_in, target
 from shardwright.models.compiling import fused_if
 from shardwright.models.mlp import activation_of, build_mlp
 from shardwright.models.moe.expert_matmul import expert_matmul
@@ -100,12 +100,12 @@ class StackedLinear(nn.Module):
         self, config: ModelParallelConfig, matrices: Matrices, inputs: int, bias: bool, is_projection: bool = False
     ) -> None:
         super().__init__()
-        self.wishes, rows = wishes_of(config), matrices.experts * sum(matrices.parts)
+        self.kernel_options, rows = kernel_options_of(config), matrices.experts * sum(matrices.parts)
         self.weight = expert_rows(config, rows, inputs, init=Normal(is_projection), matrices=matrices)
         self.bias = expert_rows(config, rows, init=0) if bias else None
 
     def forward(self, x: Tensor, load: Load) -> Tensor:
         weights = buffered(self.weight).unflatten(0, (len(load.counts), -1))
-        at = target(self.wishes, x.device, x.dtype)
+        at = target(self.kernel_options, x.device, x.dtype)
         y = stand_in(expert_matmul, "experts", at, weights.shape[1:], len(x))(x, weights, load.counts)
         return y if self.bias is None else y + load.for_each_row(self.bias)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.kernels.table import wishes_of
+from shardwright.kernels.table import kernel_options_of
 from shardwright.models.attention import CrossAttention
 from shardwright.models.attention_mask import AttentionMask, cross_attention_mask
 from shardwright.models.block import AFTER_CROSS, CROSS, FIRST_ENCODER_LAYER, Block
@@ -111,7 +111,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.config, self.model = config, model
         dense, crossing = replace(model, num_moe_experts=1), model.encoder_cross_layers
-        config = changed(config, kernels=wishes_of(config)._replace(compile=False))  # it runs in a block's graph
+        config = changed(
+            config, kernels=kernel_options_of(config)._replace(compile=False)
+        )  # it runs in a block's graph
         self.layers = nn.ModuleList(
             Block(config, dense, number, ChunkReading if number in crossing else None)
             for number in range(model.enc_num_layers)

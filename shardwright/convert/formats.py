@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, with_sizes
+from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.gguf import GGUF_FAMILIES, without_idle_window
 from shardwright.convert.families.qwen import QWEN
 from shardwright.convert.families.table import Family
 from shardwright.convert.hf_config import nearest_family, obstacles
 from shardwright.convert.megatron.family import MEGATRON
-from shardwright.registry import FAMILIES
 
 
 def describe_formats(config: Config, context: int = 0) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from shardwright.conf.advice import spell
-from shardwright.conf.model_checks import model_problems
 from shardwright.conf.model_schema import (
     COMPUTATION_OPTIONS,
     OPTIONS_BY_SCALING,
@@ -21,11 +20,13 @@ from shardwright.conf.model_schema import (
 from shardwright.conf.parse import flatten, parse
 from shardwright.conf.schema import ParallelConfig
 from shardwright.convert.config_conflicts import conflicts, layer_type_conflicts
+from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.deepseek_v3 import MTP_PROJECTION
 from shardwright.convert.families.table import Choice, Family, Key, scaling_key
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json
-from shardwright.registry import FAMILIES, PARTS, with_defaults
+from shardwright.models.checks import model_problems
+from shardwright.registry import PARTS, with_defaults
 
 CONFIG = "config.json"
 _SCALING = "rope_scaling."

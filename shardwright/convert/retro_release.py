@@ -4,11 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shardwright.conf.model_checks import model_problems
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config, ParallelConfig
 from shardwright.errors import UserError, refuse
 from shardwright.files import parse_versioned, read_json
+from shardwright.models.checks import model_problems
 from shardwright.registry import require_plugins
 
 MODEL_TYPE, FORMAT, VERSION = "shardwright-retro", "shardwright retrieval model", 1

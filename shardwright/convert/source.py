@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+import shardwright.models.builtin  # noqa: F401
 from shardwright.conf.model_schema import RETRO_OPTIONS, ModelConfig
 from shardwright.conf.schema import Config, RetrievalConfig
 from shardwright.convert.find import extras_of, find_weights, is_hugging_face

@@ -10,6 +10,7 @@ import torch
 from shardwright.convert.average import averaged, with_chat_template
 from shardwright.convert.destination import check_destination, check_replaceable
 from shardwright.convert.extras import IDS, chat_templates, described, stop_ids, usable
+from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.qwen import QWEN
 from shardwright.convert.hf_config import choose_family, obstacles
 from shardwright.convert.hf_folder import SHARD_BYTES
@@ -24,7 +25,6 @@ from shardwright.convert.tensors import with_progress
 from shardwright.convert.to_hf import as_released, tokenizer_warnings, write_release, write_retro_release
 from shardwright.convert.weight_store import write_store
 from shardwright.errors import UserError, missing_extra
-from shardwright.registry import FAMILIES
 from shardwright.stored.checkpoint import describe
 
 

@@ -10,7 +10,7 @@ import torch
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.extras import GENERATION, stop_ids, usable, write_templates
-from shardwright.convert.families import Family
+from shardwright.convert.families import FAMILIES, Family
 from shardwright.convert.families.llama import LLAMA
 from shardwright.convert.families.qwen import QWEN2
 from shardwright.convert.hf_config import CONFIG, choose_family, obstacles, write_config
@@ -23,7 +23,6 @@ from shardwright.convert.source import StoredModel
 from shardwright.convert.splitters import splitter_of
 from shardwright.convert.tensors import Lazy, with_progress
 from shardwright.files import write_json, write_whole
-from shardwright.registry import FAMILIES
 
 
 def as_released(stored: StoredModel) -> tuple[StoredModel, Family, list[str]]:

@@ -27,7 +27,7 @@ Operation = Literal["norm", "attention", "linear", "experts", "weight gradient",
 Mask = Literal["plain", "rule", "learned rule", "dense"]
 
 
-class Wishes(NamedTuple):
+class KernelOptions(NamedTuple):
     """What a run has asked for. It travels as `kernels` in megatron-core's config."""
 
     apex: bool = False
@@ -132,10 +132,10 @@ def named(name: str | None, definition: Callable[..., Any]) -> Callable[..., Any
     return definition if name is None else _BY_NAME[name]
 
 
-def wishes_of(config: object) -> Wishes:
-    return getattr(config, "kernels", Wishes())
+def kernel_options_of(config: object) -> KernelOptions:
+    return getattr(config, "kernels", KernelOptions())
 
 
-def target(wishes: Wishes, device: torch.device, dtype: torch.dtype) -> Target:
-    gpu = torch.cuda.get_device_capability(device) if device.type == "cuda" else wishes.gpu
-    return Target(gpu, dtype, wishes.apex, wishes.fp8, wishes.exact)
+def target(kernel_options: KernelOptions, device: torch.device, dtype: torch.dtype) -> Target:
+    gpu = torch.cuda.get_device_capability(device) if device.type == "cuda" else kernel_options.gpu
+    return Target(gpu, dtype, kernel_options.apex, kernel_options.fp8, kernel_options.exact)

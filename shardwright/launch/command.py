@@ -14,13 +14,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from shardwright.conf.reference import help_for
 from shardwright.conf.schema import Config
 from shardwright.cores import spin_briefly
 from shardwright.errors import UserError, reported
 from shardwright.launch.compose import explain, read_config, refuse_named_entries
 from shardwright.launch.environment import adopt_launcher, started_ranks
 from shardwright.launch.multirun import sweeping
+from shardwright.launch.reference import help_for
 from shardwright.launch.run import launch, settle
 from shardwright.launch.showing import NO_DATA, show, split_request
 

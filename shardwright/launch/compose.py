@@ -20,7 +20,8 @@ from shardwright.convert.hub import is_hub_name
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError, refuse
 from shardwright.launch.written import written_values
-from shardwright.registry import OPTIMIZERS, PARTS, RECIPES, load_plugins, with_defaults
+from shardwright.plugins import load_plugins
+from shardwright.registry import OPTIMIZERS, PARTS, RECIPES, with_defaults
 from shardwright.urls import set_secrets_aside
 
 # Untyped, so that Hydra accepts anything and `parse` can report all mistakes at once.

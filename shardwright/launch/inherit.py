@@ -14,10 +14,10 @@ from shardwright.conf.model_schema import (
 from shardwright.conf.parse import flatten
 from shardwright.conf.schema import Config, round_up
 from shardwright.errors import UserError, refuse
-from shardwright.launch.migration import with_first_recipe
 from shardwright.launch.start import starting_checkpoint
 from shardwright.registry import RECIPES, require_plugins
 from shardwright.stored.checkpoint import list_checkpoints
+from shardwright.stored.migrations.runs import with_first_recipe
 from shardwright.training.start import run_folder
 
 

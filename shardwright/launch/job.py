@@ -7,7 +7,6 @@ from pathlib import Path
 import yaml
 
 from shardwright.conf.schema import Config
-from shardwright.conf.upgrade import stored_config
 from shardwright.cores import spin_briefly
 from shardwright.errors import RankError, UserError, reported
 from shardwright.launch.batch_script import note_refusal
@@ -15,7 +14,8 @@ from shardwright.launch.environment import adopt_launcher, started_ranks
 from shardwright.launch.failures import this_host
 from shardwright.launch.machine import check_kernels, count_gpus, order_kernels, with_ranks
 from shardwright.launch.run import launch
-from shardwright.registry import load_plugins
+from shardwright.plugins import load_plugins
+from shardwright.stored.migrations.configs import stored_config
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.stopping import Stop
 

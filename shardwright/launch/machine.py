@@ -5,12 +5,12 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
-from shardwright.conf.checks import check_stages
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.parse import number_range
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config
 from shardwright.conf.stages import in_stages
 from shardwright.errors import UserError
+from shardwright.launch.checks import check_stages
 
 
 def order_kernels(config: Config) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from shardwright.convert.families import FAMILIES
 from shardwright.convert.hf_config import obstacles
-from shardwright.registry import FAMILIES, RECIPES
+from shardwright.registry import RECIPES
 from shardwright.training.start import Start
 
 _COMMANDS = {

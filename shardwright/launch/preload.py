@@ -10,7 +10,7 @@ from importlib import import_module
 
 gc.disable()
 try:
-    import_module("shardwright.recipes.weights")
+    import_module("shardwright.launch.build_trainer")
     import_module("shardwright.training.campaign")
     gc.freeze()
     atexit.register(gc.unfreeze)  # Triton lists on stderr each object of its own that outlives the interpreter

@@ -36,7 +36,7 @@ _SHARE_IT = "Put it on a file system that all hosts share."
 
 
 def train_rank(world: "World", start: Start) -> stopping.Stop | None:
-    from shardwright.recipes.weights import build_trainer  # in the ranks; their parent needs no megatron-core
+    from shardwright.launch.build_trainer import build_trainer  # in the ranks; their parent needs no megatron-core
     from shardwright.training.campaign import run_campaign
 
     return run_campaign(world, start, build_trainer, next_steps(start))

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from importlib import import_module
 
-from shardwright.conf.checks import check
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config
 from shardwright.convert.formats import describe_formats
 from shardwright.errors import UserError
 from shardwright.launch import slurm
+from shardwright.launch.checks import check
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.inherit import inherit_model
 from shardwright.launch.local import PRELOAD, run_ranks, warm_up

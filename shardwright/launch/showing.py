@@ -7,10 +7,10 @@ from typing import Any
 import yaml
 
 from shardwright.conf.advice import spell
-from shardwright.conf.checks import check_stages
 from shardwright.conf.parse import REQUIRED, unknown_key
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
+from shardwright.launch.checks import check_stages
 from shardwright.launch.inherit import inherit_model
 
 NO_DATA = "not given"  # stands for `data.path` in a command that needs none

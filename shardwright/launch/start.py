@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwright.conf.advice import spell
-from shardwright.conf.checks import check
 from shardwright.conf.identity import changes, follows_the_device, other_rounding
 from shardwright.conf.schema import Config, as_list, with_sizes
 from shardwright.conf.stages import STAGED_KEYS, in_stages, name_of, stage_changes, stage_of, stages_of
@@ -18,10 +17,11 @@ from shardwright.data.tasks import read_tasks
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from shardwright.errors import UserError, refuse
 from shardwright.launch import continuation
-from shardwright.launch.migration import with_sources
+from shardwright.launch.checks import check
 from shardwright.launch.validation import cuts_alike, refuse_trained_validation, with_earlier_validation
 from shardwright.registry import ARCHITECTURES, RECIPES
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+from shardwright.stored.migrations.runs import with_sources
 from shardwright.stored.stretches import read_stretches
 from shardwright.training.spikes import read_rollbacks, with_rollbacks
 from shardwright.training.start import Start, data_identity, run_folder

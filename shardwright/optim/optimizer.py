@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwright.conf.schema import Config
-from shardwright.kernels.table import target, wishes_of
+from shardwright.kernels.table import kernel_options_of, target
 from shardwright.optim.groups import lr_scale_and_decay
 from shardwright.optim.rule import Shard, Step
 from shardwright.parallel.pipeline import Pipeline
@@ -38,7 +38,7 @@ class ShardedOptimizer:
             for kind, flat in flats.items():
                 pieces = cut(name, declared, flat, part.elements(part.replica).start)
                 self._pieces[kind] += [replace(p, is_copy=True) if part.replica >= part.shards else p for p in pieces]
-        at = target(wishes_of(pipeline.config), world.device, pipeline.config.params_dtype)
+        at = target(kernel_options_of(pipeline.config), world.device, pipeline.config.params_dtype)
         self._is_exact, self._update = at.exact, rule.build(self.shards, optim, at)
 
     def pieces(self, kind: str) -> list[Piece]:
@@ -57,7 +57,7 @@ class ShardedOptimizer:
         """Take the pieces as they now are for the state after `updates` updates, and fill the model."""
         self._updates = updates
         self._fill_model()
-        self._pipeline.gathering.finish()
+        self._pipeline.parameter_all_gather.finish()
 
     def squared_norm(self) -> Tensor:
         """This rank's share of the squared gradient norm, in two parts. The sum over ranks counts each element once."""
@@ -80,7 +80,7 @@ class ShardedOptimizer:
     def _fill_model(self) -> None:
         if self._copies:
             torch._foreach_copy_(list(self._copies.values()), list(self._copies))
-        self._pipeline.gathering.outdate()
+        self._pipeline.parameter_all_gather.outdate()
 
 
 def _exact_squares(values: Tensor) -> Tensor:

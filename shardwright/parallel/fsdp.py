@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwright.conf.schema import round_up
-from shardwright.kernels.table import wishes_of
+from shardwright.kernels.table import kernel_options_of
 from shardwright.parallel import mcore
 from shardwright.parallel.gradients import addend, buffer_dtype, give_buffer
 from shardwright.parallel.layers import is_expert
@@ -150,7 +150,7 @@ class FullySharded(nn.Module):
             # One that stages share has a bucket of its own, so that they own the same elements of it.
             alone = getattr(weight, "shared_embedding", False) and id(weight)
             alike.setdefault((*numbers, is_expert(weight), weight.requires_grad, alone), []).append(weight)
-        summed_in = buffer_dtype(wishes_of(stage.config))
+        summed_in = buffer_dtype(kernel_options_of(stage.config))
         self._buckets = [_Bucket(weights, world.replicas_of(weights[0]), summed_in) for weights in alike.values()]
         self._segments = [[b for b in self._buckets if n in users[b.parameters[0]]] for n in range(len(segments))]
         for each in self.slices():

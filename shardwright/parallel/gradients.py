@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.kernels.table import Wishes, choose, named, target
+from shardwright.kernels.table import KernelOptions, choose, named, target
 from shardwright.parallel import mcore
 from shardwright.parallel.collectives import c10d
 from shardwright.parallel.groups import Group, size_of
@@ -27,8 +27,8 @@ def exact_scale(tokens: int) -> float:
     return 2.0 ** (29 - tokens.bit_length())
 
 
-def buffer_dtype(wishes: Wishes) -> torch.dtype:
-    return torch.float64 if wishes.exact else torch.float32
+def buffer_dtype(kernel_options: KernelOptions) -> torch.dtype:
+    return torch.float64 if kernel_options.exact else torch.float32
 
 
 def addend(total: Tensor, grad: Tensor) -> Tensor:
@@ -83,14 +83,20 @@ class _Buffered(torch.autograd.Function):
 
 
 def buffered_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor, group: Group, gathers: bool, wishes: Wishes
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    total: Tensor,
+    group: Group,
+    gathers: bool,
+    kernel_options: KernelOptions,
 ) -> Tensor:
     """`F.linear`, with the weight's gradient added to `total`.
 
     The ranks of `group` have other outputs of the same input, so its gradient is summed over them. If it `gathers`,
     each has only its slice of that input, and keeps no more for the backward pass.
     """
-    kernel = choose("weight gradient", target(wishes, x.device, x.dtype))
+    kernel = choose("weight gradient", target(kernel_options, x.device, x.dtype))
     names = (None if group is None else group.group_name), (None if kernel is None else kernel.name)
     y = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, total, size_of(group) if gathers else 1, *names)
     return y.unflatten(0, (-1, *x.shape[1:-1]))

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.errors import UserError
-from shardwright.kernels.table import choose, target, wishes_of
+from shardwright.kernels.table import choose, kernel_options_of, target
 from shardwright.parallel.collectives import all_gather, all_reduce, reduce_scatter, sum_gradients, sum_over
 from shardwright.parallel.gradients import buffer_of, buffered, buffered_linear
 from shardwright.parallel.groups import Group, expert_group, rank_in, size_of, stands_alone, tensor_group
@@ -88,16 +88,16 @@ class _SplitLinear(nn.Module):
         """`outputs` and `inputs` are those of this rank's weight, which is split along the dimension `split`."""
         super().__init__()
         self.group, self.sequence_parallel = tensor_group(config), config.sequence_parallel
-        self.wishes = wishes_of(config)
+        self.kernel_options = kernel_options_of(config)
         self.weight = nn.Parameter(torch.zeros(outputs, inputs, dtype=config.params_dtype))
         tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, split, 1)  # for its own optimizers
 
     def _matmul(self, x: Tensor, bias: Tensor | None, group: Group = None) -> Tensor:
         """The ranks of `group` share `x`: each has all of it, or with sequence parallelism a slice."""
-        kernel, total = choose("linear", target(self.wishes, x.device, x.dtype)), buffer_of(self.weight)
+        kernel, total = choose("linear", target(self.kernel_options, x.device, x.dtype)), buffer_of(self.weight)
         bias = None if bias is None else buffered(bias)
         if kernel is None and total is not None:
-            return buffered_linear(x, self.weight, bias, total, group, self.sequence_parallel, self.wishes)
+            return buffered_linear(x, self.weight, bias, total, group, self.sequence_parallel, self.kernel_options)
         x = (all_gather if self.sequence_parallel else sum_gradients)(x, group)
         if kernel is None:
             return F.linear(x, self.weight, bias)

@@ -7,48 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwright.conf.model_schema import ModelConfig
-from shardwright.conf.schema import ParallelConfig
 from shardwright.data.batch import IGNORED, Batch
-from shardwright.kernels.table import Wishes
 from shardwright.parallel import mcore
-from shardwright.parallel.buffers import WithBuffers
+from shardwright.parallel.ddp import DDP
 from shardwright.parallel.fsdp import FullySharded
-from shardwright.parallel.gathering import Gathering
 from shardwright.parallel.gradients import narrow
-from shardwright.parallel.groups import changed, context_group, own_part, pipeline_group, tensor_group
+from shardwright.parallel.groups import context_group, own_part, pipeline_group, tensor_group
+from shardwright.parallel.parameter_all_gather import ParameterAllGather
 from shardwright.parallel.randomness import sample_keys, seed_generator
 from shardwright.parallel.stage import Stage
-from shardwright.parallel.world import World, virtual_size
-
-
-def megatron_config(
-    layout: ParallelConfig, model: ModelConfig, dtype: torch.dtype, wishes: Wishes
-) -> mcore.TransformerConfig:
-    """What megatron-core's layers, schedules and gradient buffers read."""
-    config = mcore.TransformerConfig(
-        # It would refuse layers that do not divide evenly, and reads this for nothing else that we use.
-        num_layers=layout.pipeline * layout.virtual_pipeline,
-        hidden_size=model.hidden_size,
-        num_attention_heads=model.num_attention_heads,
-        tensor_model_parallel_size=layout.tensor,
-        sequence_parallel=layout.sequence,
-        pipeline_model_parallel_size=layout.pipeline,
-        virtual_pipeline_model_parallel_size=virtual_size(layout),
-        context_parallel_size=layout.context,
-        expert_tensor_parallel_size=1,
-        params_dtype=dtype,
-        pipeline_dtype=torch.float32 if model.fp32_residual_connection else dtype,
-        bf16=dtype == torch.bfloat16,
-        perform_initialization=False,
-        # Gradients are summed over all counted tokens, and divided once by their global number.
-        calculate_per_token_loss=True,
-        # The batched form waits for the device after every exchange.
-        batch_p2p_comm=False,
-        overlap_p2p_comm=layout.virtual_pipeline > 1,
-    )
-    # The expert size comes past the checks for its own MoE layer.
-    return changed(config, expert_model_parallel_size=layout.expert, kernels=wishes, shard=layout.shard)
+from shardwright.parallel.world import World
 
 
 class Pipeline:
@@ -58,8 +26,8 @@ class Pipeline:
         self.world, self.stages, self.config = world, stages, stages[0].config
         self._has_dropout = has_dropout
         is_full = world.layout.shard == "full"
-        self.wrapped: list[Any] = [(FullySharded if is_full else WithBuffers)(stage, world) for stage in stages]
-        self.gathering = Gathering([] if is_full else self.wrapped)
+        self.wrapped: list[Any] = [(FullySharded if is_full else DDP)(stage, world) for stage in stages]
+        self.parameter_all_gather = ParameterAllGather([] if is_full else self.wrapped)
         slices = [each for stage in self.wrapped for each in stage.slices() if each.gradient is not None]
         self._exact = [each.exact for each in slices if each.exact is not None]
         self._alike = [each.gradient for each in slices if getattr(each.parameter, "computed_alike", False)]
@@ -156,7 +124,7 @@ class Pipeline:
         for stage in self.stages:
             if stage.training != (seed is not None):
                 stage.train(seed is not None)
-        self.gathering.begin()
+        self.parameter_all_gather.begin()
         reports = mcore.get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(range(count)) for _ in self.wrapped],
@@ -166,5 +134,5 @@ class Pipeline:
             micro_batch_size=micro_batch_size,
             forward_only=seed is None,
         )
-        self.gathering.finish()
+        self.parameter_all_gather.finish()
         return reports if world.tensor_rank == 0 else []

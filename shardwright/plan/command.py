@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shardwright.conf.advice import spell
-from shardwright.conf.checks import check_choices
 from shardwright.conf.schema import Config, DataConfig, with_sizes
 from shardwright.conf.stages import longest_sequence, workloads
 from shardwright.data.resolve import DEFAULT_VOCAB_SIZE
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.devices import check_precision
 from shardwright.errors import UserError, refuse
+from shardwright.launch.checks import check_choices
 from shardwright.launch.inherit import inherit_model
 from shardwright.launch.machine import fit_to_machine
 from shardwright.models.flops import training_flops

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from shardwright.conf.checks import check_stages
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, ParallelConfig
 from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
+from shardwright.launch.checks import check_stages
 from shardwright.plan.cluster import Cluster
 from shardwright.plan.memory import Memory, Rank, distinct_ranks, memory_of
 from shardwright.plan.stages import Sizes

@@ -24,11 +24,11 @@ from shardwright.kernels import flex
 from shardwright.models.language_model import LanguageModel
 from shardwright.models.loss import CHUNK_TOKENS
 from shardwright.optim.groups import frozen_names
+from shardwright.parallel.config import megatron_config
 from shardwright.parallel.cpu import run_megatron_on_cpu
 from shardwright.parallel.gradients import give_buffer
 from shardwright.parallel.layers import is_expert
 from shardwright.parallel.mcore import parallel_state
-from shardwright.parallel.pipeline import megatron_config
 from shardwright.parallel.placement import Declaration, declaration_of
 from shardwright.parallel.world import make_groups
 from shardwright.plan.lifetimes import Place, Recorder
@@ -36,7 +36,7 @@ from shardwright.plan.operators import evenly_loaded_experts
 from shardwright.plan.stages import Sizes, kinds_of, structures_of
 from shardwright.registry import RECIPES
 from shardwright.training.random_samples import random_batch
-from shardwright.training.trainer import dtype_of, has_dropout, wishes_in
+from shardwright.training.trainer import dtype_of, has_dropout, requested_kernels
 
 # The parts are these, and each kind of block under the number of its first layer. Every stage has `MASKS`.
 EMBEDDING, MASKS, LOSS = "embedding", "masks", "loss"
@@ -108,8 +108,10 @@ class Traces:
             dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=config.parallel.world_size)
         try:
             make_groups(config.parallel)
-            wishes = wishes_in(config.train)._replace(apex=False, compile=False, gpu=self._gpu)  # those need values
-            megatron = megatron_config(config.parallel, config.model, dtype_of(config.train), wishes)
+            kernel_options = requested_kernels(config.train)._replace(
+                apex=False, compile=False, gpu=self._gpu
+            )  # those need values
+            megatron = megatron_config(config.parallel, config.model, dtype_of(config.train), kernel_options)
             with torch.device("meta"):
                 model = LanguageModel(megatron, config.model, end_id=0, loss=RECIPES.of(config).loss)
             yield model

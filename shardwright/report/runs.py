@@ -15,10 +15,10 @@ import yaml
 
 from shardwright.conf.advice import spell
 from shardwright.conf.parse import flatten
-from shardwright.conf.upgrade import stored_train_config
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError
 from shardwright.stored.metrics import METRICS, read_metrics
+from shardwright.stored.migrations.configs import stored_train_config
 from shardwright.stored.stretches import DATA, read_stretches
 from shardwright.training.run_folder import CONFIG, STATUS, RunFolder
 from shardwright.urls import set_secrets_aside

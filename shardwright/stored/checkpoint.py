@@ -8,13 +8,13 @@ from pathlib import Path
 
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import stage_ends
-from shardwright.conf.upgrade import stored_config
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import Source
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import parse_versioned, sync, write_json
 from shardwright.stored.extras import Extras
+from shardwright.stored.migrations.configs import stored_config
 from shardwright.urls import set_secrets_aside
 
 FORMAT, VERSION, DESCRIPTION = "shardwright checkpoint", 3, "checkpoint.json"

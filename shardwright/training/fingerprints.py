@@ -98,7 +98,7 @@ def compare_replicas(trainer: Trainer) -> None:
     for piece in trainer.optimizer.pieces("weight"):
         copies[piece.name, "master"].append(piece)
     if world.layout.shard != "full":  # whose model has no weights between passes
-        trainer.pipeline.gathering.finish()
+        trainer.pipeline.parameter_all_gather.finish()
         for piece in (piece for stage in trainer.stages for piece in pieces_of(stage)):
             copies[piece.name, "model"].append(piece)
     hasher = _Hasher((piece for pieces in copies.values() for piece in pieces), world.device)

@@ -9,11 +9,11 @@ from shardwright.kernels.table import Kernel, Operation, Target, choose, target
 from shardwright.models.attention_mask import mask_of
 from shardwright.registry import OPTIMIZERS, RECIPES
 from shardwright.training.random_samples import random_batch
-from shardwright.training.trainer import dtype_of, wishes_in
+from shardwright.training.trainer import dtype_of, requested_kernels
 
 
 def target_of(config: Config, device: torch.device) -> Target:
-    return target(wishes_in(config.train), device, dtype_of(config.train))
+    return target(requested_kernels(config.train), device, dtype_of(config.train))
 
 
 def attention_kernel(config: Config, at: Target, layers: ModelConfig, has_dropout: bool) -> Kernel | None:

@@ -9,7 +9,6 @@ from pathlib import Path
 import yaml
 
 from shardwright.conf.stages import stage_ends, stage_of
-from shardwright.conf.upgrade import stored_config, stored_train_config
 from shardwright.data.batch import IGNORED
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import Source
@@ -17,6 +16,7 @@ from shardwright.data.order import Cursor
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError
 from shardwright.registry import RECIPES, require_plugins
+from shardwright.stored.migrations.configs import stored_config, stored_train_config
 from shardwright.stored.stretches import read_stretches
 from shardwright.training.run_folder import CONFIG
 

@@ -13,17 +13,18 @@ from torch import Tensor
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, TrainConfig
 from shardwright.data.batch import IGNORED, Batch
-from shardwright.kernels.table import Wishes
+from shardwright.kernels.table import KernelOptions
 from shardwright.models.decoder import DTYPES
 from shardwright.models.language_model import LanguageModel
 from shardwright.models.stages import stage_layers
 from shardwright.optim.groups import frozen_names
 from shardwright.optim.optimizer import ShardedOptimizer
+from shardwright.parallel.config import megatron_config
 from shardwright.parallel.gradients import exact_scale
-from shardwright.parallel.pipeline import Pipeline, megatron_config
+from shardwright.parallel.pipeline import Pipeline
 from shardwright.parallel.placement import placement_of
 from shardwright.parallel.world import World
-from shardwright.registry import RECIPES, load_plugins
+from shardwright.registry import RECIPES
 from shardwright.training.balance import Balance
 
 # fp16's factor on the gradients of the summed loss, in which a token's is about 1.
@@ -51,8 +52,8 @@ def dtype_of(train: TrainConfig) -> torch.dtype:
     return DTYPES["bf16" if train.precision == "fp8" else train.precision or "fp32"]
 
 
-def wishes_in(train: TrainConfig) -> Wishes:
-    return Wishes(train.kernels == "apex", train.precision == "fp8", bool(train.compile), train.deterministic)
+def requested_kernels(train: TrainConfig) -> KernelOptions:
+    return KernelOptions(train.kernels == "apex", train.precision == "fp8", bool(train.compile), train.deterministic)
 
 
 def has_dropout(model: ModelConfig) -> bool:
@@ -70,7 +71,6 @@ class Trainer:
     """Fill `optimizer.pieces`, and call `optimizer.start`, before the first step."""
 
     def __init__(self, world: World, config: Config, end_id: int | None = None) -> None:
-        load_plugins(config.plugins)  # this may be a new process
         self.world, self._seed, self._clip = world, config.seed, config.optim.clip_grad
         self.recipe, model = RECIPES.of(config), config.model
         self._has_balancing_loss = bool(model.moe_aux_loss_coeff or model.moe_z_loss_coeff)
@@ -79,7 +79,7 @@ class Trainer:
             _use_repeatable_kernels()
         dtype = dtype_of(config.train)
         self.loss_scale = FIRST_SCALE if dtype == torch.float16 else None
-        megatron = megatron_config(world.layout, config.model, dtype, wishes_in(config.train))
+        megatron = megatron_config(world.layout, config.model, dtype, requested_kernels(config.train))
         with world.device:
             numbers, layers = range(world.layout.virtual_pipeline), stage_layers(config)
             self.stages = [

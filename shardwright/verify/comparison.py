@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from shardwright.conf.advice import spell
-from shardwright.conf.checks import check_stages
 from shardwright.conf.parse import flatten
 from shardwright.conf.schema import Config, ParallelConfig, with_sizes
 from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
+from shardwright.launch.checks import check_stages
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.inherit import inherit_model
 from shardwright.launch.machine import order_kernels

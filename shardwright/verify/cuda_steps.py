@@ -17,7 +17,7 @@ from torch import Tensor
 from shardwright.conf.schema import Config
 from shardwright.models.moe.router import Router
 from shardwright.parallel.world import World
-from shardwright.registry import load_plugins
+from shardwright.plugins import load_plugins
 from shardwright.training.kernel_check import check_optional_kernels
 from shardwright.training.kernels_in_use import describe_kernels
 from shardwright.verify.parity import Step, take_steps

@@ -13,6 +13,7 @@ from shardwright.data.loader import Loader
 from shardwright.models.init import Initializer
 from shardwright.parallel.placement import Piece, pieces_of
 from shardwright.parallel.world import World
+from shardwright.plugins import load_plugins
 from shardwright.seeds import derive_seed
 from shardwright.training.random_samples import random_batch
 from shardwright.training.trainer import Trainer
@@ -70,6 +71,7 @@ class Difference(NamedTuple):
 
 def randomised_trainer(world: World, config: Config) -> Trainer:
     """Norm gains of 1 and biases of 0 would hide mistakes, so those are drawn too."""
+    load_plugins(config.plugins)  # This may be a new process.
     trainer = Trainer(world, config, end_id=0)
     pieces = trainer.optimizer.pieces("weight")
     Initializer(config.model, config.seed).fill(pieces)

@@ -7,9 +7,9 @@ from contextlib import closing
 
 import torch
 
+from shardwright.launch.build_trainer import build_trainer
 from shardwright.parallel.world import World
 from shardwright.progress import heartbeat, say
-from shardwright.recipes.weights import build_trainer
 from shardwright.training.feed import Feed
 from shardwright.training.fingerprints import Fingerprints, computed_with, listed
 from shardwright.training.summary import describe_layout

@@ -11,7 +11,6 @@ import yaml
 from shardwright.conf.identity import ROUNDING, changes, other_rounding
 from shardwright.conf.parse import flatten, parse
 from shardwright.conf.schema import Config
-from shardwright.conf.upgrade import stored_config
 from shardwright.convert.find import find_weights
 from shardwright.errors import UserError
 from shardwright.launch.environment import started_ranks
@@ -21,6 +20,7 @@ from shardwright.progress import say
 from shardwright.registry import require_plugins
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from shardwright.stored.metrics import read_metrics
+from shardwright.stored.migrations.configs import stored_config
 from shardwright.stored.stretches import read_stretches
 from shardwright.training.run_folder import CONFIG
 from shardwright.training.start import Start

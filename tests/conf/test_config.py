@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from shardwright.conf.checks import check
 from shardwright.errors import UserError
 from shardwright.launch import command
+from shardwright.launch.checks import check
 from shardwright.launch.machine import fit_to_machine
 from tests.support import ROOT, python, small_config
 

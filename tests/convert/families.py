@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import torch
 
@@ -102,7 +101,9 @@ def _logits_in_rank(world, checkpoints, tokens):
     results = []
     for checkpoint in checkpoints:
         trainer = Trainer(world, Config(model=checkpoint.config.model, parallel=world.layout))
-        trainer.recipe.first_weights(Weights(trainer, SimpleNamespace(config=checkpoint.config, checkpoint=checkpoint)))
+        trainer.recipe.first_weights(
+            Weights(checkpoint.config, trainer.stages, trainer.optimizer.pieces("weight"), checkpoint)
+        )
         trainer.optimizer.start(updates=0)
         (module,) = trainer.pipeline.stages
         with torch.no_grad():

@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 
 def choose_as_on_a_gpu(assign):
-    assign(attention_mask, "target", lambda wishes, device, dtype: table.Target((9, 0), dtype))
+    assign(attention_mask, "target", lambda kernel_options, device, dtype: table.Target((9, 0), dtype))
 
 
 def use_tiles_on_the_cpu(assign=setattr):

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shardwright.conf.checks import check
 from shardwright.errors import UserError
 from shardwright.kernels import fp8, table
+from shardwright.launch.checks import check
 from shardwright.parallel import layers
 from shardwright.parallel.groups import changed
 from shardwright.parallel.mcore import ModelParallelConfig
@@ -31,7 +31,7 @@ def rounded(x, bits, least_exponent, largest):
 def layer_and_oracle(device, dtype=torch.float32, wrap=lambda layer: layer):
     """The output and the gradients of both."""
     torch.manual_seed(0)
-    config = changed(ModelParallelConfig(params_dtype=dtype), kernels=table.Wishes(fp8=True))
+    config = changed(ModelParallelConfig(params_dtype=dtype), kernels=table.KernelOptions(fp8=True))
     with device:
         layer = layers.ColumnLinear(config, 32, 48, bias=True)
         # Over several powers of ten, so that some fall below the formats' normal numbers.

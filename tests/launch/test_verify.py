@@ -7,8 +7,8 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from shardwright.conf.checks import check
 from shardwright.errors import UserError
+from shardwright.launch.checks import check
 from shardwright.launch.local import run_ranks
 from shardwright.models import attention, block
 from shardwright.parallel.layers import replicated

@@ -14,9 +14,9 @@ from shardwright.convert.rearrange import from_family
 from shardwright.convert.tensors import Lazy
 from shardwright.data.loader import Loader
 from shardwright.launch import command
+from shardwright.launch.build_trainer import build_trainer
 from shardwright.launch.local import run_ranks
 from shardwright.launch.start import plan_start
-from shardwright.recipes.weights import build_trainer
 from shardwright.registry import RECIPES
 from tests.support import make_documents
 

@@ -22,7 +22,8 @@ from shardwright.models.init import Initializer
 from shardwright.parallel.layers import replicated
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices, Normal, declaration_of, pieces_of
-from shardwright.registry import FAMILIES, PARTS, RECIPES, load_plugins
+from shardwright.plugins import load_plugins
+from shardwright.registry import FAMILIES, PARTS, RECIPES
 from shardwright.tools import batch, convert, generate, plan, verify
 from tests.conf.test_flops import assert_flops_are_counted
 from tests.convert.families import save_model

@@ -19,11 +19,11 @@ import numpy as np
 import pytest
 import yaml
 
-from shardwright.conf.upgrade import stored_config
 from shardwright.data.retrieval.database import Database
 from shardwright.data.retrieval.search import Searcher
 from shardwright.inference import evaluation
 from shardwright.launch import command
+from shardwright.stored.migrations.configs import stored_config
 from shardwright.tools import batch, evaluate, prepare, report
 from tests.data.support import texts_of
 from tests.support import column, status

@@ -13,12 +13,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwright.conf.checks import check
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config, TrainConfig
 from shardwright.conf.stages import in_stages, stage_ends, with_length
 from shardwright.convert.source import open_model
 from shardwright.launch import command
+from shardwright.launch.checks import check
 from shardwright.optim.schedule import Schedule
 from shardwright.tools import average, batch
 from shardwright.training import campaign

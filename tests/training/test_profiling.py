@@ -4,8 +4,8 @@ import json
 import pytest
 import torch
 
-from shardwright.conf.checks import check
 from shardwright.errors import UserError
+from shardwright.launch.checks import check
 from shardwright.training.profiling import profiled
 from tests.support import small_config
 

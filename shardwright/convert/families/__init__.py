@@ -11,7 +11,7 @@ from shardwright.convert.families.smollm3 import SMOLLM3
 from shardwright.convert.families.table import Family
 from shardwright.registry import FAMILIES
 
-__all__ = ["Family"]
+__all__ = ["FAMILIES", "Family"]
 
 # An export takes the first that fits.
 _DENSE = (LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, GPT_NEOX, SMOLLM3, OLMO2, GEMMA3)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
-from shardwright.conf.checks import check
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
+from shardwright.launch.checks import check
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.inherit import inherit_model
 from shardwright.launch.machine import fit_to_machine

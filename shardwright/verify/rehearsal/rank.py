@@ -16,6 +16,7 @@ from shardwright.launch.machine import check_kernels
 from shardwright.parallel.world import World, join
 from shardwright.plan.cluster import Cluster
 from shardwright.plan.operators import evenly_loaded_experts, tensors_in
+from shardwright.plugins import load_plugins
 from shardwright.training.kernels_in_use import describe_kernels
 from shardwright.training.random_samples import random_batch
 from shardwright.training.trainer import Trainer
@@ -45,6 +46,7 @@ def _steps(world: World, config: Config, cluster: Cluster) -> Rehearsed:
     count = config.train.global_batch_size // (size * world.data_size)
     few = count if count <= 2 * world.layout.pipeline else world.layout.pipeline
     lengths = [few] if few == count else [few, 2 * few]
+    load_plugins(config.plugins)  # This may be a new process.
     trainer = Trainer(world, config, end_id=0)
     batch = random_batch(config, np.arange(count * size).reshape(count, size))
     trainer.optimizer.start(updates=0)

@@ -14,6 +14,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
+import shardwright.plugins  # noqa: F401
 from shardwright.conf.advice import spell
 from shardwright.conf.model_schema import COMPUTATION_OPTIONS
 from shardwright.conf.parse import describe

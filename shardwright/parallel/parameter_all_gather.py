@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-class Gathering:
+class ParameterAllGather:
     """Nothing is in flight between a `finish` and the next `begin`, and so between steps."""
 
     def __init__(self, wrapped: Sequence[Any]) -> None:

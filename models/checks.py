@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import shardwright.models.builtin  # noqa: F401
 from shardwright.conf.advice import nearest_divisors, spell, without_effect
 from shardwright.conf.model_schema import MOE_OPTIONS, OPTIONS_BY_SCALING, ROTARY_OPTIONS, SCALING_OPTIONS, ModelConfig
 from shardwright.conf.schema import ParallelConfig

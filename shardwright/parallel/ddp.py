@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardwright.kernels.table import wishes_of
+from shardwright.kernels.table import kernel_options_of
 from shardwright.parallel import mcore
 from shardwright.parallel.gradients import addend, give_buffer
 from shardwright.parallel.replicas import Slice, slice_of
@@ -13,7 +13,7 @@ from shardwright.parallel.stage import Stage
 from shardwright.parallel.world import World
 
 
-class WithBuffers(mcore.DistributedDataParallel):
+class DDP(mcore.DistributedDataParallel):
     """megatron-core's wrapper, which would refuse a parameter that autograd brings no gradient for."""
 
     def __init__(self, stage: Stage, world: World) -> None:
@@ -23,7 +23,7 @@ class WithBuffers(mcore.DistributedDataParallel):
         # Only the first stage's reduction is on the critical path, so only it is cut into buckets.
         super().__init__(stage.config, settings, stage, disable_bucketing=not stage.pre_process)
         self.world = world
-        for buffer in self.buffers + self.expert_parallel_buffers if wishes_of(stage.config).exact else ():
+        for buffer in self.buffers + self.expert_parallel_buffers if kernel_options_of(stage.config).exact else ():
             _widen(buffer)
         for buckets in self.bucket_groups + self.expert_parallel_bucket_groups:
             if len(world.replicas_of(next(iter(buckets.params))).ranks) == 1:

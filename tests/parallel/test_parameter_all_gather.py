@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from shardwright.launch.local import run_ranks
 from shardwright.models.language_model import LanguageModel
-from shardwright.parallel import gathering, mcore
+from shardwright.parallel import mcore, parameter_all_gather
 from shardwright.verify.parity import randomised_trainer, snapshot
 from tests.observe import assemble, assert_parity, model_pieces, observe, share_of_batch
 from tests.options import FULL, MIXTRAL, RETRO
@@ -31,7 +31,7 @@ def arrive_only_when_waited_for():
             wait=lambda: EVENTS.append("wait") or dist.all_gather_into_tensor(whole.data, kept, group)
         )
 
-    outdate = gathering.Gathering.outdate
+    outdate = parameter_all_gather.ParameterAllGather.outdate
 
     def outdate_and_spoil(self):
         outdate(self)
@@ -40,7 +40,10 @@ def arrive_only_when_waited_for():
                 if rank != group.rank():
                     part.fill_(torch.nan)
 
-    gathering.dist, gathering.Gathering.outdate = SimpleNamespace(all_gather_into_tensor=gather), outdate_and_spoil
+    parameter_all_gather.dist, parameter_all_gather.ParameterAllGather.outdate = (
+        SimpleNamespace(all_gather_into_tensor=gather),
+        outdate_and_spoil,
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator
 
+import shardwright.plugins  # noqa: F401
 from shardwright.conf.advice import nearest_divisors, nearest_multiples, spell, without_effect
 from shardwright.conf.launch_checks import launch_problems
-from shardwright.conf.model_checks import model_problems
 from shardwright.conf.model_schema import PRECISIONS
 from shardwright.conf.parse import number_range
 from shardwright.conf.schema import Config, DataConfig, OptimConfig, as_list
 from shardwright.conf.stages import in_stages, name_of
 from shardwright.errors import UserError, refuse
+from shardwright.models.checks import model_problems
 from shardwright.registry import ARCHITECTURES, ATTENTIONS, OPTIMIZERS, PARTS, RECIPES, choice_problems
 
 _HEADING = "the config is not valid"
