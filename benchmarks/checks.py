@@ -44,7 +44,7 @@ def measure(world: World, config: Config, turns: int) -> None:
         monitor.before_step(batch, samples)
         monitor.norms()()
 
-    by_source = partial(plain.pipeline.read, plain.inputs(batch), Prediction.losses)
+    by_source = partial(plain.read, plain.inputs(batch), Prediction.losses)
     actions = [partial(step, exact), partial(step, plain), health, by_source]
     times = [[seconds(action, 1) for action in actions] for _ in range(1 + turns)][1:]
     of_exact, of_health, of_sources = (statistics.median(row[n] / row[1] for row in times) for n in (0, 2, 3))

@@ -13,6 +13,14 @@ Portion = Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")]
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpecTransform:
+    """A recipe that has changed the model's layers with its `transform_spec`, and the options that it had."""
+
+    recipe: str
+    options: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelKeys:
     arch: str = "transformer"
     """`transformer`, or `retro` for a decoder with retrieval (docs/retro.md)."""
@@ -45,8 +53,15 @@ class ModelKeys:
     cross-attention between self-attention and the MLP, with norms placed as for self-attention. Its context is not
     normalised and has no positions."""
     attention: str = "gqa"
-    """`gqa` is multi-head attention, or grouped-query attention (GQA) with `model.num_query_groups`. `mla` is
-    DeepSeek-V3's multi-head latent attention (MLA), which needs RoPE. A plugin can add others."""
+    """The mixer. `gqa` is multi-head attention, or grouped-query attention (GQA) with `model.num_query_groups`. `mla`
+    is DeepSeek-V3's multi-head latent attention (MLA), which takes RoPE or no positions. A plugin can add others."""
+    layer_pattern: list[str | dict[str, Any]] | None = None
+    """A list of kinds of layer, which repeats over the model's layers (docs/model.md). An entry is a mixer's name, or a
+    mapping of the keys that differ in that kind of layer, such as `{attention:mla,options:{kv_lora_rank:32}}` or
+    `{sliding_window:1024,repeat:5}`."""
+    transforms: list[SpecTransform] | None = None
+    """The recipes that have changed this model's layers (docs/plugins.md). A run fills it in, so that its checkpoints
+    describe the model that it trained."""
     mlp: str = "dense"
     """The MLP of the layers without MoE: `dense`, or a plugin's."""
     normalization: str = "layernorm"
@@ -244,7 +259,7 @@ class ModelKeys:
     enc_cross_attention: list[Natural] | None = None
     """RETRO: the encoder's layers that attend to the text, numbered from 0. The default is `[0]`."""
 
-    # From here on, options choose only how the function is computed.
+    # From here on, the keys choose only how the function is computed.
     use_flash_attention: bool = True
     """Use a fused attention kernel, such as FlashAttention (docs/kernels.md). `false` materialises the attention
     logits, and takes the softmax in fp32."""
@@ -264,7 +279,7 @@ class ModelKeys:
     bias_activation_fusion: bool = True
     """`false` keeps the MLP's bias and activation out of `train.compile`."""
     bias_dropout_add_fusion: bool = True
-    """`false` keeps the bias, dropout and residual addition out of `train.compile`."""
+    """`false` keeps dropout out of `train.compile`, so that it is not fused with the bias and the residual addition."""
     masked_softmax_fusion: bool = True
     """`false` keeps the mask and softmax of unfused attention out of `train.compile`."""
     persist_layer_norm: bool = False

@@ -1,12 +1,15 @@
-"""The `model` section: what follows from its keys, and their groups. model_keys.py has the keys themselves."""
+"""The `model` section: the values that follow from its keys, and groups of the keys. model_keys.py has the keys.
+
+What each layer is follows from them too, and `models/spec.py` works that out.
+"""
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any
 
 from shardwright.conf.model_keys import LayerType, ModelKeys
 
-# NeMo's spellings, and ours.
+# This maps NeMo's spellings of a precision to ours.
 PRECISIONS = {
     32: "fp32",
     "32": "fp32",
@@ -23,8 +26,17 @@ class ModelConfig(ModelKeys):
     """The options of `get_decoder_model` and of the embedding around it, under NeMo's names."""
 
     def plainly_computed(self) -> "ModelConfig":
-        """The same function, without a run's choices of how to compute it."""
+        """Return the keys of the same function, without a run's choices of how to compute it."""
         return replace(self, **{name: getattr(ModelConfig, name) for name in COMPUTATION_OPTIONS})
+
+    @property
+    def pattern_entries(self) -> list[dict[str, Any]]:
+        """The entries of `layer_pattern` as mappings. A name alone stands for `{attention: NAME}`."""
+        return [{"attention": entry} if isinstance(entry, str) else entry for entry in self.layer_pattern or ()]
+
+    @property
+    def layer_types(self) -> list[LayerType]:
+        return self.layer_type if isinstance(self.layer_type, list) else [self.layer_type] * self.num_layers
 
     @property
     def head_size(self) -> int:
@@ -46,77 +58,57 @@ class ModelConfig(ModelKeys):
     def has_attention_bias(self) -> bool:
         return self.position_embedding_type in ("alibi", "relative", "kerple", "sandwich")
 
-    def is_masked(self, length: int) -> bool:
-        """Whether attention over that many tokens needs more than the causal mask."""
-        has_window = (self.sliding_window or length) < length
-        return self.reset_attention_mask or self.has_attention_bias or self.attention_sinks or has_window
-
-    def is_global(self, layer: int) -> bool:
-        return self.global_layer_every is not None and (layer + 1) % self.global_layer_every == 0
-
-    def for_layers(self, kind: Literal["local", "global"]) -> "ModelConfig":
-        """With the window and the RoPE of that kind of layer. Where layers do not alternate, all are local."""
-        changes: dict[str, Any] = {"sliding_window": None} if kind == "global" else {}
-        if self.no_rope_layers == kind:
-            changes["position_embedding_type"] = "none"
-        elif kind == "local" and self.local_rotary_base:
-            changes |= {"rotary_base": self.local_rotary_base, "rotary_scaling_factor": None}
-        return replace(self, **changes) if changes else self
-
-    def yarn_magnitude(self, mscale: float = 1.0) -> float:
-        is_yarn = self.rotary_scaling_type == "yarn" and self.rotary_scaling_factor
-        return 1 + 0.1 * mscale * math.log(max(self.rotary_scaling_factor or 1, 1)) * bool(is_yarn)
-
     @property
-    def has_dense_mlp(self) -> bool:
-        """RETRO's encoder has them, whatever the decoder has."""
-        return len(self.moe_layers) < self.num_layers or self.arch == "retro"
+    def has_learned_attention_bias(self) -> bool:
+        return self.position_embedding_type in ("relative", "kerple")
 
     @property
     def rotary_size(self) -> int:
-        """How many of a head's features are rotated."""
+        """The number of a head's features that RoPE rotates."""
         return int(self.head_size * self.rotary_percentage)
 
     @property
-    def layer_types(self) -> list[LayerType]:
-        return self.layer_type if isinstance(self.layer_type, list) else [self.layer_type] * self.num_layers
-
-    @property
-    def retrieval_layers(self) -> list[int]:
-        """Numbered from 0. Left open, they are the paper's: every third from the sixth."""
-        if self.arch != "retro":
-            return []
-        named = [number for number, kind in enumerate(self.layer_types) if kind == "retrieval_decoder"]
-        return sorted(self.dec_cross_attention or named or range(5, self.num_layers, 3) or [self.num_layers // 2])
-
-    @property
-    def encoder_cross_layers(self) -> list[int]:
-        return self.enc_cross_attention or [0]
-
-    @property
     def retrieval_rotary_size(self) -> int:
+        """The number of a head's features that RoPE rotates in RETRO's encoder and cross-attention."""
         return min(self.head_size, 32)
 
-    @property
-    def moe_layers(self) -> range:
-        """The layers with MoE, numbered from 0."""
-        first = self.moe_frequency - 1 if self.moe_dense_layers is None else self.moe_dense_layers
-        return range(first, self.num_layers if self.num_moe_experts > 1 else 0, self.moe_frequency)
+    def yarn_magnitude(self, mscale: float = 1.0) -> float:
+        """Return YaRN's factor for this `mscale`, or 1 without YaRN."""
+        if self.rotary_scaling_type != "yarn" or not self.rotary_scaling_factor:
+            return 1.0
+        return 1 + 0.1 * mscale * math.log(max(self.rotary_scaling_factor, 1))
 
     @property
-    def router(self) -> str:
-        """Left open, a top-1 MoE layer is NeMo's switch layer."""
-        return self.moe_router or ("sinkhorn" if self.moe_top_k == 1 else "softmax")
-
-    @property
-    def depends_on_micro_batch(self) -> bool:
-        """Whether training does, because a router weighs the tokens of a micro-batch against each other."""
-        compares = self.router == "sinkhorn" or self.moe_aux_loss_coeff or self.moe_capacity_factor
-        return bool(self.moe_layers and compares)
+    def has_experts(self) -> bool:
+        return self.num_moe_experts > 1
 
     @property
     def expert_width(self) -> int:
         return self.moe_ffn_hidden_size or self.ffn_hidden_size
+
+    @property
+    def router(self) -> str:
+        """The kind of router. By default, a top-1 MoE layer is NeMo's switch layer."""
+        return self.moe_router or ("sinkhorn" if self.moe_top_k == 1 else "softmax")
+
+    @property
+    def has_balancing_loss(self) -> bool:
+        return bool(self.moe_aux_loss_coeff or self.moe_z_loss_coeff)
+
+    @property
+    def depends_on_micro_batch(self) -> bool:
+        """Whether the micro-batch size changes results, because a router weighs its tokens against each other."""
+        compares_tokens = self.router == "sinkhorn" or self.moe_aux_loss_coeff or self.moe_capacity_factor
+        return self.has_experts and bool(compares_tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Companion:
+    """A frozen model that a recipe brings beside the trained one, with the checkpoint that has its weights."""
+
+    name: str
+    path: str
+    model: ModelConfig
 
 
 _OPTIONS = [option.name for option in fields(ModelConfig)]
@@ -134,13 +126,38 @@ OPTIONS_BY_SCALING = {
     "llama3": ("rotary_low_freq_factor", "rotary_high_freq_factor", "rotary_original_max_positions"),
     "linear": (),
     "yarn": (
-        *("rotary_original_max_positions", "rotary_beta_fast", "rotary_beta_slow", "rotary_truncate"),
-        *("rotary_attention_factor", "rotary_mscale", "rotary_mscale_all_dim"),
+        "rotary_original_max_positions",
+        "rotary_beta_fast",
+        "rotary_beta_slow",
+        "rotary_truncate",
+        "rotary_attention_factor",
+        "rotary_mscale",
+        "rotary_mscale_all_dim",
     ),
 }
 SCALING_OPTIONS = ("rotary_scaling_type", *dict.fromkeys(sum(OPTIONS_BY_SCALING.values(), ())))
 
-# These change no result, so they name no run and may change on a resume.
+# An entry of `layer_pattern` may set these.
+LAYER_OPTIONS = (
+    "attention",
+    "options",
+    "transformer_block_type",
+    "num_attention_heads",
+    "num_query_groups",
+    "kv_channels",
+    "qkv_bias",
+    "qk_layernorm",
+    "qk_layernorm_across_heads",
+    "headscale",
+    "attention_sinks",
+    "normalize_attention_scores",
+    "query_pre_attn_scalar",
+    "attention_dropout",
+    "sliding_window",
+    "position_embedding_type",
+    *ROTARY_OPTIONS,
+)
+# These change no result, so they are no part of a run's name, and may change when it resumes.
 COMPUTATION_OPTIONS = (
     "use_flash_attention",
     "apply_query_key_layer_scaling",
@@ -161,7 +178,7 @@ COMPUTATION_OPTIONS = (
     "parent_model_type",
     "hidden_steps",
 )
-# A run that takes its weights from a checkpoint has its own values of these,
+# A run that takes its weights from a checkpoint has its own values of these.
 TRAINING_OPTIONS = (
     "hidden_dropout",
     "attention_dropout",
@@ -170,7 +187,7 @@ TRAINING_OPTIONS = (
     "freeze_embedding",
     "fp32_residual_connection",
 )
-# and the checkpoint's values of these, unless the user sets others.
+# Such a run has the checkpoint's values of these, unless the user sets others.
 TUNABLE_OPTIONS = (
     "rotary_base",
     "rotary_scaling_factor",

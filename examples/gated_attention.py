@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import ParallelConfig
 from shardwright.models.attention import SelfAttention
-from shardwright.models.attention_mask import AttentionMask
+from shardwright.models.context import LayerContext
 from shardwright.models.kinds import Gqa
 from shardwright.parallel.layers import ColumnLinear, split_rows
 from shardwright.parallel.mcore import ModelParallelConfig
@@ -21,18 +21,18 @@ class GatedAttention(SelfAttention):
     def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int, gate_bias: float) -> None:
         super().__init__(config, model, number)
         heads, size = model.num_attention_heads, model.head_size
-        # Both are split over tensor ranks as the heads are. First weights and checkpoints follow from that.
+        # Tensor ranks split both as they do the heads. Initial weights and checkpoints follow from that.
         self.gate = ColumnLinear(config, model.hidden_size, heads * size, bias=False)
         self.gate_bias = split_rows(config, heads, size, init=gate_bias, decay=False)
 
-    def forward(self, x: Tensor, attention_mask: AttentionMask) -> Tensor:
-        mixed = self.mix(x, attention_mask)  # [seq, batch, this rank's heads, size]
+    def forward(self, x: Tensor, context: LayerContext) -> Tensor:
+        mixed = self.mix(x, context)  # [seq, batch, this rank's heads, size]
         return self.output(mixed * (self.gate(x).view(mixed.shape) + self.gate_bias).sigmoid())
 
 
 @ATTENTIONS.register("gated")
 class Gated(Gqa):
-    gate_bias: float = 0.0  # a field is an option
+    gate_bias: float = 0.0  # A field is an option.
 
     def build(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> GatedAttention:
         return GatedAttention(config, model, number, self.gate_bias)

@@ -17,7 +17,7 @@ from shardwright.registry import RECIPES
 
 @RECIPES.register("label_smoothing")
 class LabelSmoothing(Recipe):
-    smoothing: float = 0.1  # a field is an option
+    smoothing: float = 0.1  # A field is an option.
 
     def problems(self, config: Config) -> Iterator[str]:
         if not 0 <= self.smoothing < 1:

@@ -1,13 +1,12 @@
-"""The MLP's activations, by NeMo's names. Only `build` imports torch."""
+"""The MLP's activation functions, under NeMo's names. Only `build` imports torch."""
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, ClassVar
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.parse import Positive
-from shardwright.models.kinds import Part
+from shardwright.models.kinds import PartKind
 from shardwright.registry import ACTIVATIONS
 
 if TYPE_CHECKING:
@@ -16,14 +15,18 @@ if TYPE_CHECKING:
 Function = Callable[["Tensor"], "Tensor"]
 
 
-class ActivationKind(Part):
-    parts: ClassVar[int] = 1  # of the first layer's output. With 2 it is gated: value × function(gate)
+class ActivationKind(PartKind):
+    """A kind of activation function."""
+
+    parts: ClassVar[int] = 1
+    """The number of blocks in the first matmul's output. With 2, the MLP is gated: it computes value × f(gate)."""
 
     def build(self, model: ModelConfig) -> Function:
+        """Return the elementwise function f."""
         raise NotImplementedError
 
     def value(self, x: "Tensor") -> "Tensor":
-        """What a gated one makes of the value, before the product."""
+        """Transform the value half of a gated MLP before it is multiplied by f(gate)."""
         return x
 
 
@@ -32,7 +35,9 @@ class Gelu(ActivationKind):
     keys = ("openai_gelu",)
 
     def build(self, model: ModelConfig) -> Function:
-        return partial(import_module("torch.nn.functional").gelu, approximate="tanh" if model.openai_gelu else "none")
+        from torch.nn.functional import gelu
+
+        return partial(gelu, approximate="tanh" if model.openai_gelu else "none")
 
 
 @ACTIVATIONS.register("approx-gelu")
@@ -54,25 +59,37 @@ class GeGlu(Gelu):
 
 @ACTIVATIONS.register("swiglu", "fast-swiglu")
 class SwiGlu(ActivationKind):
-    parts, function = 2, "silu"
+    parts = 2
 
     def build(self, model: ModelConfig) -> Function:
-        return getattr(import_module("torch.nn.functional"), self.function)
+        from torch.nn.functional import silu
+
+        return silu
 
 
 @ACTIVATIONS.register("reglu", "fast-reglu")
-class ReGlu(SwiGlu):
-    function = "relu"
+class ReGlu(ActivationKind):
+    parts = 2
+
+    def build(self, model: ModelConfig) -> Function:
+        from torch.nn.functional import relu
+
+        return relu
 
 
 @ACTIVATIONS.register("glu")
-class Glu(SwiGlu):
-    function = "sigmoid"
+class Glu(ActivationKind):
+    parts = 2
+
+    def build(self, model: ModelConfig) -> Function:
+        from torch.nn.functional import sigmoid
+
+        return sigmoid
 
 
 @ACTIVATIONS.register("clamped-swiglu")
 class ClampedSwiGlu(ActivationKind):
-    """gpt-oss's."""
+    """The gated activation of gpt-oss."""
 
     parts = 2
     swiglu_limit: Positive = 7.0

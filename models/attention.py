@@ -1,4 +1,4 @@
-"""Self- and cross-attention with grouped queries, their heads split over tensor ranks."""
+"""Softmax attention with grouped queries (GQA). Tensor ranks split its heads."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,19 +13,19 @@ from shardwright.kernels.dropout import DropoutMask, dropout_mask, fork
 from shardwright.kernels.native import for_each_query
 from shardwright.models.attention_mask import AttentionMask
 from shardwright.models.compiling import fused_if
+from shardwright.models.context import LayerContext
 from shardwright.models.norms import Norm, build_norm
 from shardwright.parallel.collectives import heads_for_sequence, sequence_for_heads
-from shardwright.parallel.groups import changed, context_group, own_part, rank_in, tensor_group
+from shardwright.parallel.groups import context_group, own_part, tensor_group
 from shardwright.parallel.layers import ColumnLinear, RowLinear, replicated, split_rows
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices
-from shardwright.parallel.randomness import Keys, keys_of_rows, part_in
+from shardwright.parallel.randomness import ATTENTION, DropoutSeeds, fork_seeds, slice_number, token_seeds
 
 
 class Attention(nn.Module):
-    """From queries, keys and values to the output. A subclass makes those three."""
+    """The steps from queries, keys and values to the output projection. A subclass computes those three."""
 
-    shares_out_heads = True  # among context ranks, which otherwise have slices of the queries
     layer_scaling: Tensor
 
     def __init__(
@@ -36,81 +36,165 @@ class Attention(nn.Module):
         value_size: int | None = None,
         scale: float | None = None,
     ) -> None:
-        """The size of a head's values, and the factor on its scores, are by default those of `model`."""
+        """`value_size` is the size of a head's value, and `scale` multiplies the logits. `model` has their defaults."""
         super().__init__()
-        self.config, self.model, self.number, self.head_size = config, model, number, model.head_size
-        tensor, context = tensor_group(config), context_group(config)
-        self.parts = (0, part_in(tensor, context)) if self.shares_out_heads else (rank_in(context), rank_in(tensor))
+        self.config = config
+        self.model = model
+        self.number = number
+        self.head_size = model.head_size
         self.queries_per_group = model.num_attention_heads // model.query_groups
-        usual = (model.query_pre_attn_scalar or self.head_size) ** -0.5 if model.normalize_attention_scores else 1.0
-        self.scale = scale or usual
-        # A tensor, since a number would have each layer compile a graph of its own.
+        self.sequence_slice, self.head_slice = self._slices_of_this_rank()
+        self.scale = scale or _default_scale(model)
+        # This is a tensor, since a number would make each layer compile a graph of its own.
         layer_scaling = number + 1 + model.layer_number_offset if model.apply_query_key_layer_scaling else 1
         self.register_buffer("layer_scaling", torch.tensor(layer_scaling), persistent=False)
         self.softmax = fused_if(model.masked_softmax_fusion, _softmax)
-        self.query_norm, self.key_norm = map(self._heads_norm, (model.num_attention_heads, model.query_groups))
+
+        self.query_norm = self._build_qk_norm(model.num_attention_heads)
+        self.key_norm = self._build_qk_norm(model.query_groups)
         self.head_scale = split_rows(config, model.num_attention_heads, init=1) if model.headscale else None
         width = model.num_attention_heads * (value_size or self.head_size)
         self.proj = RowLinear(config, width, model.hidden_size, model.bias)
 
-    def _heads_norm(self, heads: int) -> nn.Module:
-        config, model = self.config, self.model
-        if model.qk_layernorm_across_heads:
-            return Norm(config, model, heads * self.head_size, split_rows, tensor_group(config))
-        shared = partial(replicated, partial_use=True)
-        return build_norm(config, model, self.head_size, shared) if model.qk_layernorm else nn.Identity()
+    def _slices_of_this_rank(self) -> tuple[int, int]:
+        """Return which slice of the queries, and which of the heads, this rank attends with.
 
-    def normalised(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        """Both are `[seq, batch, ..., size]`."""
+        In self-attention, context ranks have the whole sequence for a share of their tensor rank's heads.
+        """
+        return 0, slice_number(tensor_group(self.config), context_group(self.config))
+
+    def _build_qk_norm(self, heads: int) -> nn.Module:
+        if self.model.qk_layernorm_across_heads:
+            return Norm(self.config, self.model, heads * self.head_size, split_rows, tensor_group(self.config))
+        if self.model.qk_layernorm:
+            return build_norm(self.config, self.model, self.head_size, partial(replicated, partial_use=True))
+        return nn.Identity()
+
+    def build_projection(self, config: ModelParallelConfig, *heads_per_group: int) -> ColumnLinear:
+        """Build a fused projection whose rows go group by group. A group has these numbers of heads, one after another."""
+        model = self.model
+        matrices = Matrices(tuple(heads * self.head_size for heads in heads_per_group), model.query_groups)
+        rows = matrices.groups * sum(matrices.parts)
+        projection = ColumnLinear(config, model.hidden_size, rows, model.has_qkv_bias, matrices=matrices)
+        if model.megatron_legacy:
+            projection.register_load_state_dict_pre_hook(partial(_regroup_legacy_rows, matrices.parts))
+        return projection
+
+    def apply_qk_norm(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Normalise queries and keys of the shape `[seq, batch, ..., size]`."""
         if not self.model.qk_layernorm_across_heads:
             return self.query_norm(query), self.key_norm(key)
         return self.query_norm(query.flatten(2)).view(query.shape), self.key_norm(key.flatten(2)).view(key.shape)
 
-    def heads_linear(self, config: ModelParallelConfig, *per_group: int) -> ColumnLinear:
-        """A linear layer whose rows go group by group, each with that many heads of each kind."""
-        model = self.model
-        matrices = Matrices(tuple(heads * self.head_size for heads in per_group), model.query_groups)
-        rows = matrices.groups * sum(matrices.parts)
-        layer = ColumnLinear(config, model.hidden_size, rows, model.has_qkv_bias, matrices=matrices)
-        if model.megatron_legacy:
-            layer.register_load_state_dict_pre_hook(partial(_regroup_legacy_rows, matrices.parts))
-        return layer
-
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: AttentionMask, sinks: Tensor | None = None
+        self, query: Tensor, key: Tensor, value: Tensor, context: LayerContext, sinks: Tensor | None = None
     ) -> Tensor:
-        """All are `[seq, batch, heads, size]`, as is the result."""
-        kernel = attention_mask.kernel or partial(explicit_attention, factor=self.layer_scaling, softmax=self.softmax)
-        dropout = self._dropout_mask(query, len(key), attention_mask.keys)
+        """Compute self-attention with the layer's mask, position bias and dropout.
 
-        def core(*heads: Tensor) -> Tensor:
-            return kernel(*heads, attention_mask.mask, self.scale, dropout, sinks)
+        The inputs and the result are `[seq, batch, heads, size]`.
+        """
+        assert context.attention_mask is not None, "only a mixer that is an AttentionKind gets an attention mask"
+        if context.activations is not None:
+            context.activations.record_attention(
+                _heads_first(query), _heads_first(key), self.scale, self.model.sliding_window, context.documents
+            )
+        seeds = fork_seeds(context.dropout_seeds, ATTENTION)
+        return self.core_attention(query, key, value, context.attention_mask, seeds, sinks)
 
-        is_recomputed = self.model.activations_checkpoint_granularity == "selective" and torch.is_grad_enabled()
-        heads = [part.permute(1, 2, 0, 3) for part in (query, key, value)]
-        if attention_mask.gauge is not None:
-            attention_mask.gauge.note_attention(self.number, self.model, heads[0], heads[1], self.scale)
-        mixed = checkpoint(core, *heads, use_reentrant=False) if is_recomputed else core(*heads)
-        return (mixed if attention_mask.sees_any is None else mixed * attention_mask.sees_any).permute(2, 0, 1, 3)
+    def core_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: AttentionMask,
+        dropout_seeds: DropoutSeeds,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Run the kernel that `mask` was made for. The inputs and the result are `[seq, batch, heads, size]`."""
+        kernel = mask.kernel or partial(explicit_attention, factor=self.layer_scaling, softmax=self.softmax)
+        dropout = self._dropout_mask(query, len(key), dropout_seeds)
 
-    def _dropout_mask(self, query: Tensor, length: int, keys: Keys) -> DropoutMask | None:
+        def run_kernel(*inputs: Tensor) -> Tensor:
+            return kernel(*inputs, mask.mask, self.scale, dropout, sinks)
+
+        inputs = _heads_first(query), _heads_first(key), _heads_first(value)
+        if self.model.activations_checkpoint_granularity == "selective" and torch.is_grad_enabled():
+            attended = checkpoint(run_kernel, *inputs, use_reentrant=False)
+        else:
+            attended = run_kernel(*inputs)
+        if mask.sees_any_key is not None:
+            attended = attended * mask.sees_any_key
+        return attended.permute(2, 0, 1, 3)
+
+    def _dropout_mask(self, query: Tensor, key_length: int, seeds: DropoutSeeds) -> DropoutMask | None:
         if not (self.training and self.model.attention_dropout):
             return None
-        (sequence_part, head_part), count = self.parts, query.shape[2]
-        heads = torch.arange(head_part * count, (head_part + 1) * count, device=query.device)
-        rows = fork(keys_of_rows(keys, query[:, :, 0], sequence_part).T[:, None], heads[:, None])
-        return dropout_mask(self.model.attention_dropout, rows.contiguous(), length)
+        local_heads = query.shape[2]
+        heads = torch.arange(self.head_slice * local_heads, (self.head_slice + 1) * local_heads, device=query.device)
+        query_seeds = token_seeds(seeds, query[:, :, 0], self.sequence_slice)
+        row_seeds = fork(query_seeds.T[:, None], heads[:, None])  # The shape is `[batch, heads, queries]`.
+        return dropout_mask(self.model.attention_dropout, row_seeds.contiguous(), key_length)
 
-    def output(self, mixed: Tensor) -> Tensor:
-        return self.proj((mixed if self.head_scale is None else mixed * self.head_scale[:, None]).flatten(2))
+    def output(self, attended: Tensor) -> Tensor:
+        """Project the heads' results `[seq, batch, heads, size]` to `[seq, batch, hidden]`."""
+        if self.head_scale is not None:
+            attended = attended * self.head_scale[:, None]
+        return self.proj(attended.flatten(2))
 
 
-def _softmax(scores: Tensor, factor: Tensor | int, bias: Tensor | None, sinks: Tensor | None) -> Tensor:
-    exact = scores.to(torch.promote_types(scores.dtype, torch.float32)) * factor
-    exact = exact if bias is None else exact + bias
+class SelfAttention(Attention):
+    """Grouped-query self-attention.
+
+    As in Megatron-LM, the rows of `qkv` go group by group: the query heads, the key and the value. A tensor rank has
+    whole groups.
+    """
+
+    def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> None:
+        super().__init__(config, model, number)
+        self.context_group = context_group(config)
+        self.qkv = self.build_projection(config, self.queries_per_group, 1, 1)
+        self.sinks = split_rows(config, model.num_attention_heads, init=0) if model.attention_sinks else None
+
+    def forward(self, x: Tensor, context: LayerContext) -> Tensor:
+        """Map `[seq, batch, hidden]` to the same shape."""
+        return self.output(self.mix(x, context))
+
+    def mix(self, x: Tensor, context: LayerContext) -> Tensor:
+        """Do everything before the output projection. The result is `[seq, batch, this rank's heads, size]`."""
+        qkv = self.qkv(x).unflatten(-1, (-1, self.queries_per_group + 2, self.head_size))
+        query, key, value = qkv.split([self.queries_per_group, 1, 1], dim=3)
+        query, key = self.apply_qk_norm(query, key)
+        if context.rope is not None:
+            query = context.rope.apply(query, is_key=False)
+            key = context.rope.apply(key, is_key=True)
+        # In an all-to-all, context ranks trade their slice of the sequence for a share of the heads, and back.
+        query = heads_for_sequence(query.flatten(2, 3), self.context_group)
+        key = heads_for_sequence(key.flatten(2, 3), self.context_group)
+        value = heads_for_sequence(value.flatten(2, 3), self.context_group)
+        if context.cache is not None:
+            key, value = context.cache.extend(key, value)
+        sinks = None if self.sinks is None else own_part(self.sinks, self.context_group)
+        return sequence_for_heads(self.attend(query, key, value, context, sinks), self.context_group)
+
+
+def _default_scale(model: ModelConfig) -> float:
+    if not model.normalize_attention_scores:
+        return 1.0
+    return (model.query_pre_attn_scalar or model.head_size) ** -0.5
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    """View `[seq, batch, heads, size]` as `[batch, heads, seq, size]`, which is what kernels take."""
+    return x.permute(1, 2, 0, 3)
+
+
+def _softmax(logits: Tensor, factor: Tensor | int, bias: Tensor | None, sinks: Tensor | None) -> Tensor:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32)) * factor
+    if bias is not None:
+        wide = wide + bias
     if sinks is not None:
-        exact = torch.cat([exact, sinks.to(exact.dtype)[:, None, None].expand(*exact.shape[:3], 1)], -1)
-    return exact.softmax(-1)[..., : scores.shape[-1]].to(scores.dtype)
+        wide = torch.cat([wide, sinks.to(wide.dtype)[:, None, None].expand(*wide.shape[:3], 1)], -1)
+    return wide.softmax(-1)[..., : logits.shape[-1]].to(logits.dtype)
 
 
 def explicit_attention(
@@ -124,68 +208,21 @@ def explicit_attention(
     factor: Tensor | int = 1,
     softmax: Callable[..., Tensor] = _softmax,
 ) -> Tensor:
-    """Attention's definition. The first three and the result are `[batch, heads, seq, size]`.
+    """Compute attention by its definition. The first three inputs and the result are `[batch, heads, seq, size]`.
 
-    `bias` is added to the scores, and hides a key with -inf. `sinks` has a further score for each head, which takes
-    part in the softmax and has no value. Against overflow, scores are `factor` times too small until they are in fp32.
+    `bias` is added to the logits, and hides a key with -inf. `sinks` has one more logit for each head, which takes part
+    in the softmax and has no value. To avoid overflow, the logits are `factor` times too small until they are in fp32.
     """
-    scores = (query * (scale / factor)) @ for_each_query(key, query).transpose(2, 3)
-    weights = softmax(scores, factor, bias, sinks)
-    return (dropout.apply(weights) if dropout else weights) @ for_each_query(value, query)
+    logits = (query * (scale / factor)) @ for_each_query(key, query).transpose(2, 3)
+    probabilities = softmax(logits, factor, bias, sinks)
+    if dropout:
+        probabilities = dropout.apply(probabilities)
+    return probabilities @ for_each_query(value, query)
 
 
 def _regroup_legacy_rows(sizes: tuple[int, ...], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
-    """From all queries, then all keys, then all values, to one group after another."""
-    for key in {f"{prefix}weight", f"{prefix}bias"} & state.keys():
-        groups = len(state[key]) // sum(sizes)
-        parts = state[key].split([groups * size for size in sizes])
-        state[key] = torch.cat([part.unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
-
-
-class SelfAttention(Attention):
-    """The rows of `qkv` go group by group: its query heads, its key, its value. A rank has whole groups."""
-
-    def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> None:
-        super().__init__(config, model, number)
-        self.qkv, self.context_group = self.heads_linear(config, self.queries_per_group, 1, 1), context_group(config)
-        self.sinks = split_rows(config, model.num_attention_heads, init=0) if model.attention_sinks else None
-
-    def forward(self, x: Tensor, attention_mask: AttentionMask) -> Tensor:
-        """`[seq, batch, hidden]` to the same."""
-        return self.output(self.mix(x, attention_mask))
-
-    def mix(self, x: Tensor, attention_mask: AttentionMask) -> Tensor:
-        """What this tensor rank's heads read, `[seq, batch, heads, size]`."""
-        fused = self.qkv(x).unflatten(-1, (-1, self.queries_per_group + 2, self.head_size))
-        query, key, value = fused.split([self.queries_per_group, 1, 1], dim=3)
-        query, key = self.normalised(query, key)
-        if attention_mask.rope is not None:
-            query, key = attention_mask.rope.apply(query, is_key=False), attention_mask.rope.apply(key, is_key=True)
-        # Context ranks trade their slice of the sequence for a share of the heads, and back.
-        query, key, value = (heads_for_sequence(part.flatten(2, 3), self.context_group) for part in (query, key, value))
-        if attention_mask.cache is not None:
-            key, value = attention_mask.cache.extend(self, key, value)
-        sinks = None if self.sinks is None else own_part(self.sinks, self.context_group)
-        return sequence_for_heads(self.attend(query, key, value, attention_mask, sinks), self.context_group)
-
-
-class CrossAttention(Attention):
-    """Keys and values come from a context that every rank has whole. The rows of `kv` go group by group."""
-
-    shares_out_heads = False
-    splits_context = False  # with sequence parallelism, as it does the input
-
-    def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> None:
-        super().__init__(config, model, number)
-        self.query = self.heads_linear(config, self.queries_per_group)
-        self.kv = self.heads_linear(config if self.splits_context else changed(config, sequence_parallel=False), 1, 1)
-
-    def forward(self, x: Tensor, context: Tensor, attention_mask: AttentionMask) -> Tensor:
-        """`[seq, batch, hidden]` and `[context, batch, hidden]` to the shape of the first."""
-        return self.output(self.attend(*self.heads(x, context), attention_mask))
-
-    def heads(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values of whole sequences, each `[length, batch, heads, size]`."""
-        query = self.query(x).unflatten(-1, (-1, self.head_size))
-        key, value = self.kv(context).unflatten(-1, (-1, 2, self.head_size)).unbind(3)
-        return *self.normalised(query, key), value
+    """Reorder a state dict's rows from all queries, all keys and all values to one group after another."""
+    for name in {f"{prefix}weight", f"{prefix}bias"} & state.keys():
+        groups = len(state[name]) // sum(sizes)
+        parts = state[name].split([groups * size for size in sizes])
+        state[name] = torch.cat([part.unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)

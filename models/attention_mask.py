@@ -1,4 +1,7 @@
-"""What each query sees, and from how far. It is worked out once for all layers of a forward pass."""
+"""Which keys each query sees, in the form that the chosen attention kernel takes.
+
+A forward pass makes one mask for each kind of layer. A padding mask, here and elsewhere, is true at real tokens.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,119 +12,114 @@ from torch import Tensor
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels import flex
 from shardwright.kernels.table import Mask, Target, choose, kernel_options_of, target
-from shardwright.models.gauge import Gauge
-from shardwright.models.positions import Positions, Rope
-from shardwright.models.scope import KeyValueCache
-from shardwright.parallel.groups import context_group, own_part
+from shardwright.models.position_bias import PositionBias
 from shardwright.parallel.mcore import ModelParallelConfig
-from shardwright.parallel.randomness import Keys
 
 
 class AttentionMask(NamedTuple):
-    """With all else that the layers of a pass share. Here and elsewhere, a padding mask is true at real tokens."""
+    """A mask, together with the kernel that it was made for."""
 
-    kernel: Callable[..., Tensor] | None  # that stands in for attention's definition
-    # In the form that the kernel takes: whether it is causal, tiles, or a bias on the `[batch, heads, queries, keys]`
-    # scores, in which -inf hides a key.
+    kernel: Callable[..., Tensor] | None
+    """The kernel that stands in for attention's definition, or None if the definition runs."""
     mask: bool | flex.Tiles | Tensor | None
-    rope: Rope | None = None
-    sees_any: Tensor | None = None  # `[batch, 1, queries, 1]`, where some query may see no key
-    cache: KeyValueCache | None = None
-    padding_mask: Tensor | None = None  # `[seq, batch]`, of this rank's tokens, where MoE layers are not to route some
-    of_global_layers: "AttentionMask | None" = None  # where layers alternate, and this is that of the local ones
-    gauge: Gauge | None = None
-    keys: Keys = None  # of the layer's dropout masks
-
-    def with_keys(self, keys: Keys) -> "AttentionMask":
-        return AttentionMask(*self[:-1], keys)  # torch 2.11's compiler cannot trace `_replace`
+    """Whether attention is causal, flex attention's block mask, or a bias on the `[batch, heads, queries, keys]` logits
+    in which -inf hides a key."""
+    sees_any_key: Tensor | None = None
+    """The shape is `[batch, 1, queries, 1]`. It is None if every query is sure to see a key."""
 
 
-def mask_of(model: ModelConfig, length: int, is_learning: bool, has_documents: bool) -> Mask:
-    """The kind that self-attention needs over that many tokens, without padding or a cache."""
-    if is_learning and model.position_embedding_type in ("relative", "kerple"):
+def mask_type(model: ModelConfig, length: int, is_training_bias: bool, has_documents: bool) -> Mask:
+    """Classify the mask of self-attention over `length` tokens for the kernel table, without padding or a cache."""
+    if is_training_bias and model.has_learned_attention_bias:
         return "learned rule"
-    return "rule" if has_documents or model.is_masked(length) else "plain"
+    has_window = (model.sliding_window or length) < length
+    if has_documents or model.reset_attention_mask or has_window or model.has_attention_bias or model.attention_sinks:
+        return "rule"
+    return "plain"
 
 
-def _kernel(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> Callable[..., Tensor] | None:
-    kernel = choose("attention", at, model, mask, dropout)
+def _choose_kernel(at: Target, model: ModelConfig, mask: Mask, has_dropout: bool) -> Callable[..., Tensor] | None:
+    kernel = choose("attention", at, model, mask, has_dropout)
     return None if kernel is None else kernel.function
 
 
-def cross_attention_mask(
-    config: ModelParallelConfig,
-    model: ModelConfig,
-    like: Tensor,
-    is_training: bool,
-    padding_mask: Tensor | None,
-    rope: Rope | None = None,
-) -> AttentionMask:
-    """Every query sees the keys of `padding_mask`, `[keys, batch]`. Attention has the device and dtype of `like`."""
-    at, dropout = (
-        target(kernel_options_of(config), like.device, like.dtype),
-        is_training and model.attention_dropout > 0,
-    )
-    if padding_mask is None:
-        kernel = (
-            None if dropout else _kernel(at, model, "plain", dropout)
-        )  # flex attention's tiles are for one sequence
-        return AttentionMask(kernel, None if kernel is None else False, rope)
-    bias, sees_any = _dense(padding_mask.T[:, None], like.dtype, None, may_be_blind=True)
-    return AttentionMask(_kernel(at, model, "dense", dropout), bias, rope, sees_any)
-
-
-def _dense(
-    visible: Tensor, dtype: torch.dtype, bias: Tensor | None, may_be_blind: bool
-) -> tuple[Tensor, Tensor | None]:
-    """An `AttentionMask`'s `mask` and `sees_any`. `visible` is `[batch, queries, keys]` or broadcasts to that."""
-    visible, sees_any = visible[:, None].bool(), None
-    if may_be_blind:  # such a query attends to all, so that no kernel divides by zero, and its result is dropped
-        sees_any = visible.any(-1, keepdim=True)
-        visible = visible | ~sees_any
-    # Unless the keys are adjacent in memory, SDPA on a GPU falls back to explicit scores in fp32.
-    return torch.where(visible, 0.0 if bias is None else bias, -torch.inf).to(dtype).contiguous(), sees_any
-
-
 def self_attention_mask(
-    positions: Positions,
+    position_bias: PositionBias,
     model: ModelConfig,
-    count: int,
-    device: torch.device,
+    positions: Tensor,
     dtype: torch.dtype,
     padding_mask: Tensor | None,
     documents: Tensor | None,
-    cache: KeyValueCache | None,
+    cached_length: int | None,
 ) -> AttentionMask:
-    """For `count` tokens after those in `cache`, in the layers that `model` is for.
+    """Make the mask of the layers with the keys `model`, for the queries at `positions`.
 
-    `padding_mask` and `documents` are `[all tokens, batch]`.
+    `cached_length` is the number of tokens in the cache, or None without one. `padding_mask` and `documents` are
+    `[cached + seq, batch]`.
     """
-    config, first = positions.config, cache.length if cache else 0
-    keys = torch.arange(first + count, device=device)
-    rope = positions.rope(own_part(keys[first:], context_group(config)), 0 if cache else count // 2, model)
-    by_distance = positions.bias(len(keys), device)
+    device = positions.device
+    query_length = len(positions)
+    cached = cached_length or 0
+    key_length = cached + query_length
     is_causal = model.decoder_attn_mask_type == "causal"
-    window = min(model.sliding_window or len(keys), len(keys))
+    window = min(model.sliding_window or key_length, key_length)
+    has_dropout = position_bias.training and model.attention_dropout > 0
+    bias = position_bias.by_distance(key_length, device) if model.has_attention_bias else None
 
-    kind = mask_of(model, len(keys), by_distance is not None and by_distance.requires_grad, documents is not None)
-    dropout = positions.training and model.attention_dropout > 0
-    if padding_mask is not None or (cache is not None and (kind != "plain" or dropout or (first > 0 and count > 1))):
+    kind = mask_type(model, key_length, bias is not None and bias.requires_grad, documents is not None)
+    # With a cache, only the first call and calls with a single token fit SDPA's own causal mask.
+    fits_with_cache = kind == "plain" and not has_dropout and (cached == 0 or query_length == 1)
+    if padding_mask is not None or (cached_length is not None and not fits_with_cache):
         kind = "dense"
-    kernel = _kernel(target(kernel_options_of(config), device, dtype), model, kind, dropout)
+    kernel = _choose_kernel(target(kernel_options_of(position_bias.config), device, dtype), model, kind, has_dropout)
     if kernel is flex.attention:
-        tiles = flex.block_mask(count, 0 if is_causal else 1 - window, window - 1, documents, device)
-        return AttentionMask(kernel, flex.Tiles(tiles, by_distance), rope)
+        block_mask = flex.block_mask(query_length, 0 if is_causal else 1 - window, window - 1, documents, device)
+        return AttentionMask(kernel, flex.Tiles(block_mask, bias))
     if kernel is not None and kind == "plain":
-        return AttentionMask(kernel, is_causal and count > 1, rope, cache=cache)
+        return AttentionMask(kernel, is_causal and query_length > 1)
 
-    distance = keys[first:, None] - keys
-    visible = ((distance >= 0 if is_causal else distance > -window) & (distance < window))[None]
+    distance = positions[:, None] - torch.arange(key_length, device=device)
+    is_visible = ((distance >= 0 if is_causal else distance > -window) & (distance < window))[None]
     if padding_mask is not None:
-        visible = visible & padding_mask.T[:, first:, None].logical_and(padding_mask.T[:, None])
+        is_visible = is_visible & padding_mask.T[:, cached:, None].logical_and(padding_mask.T[:, None])
     if documents is not None:
-        visible = visible & (documents.T[:, first:, None] == documents.T[:, None])
-    bias = None if by_distance is None else by_distance[:, distance.abs()]
-    bias, sees_any = _dense(
-        visible, torch.float32 if kernel is None else dtype, bias, may_be_blind=padding_mask is not None
-    )
-    return AttentionMask(kernel, bias, rope, sees_any, cache)
+        is_visible = is_visible & (documents.T[:, cached:, None] == documents.T[:, None])
+    bias = None if bias is None else bias[:, distance.abs()]
+    bias_dtype = torch.float32 if kernel is None else dtype
+    return _dense_mask(kernel, is_visible, bias_dtype, bias, may_see_nothing=padding_mask is not None)
+
+
+def cross_attention_mask(
+    config: ModelParallelConfig, model: ModelConfig, like: Tensor, is_training: bool, padding_mask: Tensor | None
+) -> AttentionMask:
+    """Make a mask in which every query sees all real keys of `padding_mask`, which is `[keys, batch]`.
+
+    Attention will run on the device and in the dtype of `like`.
+    """
+    at = target(kernel_options_of(config), like.device, like.dtype)
+    has_dropout = is_training and model.attention_dropout > 0
+    if padding_mask is not None:
+        kernel = _choose_kernel(at, model, "dense", has_dropout)
+        return _dense_mask(kernel, padding_mask.T[:, None], like.dtype, bias=None, may_see_nothing=True)
+    # With dropout the table would offer flex attention, whose block masks are for self-attention.
+    kernel = None if has_dropout else _choose_kernel(at, model, "plain", has_dropout)
+    return AttentionMask(kernel, None if kernel is None else False)
+
+
+def _dense_mask(
+    kernel: Callable[..., Tensor] | None,
+    is_visible: Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    may_see_nothing: bool,
+) -> AttentionMask:
+    """Turn `is_visible`, which broadcasts to `[batch, queries, keys]`, into a bias on the logits."""
+    is_visible = is_visible[:, None].bool()
+    sees_any_key = None
+    if may_see_nothing:
+        # Such a query attends to all keys, so that no kernel divides by zero. Its result is then set to zero.
+        sees_any_key = is_visible.any(-1, keepdim=True)
+        is_visible = is_visible | ~sees_any_key
+    # Unless the keys are adjacent in memory, SDPA on a GPU falls back to explicit logits in fp32.
+    mask = torch.where(is_visible, 0.0 if bias is None else bias, -torch.inf).to(dtype).contiguous()
+    return AttentionMask(kernel, mask, sees_any_key)

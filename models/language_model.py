@@ -1,8 +1,7 @@
-"""A pipeline stage of the whole model: embedding, decoder, output layer and loss."""
+"""One pipeline stage of the whole model: the embedding, the decoder's layers, the output layer and the loss."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -10,28 +9,48 @@ from torch import Tensor, nn
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.data.batch import IGNORED, Batch
 from shardwright.errors import UserError
+from shardwright.models.context import AttachLoss, ForwardContext
 from shardwright.models.decoder import get_decoder_model, stage_of
 from shardwright.models.embedding import Embedding
-from shardwright.models.gauge import Gauge
-from shardwright.models.mtp import MtpLayer, ahead
+from shardwright.models.mtp import MTP_LABELS, MTP_LOSS, MtpLayer, tokens_and_labels_ahead
 from shardwright.models.output import OutputLayer, Prediction
 from shardwright.models.scope import KeyValueCache
-from shardwright.models.transformer import WithLoss
+from shardwright.models.statistics import ActivationStatistics, StepStatistics
+from shardwright.models.transformer import TransformerDecoder
 from shardwright.parallel.groups import context_group, own_part, tensor_rank
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import placed_tensors, placement_of, redeclare
-from shardwright.parallel.randomness import EMBEDDING, FIRST_MTP, Keys, forked
+from shardwright.parallel.randomness import EMBEDDING, FIRST_MTP_LAYER, DropoutSeeds, fork_seeds
 from shardwright.parallel.stage import Stage
 from shardwright.parallel.tables import EmbeddingTable, build_table
-from shardwright.registry import ARCHITECTURES
 
-Loss = Callable[[Prediction, Batch[Tensor]], Tensor]
+
+def cross_entropy(prediction: Prediction, batch: Batch[Tensor]) -> Tensor:
+    return prediction.cross_entropy()
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    """What a caller decides about the forward pass of one micro-batch."""
+
+    result: Callable[[Prediction, Batch[Tensor]], Tensor] = cross_entropy
+    """Computes what the last stage returns. In training, that is the summed loss."""
+    loss_scale: float = 1.0
+    """The factor by which the caller will multiply the loss, for the range of fp16 or of exact sums."""
+    labels_per_token: Tensor | float = 1.0
+    """The share of the step's real tokens that have a label."""
+    dropout_seeds: DropoutSeeds = None
+    companions: Mapping[str, Prediction] = field(default_factory=dict)
+    """What the recipe's frozen models have predicted for this micro-batch."""
+    statistics: StepStatistics | None = None
+    activations: ActivationStatistics | None = None
 
 
 class LanguageModel(Stage):
-    """`end_id` is the token that ends a document. Training minimises `loss`, which is by default the cross-entropy.
+    """A stage of the model. The first has the embedding, and the last has the output layer and the MTP layers.
 
-    `stages` has the layers of each stage, which are by default split evenly.
+    `end_id` is the token that ends a document. `stages` has the layers of every stage, which are by default split
+    evenly.
     """
 
     def __init__(
@@ -40,115 +59,97 @@ class LanguageModel(Stage):
         model: ModelConfig,
         vp_stage: int = 0,
         end_id: int | None = None,
-        loss: Loss | None = None,
         stages: Sequence[range] | None = None,
         z_loss: float = 0.0,
     ) -> None:
         super().__init__(config, *stage_of(config, vp_stage))
-        first, last, tied = self.pre_process, self.post_process, model.share_embeddings_and_output_weights
-        knows_documents = model.reset_attention_mask or ARCHITECTURES.of(model).decoder().needs_documents
-        if model.vocab_size is None or (knows_documents and end_id is None):
-            raise UserError("a language model needs vocab_size, and an end token if it tells documents apart")
+        if model.vocab_size is None:
+            raise UserError("a language model needs vocab_size")
         if model.position_embedding_type == "learned_absolute" and model.max_position_embeddings is None:
             raise UserError("learned positions need max_position_embeddings")
-        self.end_id, self.loss = end_id if knows_documents else None, loss
-        shape, multiple = (model.vocab_size, model.hidden_size), model.make_vocab_size_divisible_by
-        self.word_scale = model.hidden_size**0.5 if model.scale_embedding else 1.0
-        if first:
+        self.model = model
+        self.embedding_scale = model.hidden_size**0.5 if model.scale_embedding else 1.0
+        if self.pre_process:
             self.embedding = Embedding(
                 config,
-                *shape,
+                model.vocab_size,
+                model.hidden_size,
                 split=model.embedding_split,
                 max_position_embeddings=model.max_position_embeddings,
                 dropout=model.hidden_dropout,
                 freeze=model.freeze_embedding,
                 init_method_std=model.init_method_std,
-                make_vocab_size_divisible_by=multiple,
-                scale=self.word_scale,
+                make_vocab_size_divisible_by=model.make_vocab_size_divisible_by,
+                scale=self.embedding_scale,
             )
-        layers = stages[self.index] if stages else None
+
         self.decoder = get_decoder_model(
-            config, pre_process=first, post_process=last, vp_stage=vp_stage, layers=layers, **asdict(model)
+            config,
+            pre_process=self.pre_process,
+            post_process=self.post_process,
+            vp_stage=vp_stage,
+            layers=stages[self.index] if stages else None,
+            **asdict(model),
         )
+        self.spec = self.decoder.spec
         for parameter in self.decoder.positions.parameters():
             self.share_with_all_stages(parameter)
+        needs_documents = model.reset_attention_mask or bool(self.spec.retrieval_layers)
+        if needs_documents and end_id is None:
+            raise UserError("a language model needs an end token if it tells documents apart")
+        self.end_id = end_id if needs_documents else None
 
-        def copy_of_words() -> EmbeddingTable:
-            table = build_table(config, model.embedding_split, *shape, multiple)
-            redeclare(table.weight.requires_grad_(not model.freeze_embedding), is_embedding=True)
-            return table
-
-        ends_with_words = tied or model.mtp_num_layers > 0
-        words = self.embedding.words if first else copy_of_words() if last and ends_with_words else None
-        self._words = [words] if words and ends_with_words else []  # in a list, since a submodule may have its weight
-        if last:
-            table = words if words and tied else build_table(config, model.embedding_split, *shape, multiple)
-            self.output = OutputLayer(table, model.output_bias, z_loss)
-            self.mtp_words = None if first or tied else words
-        self.mtp_layers = nn.ModuleList(MtpLayer(config, model) for _ in range(model.mtp_num_layers * last))
-        self.mtp_totals = torch.zeros(2, dtype=torch.float64)  # this rank's share of its losses, and of their labels
-        if self._words and first != last:
-            self.tie_across_stages(self._words[0].weight, "embedding.words.weight")
-
-    def decoders(self) -> list[Any]:
-        """Its own, and then those of MTP."""
-        return [self.decoder, *(layer.decoder for layer in self.mtp_layers)]
-
-    def compiled_parts(self) -> list[nn.Module]:
-        """Each block on its own, so that all layers share one graph, and the loss's arithmetic."""
-        blocks = [block for decoder in self.decoders() for block in decoder.layers]
-        return [*blocks, *([self.output.entropy] if self.post_process else [])]
-
-    def exchanged_length(self, batch: Batch[Tensor]) -> int:
-        return len(batch.tokens) + self.decoder.carried_length(batch.extras)
-
-    def segments(self) -> dict[nn.Module, list[Tensor]]:
-        decoder, first = self.decoder, [self.embedding] if self.pre_process else []
-        modules: dict[nn.Module, list[nn.Module]] = {self: [*first, decoder.positions]}
-        modules |= {block: decoder.modules_run_by(block) for block in decoder.layers}
+        word_table = self._word_table_of_both_ends()
+        # It is kept in a list, because a submodule here would give its weight a second name.
+        self._word_tables = [word_table] if word_table else []
+        if word_table and self.pre_process != self.post_process:
+            self.tie_across_stages(word_table.weight, "embedding.words.weight")
         if self.post_process:
-            modules[decoder.final_norm] = [decoder.final_norm, self.output, *self._words, self.mtp_layers]
-        return {start: list(nn.ModuleList(each).parameters()) for start, each in modules.items()}
+            is_tied = model.share_embeddings_and_output_weights
+            output_table = word_table if word_table and is_tied else self._new_table()
+            self.output = OutputLayer(output_table, model.output_bias, z_loss)
+            # If neither the embedding nor the output layer holds the table that MTP reads, this attribute does.
+            self.mtp_words = None if self.pre_process or is_tied else word_table
+        mtp_layers = self.spec.mtp_layers if self.post_process else ()
+        self.mtp_layers = nn.ModuleList(MtpLayer(config, self.spec, layer) for layer in mtp_layers)
 
-    def forward(
-        self,
-        batch: Batch[Tensor],
-        scale: float = 1.0,
-        counted_share: Tensor | float = 1.0,
-        keys: Keys = None,
-        read: Callable[[Prediction], Tensor] | None = None,
-        gauge: Gauge | None = None,
-    ) -> Tensor:
-        """From a micro-batch to the summed loss, or to what `read` makes of it. Earlier stages give hidden states."""
-        self.decoder.set_input_tensor(self.received)
-        # The step's gradient is divided by its counted labels. So weighted, the balancing losses become a mean.
-        weight = scale * counted_share * batch.real_tokens if self.decoder.model.moe_layers else 0.0
-        inputs: dict[str, Any] = {"extras": batch.extras, "documents": batch.documents, "keys": keys, "gauge": gauge}
-        hidden = self.hidden(batch.tokens, loss_weight=weight, **inputs)
+    def _new_table(self) -> EmbeddingTable:
+        model = self.model
+        assert model.vocab_size is not None
+        multiple = model.make_vocab_size_divisible_by
+        return build_table(self.config, model.embedding_split, model.vocab_size, model.hidden_size, multiple)
+
+    def _word_table_of_both_ends(self) -> EmbeddingTable | None:
+        """Return this stage's copy of the word embedding, if a tied output layer or MTP reads it on the last stage."""
+        if not (self.model.share_embeddings_and_output_weights or self.model.mtp_num_layers):
+            return None
+        if self.pre_process:
+            return self.embedding.words
         if not self.post_process:
-            return hidden
-        group = context_group(self.config)
-        prediction = Prediction(self.output, hidden, own_part(batch.labels, group), group, scale)
-        if read:
-            return read(prediction)
-        loss = self.loss(prediction, batch) if self.loss and self.training else prediction.cross_entropy()
-        if self.mtp_layers and self.training:  # like the balancing losses, it is no part of the loss that is logged
-            loss = WithLoss.apply(loss, self._mtp_loss(hidden, batch, scale, weight, keys))
-        return loss
+            return None
+        table = self._new_table()
+        redeclare(table.weight.requires_grad_(not self.model.freeze_embedding), is_embedding=True)
+        return table
 
-    def _mtp_loss(
-        self, hidden: Tensor, batch: Batch[Tensor], scale: float, loss_weight: Tensor | float, keys: Keys
-    ) -> Tensor:
-        group, inputs, losses = context_group(self.config), self._document_inputs(batch.tokens, batch.documents), []
-        factor = scale * self.decoder.model.mtp_loss_scaling_factor / len(self.mtp_layers)
-        for depth, layer in enumerate(self.mtp_layers, 1):
-            tokens, labels = ahead(batch.tokens, batch.labels, inputs.get("documents"), depth)
-            words, labels = self._words[0](own_part(tokens, group)) * self.word_scale, own_part(labels, group)
-            hidden = layer(hidden, words, loss_weight=loss_weight, keys=forked(keys, FIRST_MTP + 1 - depth), **inputs)
-            losses.append(self.output.loss(hidden, labels, expected=factor))
-            if tensor_rank(self.config) == 0:
-                self.mtp_totals += torch.stack([losses[-1].detach().double(), (labels != IGNORED).sum()])
-        return factor * torch.stack(losses).sum()
+    def forward(self, batch: Batch[Tensor], options: PassOptions = PassOptions()) -> Tensor:
+        """Run one micro-batch. The last stage returns `options.result`, and the others return hidden states."""
+        loss_weight: Tensor | float = 0.0
+        if self.spec.has_auxiliary_loss:
+            # A step's gradient is divided by its number of labels. With this weight, auxiliary losses become a mean.
+            loss_weight = options.loss_scale * options.labels_per_token * batch.real_tokens
+        x, context, memory = self._enter(batch.tokens, batch.documents, batch.extras, None, options, loss_weight)
+        x, memory = self.decoder.run_layers(x, context, memory)
+        output = self.decoder.stage_output(x, memory)
+        if self.post_process:
+            prediction = self.prediction(output, batch, options)
+            output = options.result(prediction, batch)
+            if tensor_rank(self.config) == 0:  # All tensor ranks have the same values.
+                context.statistics.update(prediction.metrics)
+            if self.mtp_layers and self.training:  # Like the auxiliary losses, it is no part of the logged loss.
+                output = AttachLoss.apply(output, self._mtp_loss(prediction.hidden, batch, context, options.loss_scale))
+        if options.statistics is not None:
+            options.statistics.add(context.statistics)
+        return output
 
     def hidden(
         self,
@@ -157,34 +158,106 @@ class LanguageModel(Stage):
         *,
         extras: Mapping[str, Tensor] | None = None,
         documents: Tensor | None = None,
-        loss_weight: Tensor | float = 1.0,
-        keys: Keys = None,
-        gauge: Gauge | None = None,
     ) -> Tensor:
-        """This stage's states of those `tokens` that `cache` does not have. `output` turns the last into logits.
+        """Return the hidden states of those `[seq, batch]` tokens that `cache` does not have yet.
 
-        `extras` and `documents` are those of a `Batch`.
+        `output` turns them into logits. `extras` and `documents` are as in a `Batch`.
         """
-        first, embedding = cache.length if cache else 0, self.embedding if self.pre_process else None
-        x = embedding(tokens[first:], first, documents, forked(keys, EMBEDDING)) if embedding else None
-        inputs = self.decoder.inputs_from(extras or {}, embedding, keys) | self._document_inputs(tokens, documents)
-        return self.decoder(x, cache=cache, loss_weight=loss_weight, keys=keys, gauge=gauge, **inputs)
+        x, context, memory = self._enter(tokens, documents, extras or {}, cache, PassOptions(), loss_weight=1.0)
+        x, memory = self.decoder.run_layers(x, context, memory)
+        return self.decoder.stage_output(x, memory)
 
-    def _document_inputs(self, tokens: Tensor, documents: Tensor | None) -> dict[str, Tensor]:
-        if documents is not None:
-            return {"documents": documents, "routed": documents >= 0}
-        if self.end_id is None:
-            return {}
-        ends = (tokens == self.end_id).int()
-        return {"documents": ends.cumsum(0) - ends}  # an end token belongs to the document that it ends
+    def prediction(self, hidden: Tensor, batch: Batch[Tensor], options: PassOptions) -> Prediction:
+        """Wrap the last stage's final hidden states of a micro-batch."""
+        group = context_group(self.config)
+        labels = own_part(batch.labels, group)
+        return Prediction(self.output, hidden, labels, group, options.loss_scale, options.companions, metrics={})
+
+    def _enter(
+        self,
+        tokens: Tensor,
+        packed_documents: Tensor | None,
+        extras: Mapping[str, Tensor],
+        cache: KeyValueCache | None,
+        options: PassOptions,
+        loss_weight: Tensor | float,
+    ) -> tuple[Tensor, ForwardContext, object]:
+        """Do all that comes before the first block. Return the residual stream, the context and the memory."""
+        cached = cache.length if cache else 0
+        new_tokens = tokens[cached:]
+        embedding = self.embedding if self.pre_process else None
+        x = self.received
+        if embedding:
+            x = embedding(new_tokens, cached, packed_documents, fork_seeds(options.dropout_seeds, EMBEDDING))
+
+        documents = packed_documents
+        if documents is None and self.end_id is not None:
+            is_end = (tokens == self.end_id).int()
+            documents = is_end.cumsum(0) - is_end  # An end token belongs to the document that it ends.
+        are_kept_apart = packed_documents is not None or self.model.reset_attention_mask
+        context = self.decoder.new_context(
+            (len(new_tokens), tokens.shape[1]),
+            tokens.device,
+            documents=documents if are_kept_apart else None,
+            routed=None if packed_documents is None else packed_documents >= 0,
+            cache=cache,
+            dropout_seeds=options.dropout_seeds,
+            activations=options.activations,
+            loss_weight=loss_weight,
+        )
+        x, memory = self.decoder.stage_input(x, context, extras, documents, embedding)
+        return x, context, memory
+
+    def _mtp_loss(self, hidden: Tensor, batch: Batch[Tensor], context: ForwardContext, loss_scale: float) -> Tensor:
+        """Run the MTP layers one after another, and return their weighted loss, already times the loss scale."""
+        group = context_group(self.config)
+        (word_table,) = self._word_tables
+        factor = loss_scale * self.model.mtp_loss_scaling_factor / len(self.mtp_layers)
+        losses = []
+        label_counts = []
+        for depth, layer in enumerate(self.mtp_layers, 1):
+            tokens, labels = tokens_and_labels_ahead(batch.tokens, batch.labels, context.documents, depth)
+            embeddings = word_table(own_part(tokens, group)) * self.embedding_scale
+            labels = own_part(labels, group)
+            seeds = fork_seeds(context.dropout_seeds, FIRST_MTP_LAYER + 1 - depth)
+            hidden = layer(hidden, embeddings, replace(context, dropout_seeds=seeds))
+            losses.append(self.output.loss(hidden, labels, expected=factor))
+            label_counts.append((labels != IGNORED).sum())
+        loss_by_depth = torch.stack(losses)
+        if tensor_rank(self.config) == 0:
+            context.statistics[MTP_LOSS] = loss_by_depth.detach().sum(dtype=torch.float64)
+            context.statistics[MTP_LABELS] = torch.stack(label_counts).sum(dtype=torch.float64)
+        return factor * loss_by_depth.sum()
+
+    def decoders(self) -> list[TransformerDecoder]:
+        """Return the stage's decoder, followed by those of the MTP layers."""
+        return [self.decoder, *(layer.decoder for layer in self.mtp_layers if isinstance(layer, MtpLayer))]
+
+    def compiled_parts(self) -> list[nn.Module]:
+        """Return the modules that are each compiled as one graph: every block, and the loss's arithmetic."""
+        blocks: list[nn.Module] = [block for decoder in self.decoders() for block in decoder.blocks()]
+        return [*blocks, self.output.entropy] if self.post_process else blocks
+
+    def exchanged_length(self, batch: Batch[Tensor]) -> int:
+        return len(batch.tokens) + self.decoder.memory_length(batch.extras)
+
+    def segments(self) -> dict[nn.Module, list[Tensor]]:
+        decoder = self.decoder
+        modules: dict[nn.Module, list[nn.Module]] = {}
+        modules[self] = [self.embedding, decoder.positions] if self.pre_process else [decoder.positions]
+        for block in decoder.blocks():
+            modules[block] = decoder.modules_run_by(block)
+        if self.post_process:
+            modules[decoder.final_norm] = [decoder.final_norm, self.output, *self._word_tables, self.mtp_layers]
+        return {first: list(nn.ModuleList(readers).parameters()) for first, readers in modules.items()}
 
 
 def without_memory(model: ModelConfig) -> LanguageModel:
-    """The whole model, with tensors that have only shapes."""
+    """Build the whole model on the meta device, where tensors have only shapes."""
     with torch.device("meta"):
         return LanguageModel(ModelParallelConfig(perform_initialization=False), model.plainly_computed(), end_id=0)
 
 
 def tensor_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Of all that a checkpoint of `model` holds, by name."""
+    """Return the shape of every tensor that a checkpoint of `model` holds, by name."""
     return {name: placement_of(tensor).shape for name, tensor in placed_tensors(without_memory(model))}

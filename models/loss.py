@@ -1,31 +1,32 @@
 """The output layer and the cross-entropy as one operation, so that the full logits never exist.
 
-Tokens go through in chunks. A chunk's logits turn into their own gradient, and that is
-multiplied out at once, so the backward pass has only a factor left to apply.
+Tokens go through in chunks. The forward pass turns a chunk's logits into their own gradient, and multiplies that out
+at once into the gradients of the hidden states and the weight. The backward pass only has a factor left to apply.
 """
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwright.data.batch import IGNORED
 from shardwright.kernels.table import KernelOptions, stand_in, target
-from shardwright.models.compiling import Compilable
+from shardwright.models.compiling import compiled_if
 from shardwright.parallel.collectives import gathered
 from shardwright.parallel.gradients import add_matmul, addend, buffer_of
 from shardwright.parallel.groups import Group
 
 CHUNK_TOKENS = 4096
-LOWEST = torch.finfo(torch.float32).min  # not -inf: a rank may hold only padding, and its maximum is subtracted
+# The logit of padding is not -inf, because a rank may hold only padding, and its largest logit is subtracted.
+_PADDING_LOGIT = torch.finfo(torch.float32).min
 
 
-class ChunkCrossEntropy(Compilable):
-    """Cross-entropy over a vocabulary of which this rank has `real_rows` tokens from `first_token`.
+class ChunkCrossEntropy(nn.Module):
+    """Vocabulary-parallel cross-entropy. This rank has `real_rows` tokens of the vocabulary, from `first_token` on.
 
-    The ranks of `group` have the other tokens. Those of `column_group` have the other features. The gradient,
-    and not the loss, also has that of `z_loss` times the squared log of the sum of exponentials.
+    The ranks of `group` have the other tokens, and those of `column_group` have the other hidden features. The z-loss,
+    which is `z_loss` times the squared log of the sum of exponentials, enters the gradient and not the returned loss.
     """
 
     def __init__(
@@ -37,85 +38,113 @@ class ChunkCrossEntropy(Compilable):
         is_compiled: bool = False,
         z_loss: float = 0.0,
     ) -> None:
-        super().__init__(is_compiled)
-        self.first_token, self.real_rows, self.group, self.column_group = first_token, real_rows, group, column_group
+        super().__init__()
+        self.first_token = first_token
+        self.real_rows = real_rows
+        self.group = group
+        self.column_group = column_group
         self.z_loss = z_loss
+        self._compiled = compiled_if(is_compiled, self.compute)
+
+    def forward(self, logits: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        return self._compiled(logits, labels, scale)
 
     def compute(self, logits: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss of each token whose label this rank has, and `scale` times the gradient of all ranks' losses.
+        """Return the loss of each token whose label this rank has, and `scale` times the gradient of `logits`.
 
-        This is the loss's one definition. It may overwrite `logits`, which are `[tokens, rows]`: uncompiled, that
-        spares copies of them. Compiled, it stores no fp32 logits.
+        This is the one definition of the loss. `logits` is `[tokens, rows]` and may be overwritten, which spares copies
+        when it runs uncompiled. Compiled, it stores no fp32 logits.
         """
-        rows = labels[:, None] - self.first_token
-        is_here = (rows >= 0) & (rows < self.real_rows)
-        rows, scale = rows * is_here, scale * (labels[:, None] != IGNORED)
+        label_rows = labels[:, None] - self.first_token
+        has_label = (label_rows >= 0) & (label_rows < self.real_rows)
+        label_rows = label_rows * has_label
+        scale = scale * (labels[:, None] != IGNORED)
 
-        scores = logits.float()
+        wide = logits.float()
         if self.real_rows < logits.shape[1]:
-            scores.masked_fill_(torch.arange(logits.shape[1], device=logits.device) >= self.real_rows, LOWEST)
-        top = scores.amax(1, keepdim=True)
-        label_score = (logits.gather(1, rows).float() if self.real_rows else top) - top
-        exponentials = scores.sub_(top).exp_()
+            wide.masked_fill_(torch.arange(logits.shape[1], device=logits.device) >= self.real_rows, _PADDING_LOGIT)
+        largest = wide.amax(1, keepdim=True)
+        label_logit = (logits.gather(1, label_rows).float() if self.real_rows else largest) - largest
+        exponentials = wide.sub_(largest).exp_()
         log_total = exponentials.sum(1, keepdim=True).log()
         if self.group is not None:
-            log_total = _over_all_ranks(top + log_total, self.group) - top
-        log_probability = label_score - log_total
+            log_total = gathered((largest + log_total)[None], self.group).logsumexp(0) - largest
+        log_probability = label_logit - log_total
 
-        # Probabilities, less 1 at the label. They are scaled before the cast, since most lie below fp16's range.
-        rise = 1 + 2 * self.z_loss * (top + log_total) if self.z_loss else 1.0
-        gradient = exponentials.mul_((-log_total).exp() * scale * rise).to(logits.dtype)
-        at_label = (log_probability.exp() * rise - is_here.float()) * scale
-        return -log_probability.where(is_here, 0)[:, 0], gradient.scatter_(1, rows, at_label.to(logits.dtype))
-
-
-def _over_all_ranks(log_total: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """The log of the sum of exponentials, from each rank's."""
-    return gathered(log_total[None], group).logsumexp(0)
+        # The gradient is the probabilities, less 1 at the label. They are scaled before the cast, since most of them
+        # lie below fp16's range.
+        z_factor = 1 + 2 * self.z_loss * (largest + log_total) if self.z_loss else 1.0
+        gradient = exponentials.mul_((-log_total).exp() * scale * z_factor).to(logits.dtype)
+        at_label = (log_probability.exp() * z_factor - has_label.float()) * scale
+        gradient.scatter_(1, label_rows, at_label.to(logits.dtype))
+        return -log_probability.where(has_label, 0)[:, 0], gradient
 
 
 class _OutputLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        labels, entropy, scale, kernel_options, is_learning, ctx.total, ctx.expected = rest
-        hidden_grad = torch.empty_like(hidden) if is_learning else None
-        weight_grad, bias_grad = (
-            torch.zeros_like(each, dtype=torch.float32) if is_learning and is_needed and each is not None else None
-            for each, is_needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
-        )
-        losses, add = [], stand_in(add_matmul, "weight gradient", target(kernel_options, hidden.device, hidden.dtype))
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        entropy: ChunkCrossEntropy,
+        scale: Tensor,
+        expected: float,
+        kernel_options: KernelOptions,
+        is_grad_enabled: bool,
+        weight_buffer: Tensor | None,
+    ) -> Tensor:
+        hidden_grad = weight_grad = bias_grad = None
+        if is_grad_enabled:
+            hidden_grad = torch.empty_like(hidden)
+            if ctx.needs_input_grad[1]:
+                weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+            if bias is not None and ctx.needs_input_grad[2]:
+                bias_grad = torch.zeros_like(bias, dtype=torch.float32)
+        accumulate = stand_in(add_matmul, "weight gradient", target(kernel_options, hidden.device, hidden.dtype))
+
+        losses = []
         for start in range(0, len(hidden), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
             logits = hidden[chunk] @ weight.T
             if entropy.column_group is not None:
                 dist.all_reduce(logits, group=entropy.column_group)
-            loss, logits = entropy(logits if bias is None else logits.add_(bias), labels[chunk], scale)
+            if bias is not None:
+                logits.add_(bias)
+            loss, logits_grad = entropy(logits, labels[chunk], scale)
+            del logits
             losses.append(loss)
             if hidden_grad is not None:
-                torch.mm(logits, weight, out=hidden_grad[chunk])
+                torch.mm(logits_grad, weight, out=hidden_grad[chunk])
             if weight_grad is not None:
-                add(weight_grad, logits.T, hidden[chunk])
+                accumulate(weight_grad, logits_grad.T, hidden[chunk])
             if bias_grad is not None:
-                bias_grad += logits.sum(0, dtype=torch.float32)
-            del logits  # before the next chunk's are made
+                bias_grad += logits_grad.sum(0, dtype=torch.float32)
+            del logits_grad  # Its memory is free before the next chunk's logits are made.
+
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
+        ctx.weight_buffer = weight_buffer
+        ctx.expected = expected
         loss = torch.cat(losses).sum()
         if entropy.group is not None:
-            dist.all_reduce(loss, group=entropy.group)  # each rank has the losses of the labels in its rows
+            dist.all_reduce(loss, group=entropy.group)  # Each rank has the losses of the labels in its rows.
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden_grad, weight_grad, bias_grad), factor = ctx.saved_tensors, factor / ctx.expected
-        if ctx.total is not None:
-            if ctx.total.dtype == torch.float64:
-                ctx.total.add_(addend(ctx.total, weight_grad * factor))
-            else:  # without a copy of the whole table's size
-                ctx.total.addcmul_(weight_grad, factor)
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, weight_grad, bias_grad = ctx.saved_tensors
+        factor = loss_grad / ctx.expected
+        buffer = ctx.weight_buffer
+        if buffer is not None:
+            if buffer.dtype == torch.float64:
+                buffer.add_(addend(buffer, weight_grad * factor))
+            else:
+                buffer.addcmul_(weight_grad, factor)  # This needs no temporary of the whole table's size.
             weight_grad = None
-        grads = hidden_grad, weight_grad, bias_grad
-        return *(grad if grad is None else grad * factor for grad in grads), *[None] * 7
+        grads = [None if grad is None else grad * factor for grad in (hidden_grad, weight_grad, bias_grad)]
+        return *grads, None, None, None, None, None, None, None
 
 
 def output_loss(
@@ -128,14 +157,22 @@ def output_loss(
     kernel_options: KernelOptions = KernelOptions(),  # noqa: B008
     expected: float = 1.0,
 ) -> Tensor:
-    """The sum over counted `labels` `[seq, batch]` of the loss of the logits `hidden @ weight.T + bias`.
+    """Return the loss of the logits `hidden @ weight.T + bias`, summed over the counted `[seq, batch]` labels.
 
     With a split vocabulary every rank gets the whole loss, and its own share of the gradient of `hidden`.
     The gradients, and not the loss, are multiplied by `scale`. `expected` is the factor that the backward pass will
-    bring. It changes only rounding: both are applied before the gradients are rounded to 16 bits.
+    bring. It changes only rounding: both factors are applied before the gradients are rounded to 16 bits.
     """
-    factor = torch.full((), scale * expected, device=hidden.device)  # so that a new value compiles no new graph
-    inputs = hidden.reshape(-1, hidden.shape[-1]), weight, bias, labels.flatten()
+    factor = torch.full((), scale * expected, device=hidden.device)  # As a tensor, a new value compiles no new graph.
     return _OutputLoss.apply(
-        *inputs, entropy, factor, kernel_options, torch.is_grad_enabled(), buffer_of(weight), expected
+        hidden.reshape(-1, hidden.shape[-1]),
+        weight,
+        bias,
+        labels.flatten(),
+        entropy,
+        factor,
+        expected,
+        kernel_options,
+        torch.is_grad_enabled(),
+        buffer_of(weight),
     )

@@ -1,38 +1,49 @@
-"""Multi-token prediction (MTP), as in DeepSeek-V3: further layers that each learn to predict one token further."""
-
-from typing import Any
+"""Multi-token prediction (MTP), as in DeepSeek-V3. Each further layer learns to predict one token further ahead."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardwright.conf.model_schema import ModelConfig
 from shardwright.data.batch import IGNORED
+from shardwright.models.context import ForwardContext
 from shardwright.models.norms import build_norm
+from shardwright.models.spec import LayerSpec, ModelSpec
 from shardwright.models.transformer import TransformerDecoder
 from shardwright.parallel.layers import ReplicatedLinear
 from shardwright.parallel.mcore import ModelParallelConfig
 
+# These are the step statistics from which the mean MTP loss is logged.
+MTP_LOSS = "mtp_loss"
+MTP_LABELS = "mtp_labels"
+
 
 class MtpLayer(nn.Module):
-    """Its block is of the kind, and has the number, of the model's last."""
+    """One depth of multi-token prediction: a projection of its two inputs, one block, and a final norm."""
 
-    def __init__(self, config: ModelParallelConfig, model: ModelConfig) -> None:
+    def __init__(self, config: ModelParallelConfig, spec: ModelSpec, layer: LayerSpec) -> None:
         super().__init__()
-        self.embedding_norm, self.hidden_norm = (build_norm(config, model, model.hidden_size) for _ in range(2))
-        self.proj = ReplicatedLinear(config, 2 * model.hidden_size, model.hidden_size)
-        self.decoder = TransformerDecoder(config, model, range(model.num_layers - 1, model.num_layers), True, True)
+        hidden_size = spec.model.hidden_size
+        self.embedding_norm = build_norm(config, spec.model, hidden_size)
+        self.hidden_norm = build_norm(config, spec.model, hidden_size)
+        self.proj = ReplicatedLinear(config, 2 * hidden_size, hidden_size)
+        self.decoder = TransformerDecoder(config, spec, [layer], pre_process=True, post_process=True)
 
-    def forward(self, hidden: Tensor, words: Tensor, **inputs: Any) -> Tensor:
-        """From the states of the depth before, and the vectors of the tokens that those predict."""
-        return self.decoder(self.proj(torch.cat([self.embedding_norm(words), self.hidden_norm(hidden)], -1)), **inputs)
+    def forward(self, hidden: Tensor, embeddings: Tensor, context: ForwardContext) -> Tensor:
+        """Combine the hidden states of the previous depth with the embeddings of the tokens that those predict."""
+        x = self.proj(torch.cat([self.embedding_norm(embeddings), self.hidden_norm(hidden)], -1))
+        x, _ = self.decoder.run_layers(self.decoder.residual_stream(x), context, memory=None)
+        return self.decoder.stage_output(x, memory=None)
 
 
-def ahead(tokens: Tensor, labels: Tensor, documents: Tensor | None, depth: int) -> tuple[Tensor, Tensor]:
-    """For each place of `[seq, batch]`, the token and the label so many later. Only its own document's labels count."""
+def tokens_and_labels_ahead(
+    tokens: Tensor, labels: Tensor, documents: Tensor | None, depth: int
+) -> tuple[Tensor, Tensor]:
+    """Shift `[seq, batch]` tokens and labels back by `depth`. A label from another document is not counted."""
 
-    def later(values: Tensor, beyond: int) -> Tensor:
-        return F.pad(values[depth:], (0, 0, 0, min(depth, len(values))), value=beyond)
+    def shifted(values: Tensor, past_the_end: int) -> Tensor:
+        return F.pad(values[depth:], (0, 0, 0, min(depth, len(values))), value=past_the_end)
 
-    labels = later(labels, IGNORED)
-    return later(tokens, 0), labels if documents is None else labels.where(later(documents, -1) == documents, IGNORED)
+    labels = shifted(labels, IGNORED)
+    if documents is not None:
+        labels = labels.where(shifted(documents, -1) == documents, IGNORED)
+    return shifted(tokens, 0), labels

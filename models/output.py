@@ -1,5 +1,6 @@
-"""From the residual stream to logits, or straight to the loss."""
+"""From the residual stream to the logits, or straight to the loss."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,19 +14,24 @@ from shardwright.parallel.groups import Group, own_part
 from shardwright.parallel.mcore import tensor_parallel
 from shardwright.parallel.tables import EmbeddingTable
 
+RECIPE_METRICS = "recipe/"  # The names of a recipe's metrics get this prefix.
+
 
 class OutputLayer(nn.Module):
-    """Multiplies by `table`, which is an embedding's if they are tied, and is split as that is."""
+    """The matmul with `table`, which is the embedding's own if the two are tied. Ranks split it as they do the table."""
 
     def __init__(self, table: EmbeddingTable, bias: bool = False, z_loss: float = 0.0) -> None:
         super().__init__()
-        self._table = (table,)  # not a submodule, so that its weight is `weight` here
-        self.weight, self.bias = table.weight, table.new_bias() if bias else None
-        groups, is_compiled = (table.row_group, table.column_group), kernel_options_of(table.config).compile
-        self.entropy = ChunkCrossEntropy(table.first_token, table.real_rows, *groups, is_compiled, z_loss)
+        self._table = (table,)  # In a tuple it is no submodule, so that its weight is named `weight` here.
+        self.weight = table.weight
+        self.bias = table.new_bias() if bias else None
+        self.kernel_options = kernel_options_of(table.config)
+        self.entropy = ChunkCrossEntropy(
+            table.first_token, table.real_rows, table.row_group, table.column_group, self.kernel_options.compile, z_loss
+        )
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """`[seq, ..., hidden]` to the logits of the whole vocabulary, and of all tensor ranks' tokens, on each."""
+        """Map `[seq, ..., hidden]` to logits. Every tensor rank gets the whole vocabulary for all their tokens."""
         (table,) = self._table
         logits = F.linear(table.enter(hidden), self.weight)
         if table.column_group:
@@ -39,19 +45,11 @@ class OutputLayer(nn.Module):
         return logits[..., : table.vocab_size]
 
     def loss(self, hidden: Tensor, labels: Tensor, scale: float = 1.0, expected: float = 1.0) -> Tensor:
-        """The summed loss of `labels` `[seq, batch]`, on every tensor rank. `output_loss` describes the factors."""
+        """Return the summed loss of `[seq, batch]` labels on every tensor rank. `output_loss` describes the factors."""
         (table,) = self._table
+        hidden = table.enter(hidden)
         labels = own_part(labels, table.token_group)
-        loss = output_loss(
-            table.enter(hidden),
-            self.weight,
-            labels,
-            self.entropy,
-            self.bias,
-            scale,
-            kernel_options_of(table.config),
-            expected,
-        )
+        loss = output_loss(hidden, self.weight, labels, self.entropy, self.bias, scale, self.kernel_options, expected)
         if table.token_group:
             loss = tensor_parallel.reduce_from_tensor_model_parallel_region(loss, table.token_group)
         return loss
@@ -64,30 +62,42 @@ class Prediction(NamedTuple):
     hidden: Tensor
     labels: Tensor
     context_group: Group
-    scale: float  # that fp16 will multiply the loss by
+    loss_scale: float
+    """The factor by which the trainer will multiply the loss."""
+    companions: Mapping[str, "Prediction"]
+    """The predictions of the recipe's frozen models for the same tokens, by name."""
+    metrics: dict[str, Tensor]
+    """What `log` has been given."""
 
     def cross_entropy(self) -> Tensor:
-        """Summed over the counted labels. The logits never exist all at once."""
-        return self.output.loss(self.hidden, self.labels, expected=self.scale)
+        """Return the cross-entropy, summed over the counted labels. The logits never exist all at once."""
+        return self.output.loss(self.hidden, self.labels, expected=self.loss_scale)
 
     def logits(self) -> Tensor:
-        """`[seq, batch, vocabulary]` in fp32, whole on every tensor rank."""
+        """Return the `[seq, batch, vocabulary]` logits in fp32. They are whole on every tensor rank."""
         return self.output(self.hidden).float()
 
+    def own(self, values: Tensor) -> Tensor:
+        """Return this context rank's slice of a micro-batch's `[seq, batch]` values, which goes with `labels`."""
+        return own_part(values, self.context_group)
+
+    def log(self, name: str, total: Tensor) -> None:
+        """Add `total` to one of the recipe's `metrics`. It is summed and divided as the loss is."""
+        key = RECIPE_METRICS + name
+        self.metrics[key] = self.metrics[key] + total.detach() if key in self.metrics else total.detach()
+
     def scores(self) -> Tensor:
-        """`[batch, 2]` in fp64: the log-probability of a sample's labels, and how many are not the likeliest token."""
+        """Return `[batch, 2]` in fp64: the log-probability of a sample's labels, and how many are not the top token."""
         is_counted = self.labels != IGNORED
-        logits, labels = self.output(self.hidden)[is_counted].float(), self.labels[is_counted]
+        logits = self.output(self.hidden)[is_counted].float()
+        labels = self.labels[is_counted]
+        log_probabilities = -F.cross_entropy(logits, labels, reduction="none")
         scores = self.hidden.new_zeros((*self.labels.shape, 2), dtype=torch.float64)
-        losses = F.cross_entropy(logits, labels, reduction="none")
-        scores[is_counted] = torch.stack([-losses, logits.argmax(1) != labels], 1).double()
+        scores[is_counted] = torch.stack([log_probabilities, logits.argmax(1) != labels], 1).double()
         return scores.sum(0)
 
     def losses(self) -> Tensor:
-        """`[batch, 2]` in fp64: each sample's summed cross-entropy, and its number of labels."""
-        sums = [self.output.loss(*each) for each in zip(self.hidden.split(1, 1), self.labels.split(1, 1), strict=True)]
-        return torch.stack([torch.stack(sums).double(), (self.labels != IGNORED).sum(0)], 1)
-
-    def own(self, values: Tensor) -> Tensor:
-        """Of a micro-batch's `[seq, batch]`, the part that goes with `labels`."""
-        return own_part(values, self.context_group)
+        """Return `[batch, 2]` in fp64: each sample's summed cross-entropy, and its number of labels."""
+        samples = zip(self.hidden.split(1, 1), self.labels.split(1, 1), strict=True)
+        losses = torch.stack([self.output.loss(hidden, labels) for hidden, labels in samples])
+        return torch.stack([losses.double(), (self.labels != IGNORED).sum(0)], 1)

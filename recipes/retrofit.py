@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwright.conf.model_schema import RETRO_OPTIONS
 from shardwright.conf.schema import Config
+from shardwright.models.spec import model_spec
 from shardwright.recipes.pretrain import Addition, Recipe
 from shardwright.registry import RECIPES
 
@@ -15,21 +16,27 @@ if TYPE_CHECKING:
 @RECIPES.register("retrofit")
 class Retrofit(Recipe):
     needs_weights = True
-    adds = Addition("a retrieval model", ("arch", *RETRO_OPTIONS), lambda m: m.retrieval_layers, {"arch": "retro"})
+    adds = Addition(
+        result="a retrieval model",
+        options=("arch", *RETRO_OPTIONS),
+        is_in=lambda spec: spec.retrieval_layers,
+        implied={"arch": "retro"},
+    )
 
     def problems(self, config: Config) -> Iterator[str]:
-        if config.model.arch != "retro":
+        if not model_spec(config.model).retrieval_layers:
             yield "recipe=retrofit adds retrieval to a trained model; give it as init_from"
         if config.model.transformer_block_type == "post_ln":
             yield "recipe=retrofit cannot start from a post_ln model: each new sublayer's norm would change it"
 
     def first_weights(self, weights: "Weights") -> None:
         decoders: list[Any] = [stage.decoder for stage in weights.stages]
-        new = [module for decoder in decoders for module in decoder.retrieval_modules()]
-        weights.load(weights.apart_from(new))
-        weights.draw(weights.of(new))
+        new_modules = [module for decoder in decoders for module in decoder.retrieval_modules()]
+        weights.load(weights.apart_from(new_modules))
+        weights.draw(weights.of(new_modules))
+        # With zero output projections, the model starts as its base, also with retrieval on.
         for piece in weights.of(module for decoder in decoders for module in decoder.retrieval_outputs()):
-            piece.values.zero_()  # so that it starts as its base, with retrieval on too
+            piece.values.zero_()
 
     def trainable(self, model: Any) -> list[Any]:
         return [parameter for module in model.decoder.retrieval_modules() for parameter in module.parameters()]

@@ -1,8 +1,8 @@
-"""Upcycling: an MoE model that starts as the dense model of `init_from`, with each expert a copy of its MLP."""
+"""Upcycling: an MoE model starts as the dense model of `init_from`, with each expert a copy of its MLP."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardwright.conf.model_schema import MOE_OPTIONS
 from shardwright.conf.schema import Config
@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 @RECIPES.register("upcycle")
 class Upcycle(Recipe):
     needs_weights = True
-    adds = Addition("an MoE model", MOE_OPTIONS, lambda model: model.moe_layers)
+    adds = Addition(result="an MoE model", options=MOE_OPTIONS, is_in=lambda spec: spec.moe_layers)
 
     def problems(self, config: Config) -> Iterator[str]:
-        """Copies of one MLP compute what it does only if a token's weights sum to 1 and none is dropped."""
-        if (model := config.model).num_moe_experts == 1:
+        """Copies of one MLP compute what it does only if a token's weights sum to 1, and no token is dropped."""
+        model = config.model
+        if not model.has_experts:
             yield "recipe=upcycle needs an MoE config; add moe=mixtral"
             return
         if not model.moe_renormalize:
@@ -36,23 +37,27 @@ class Upcycle(Recipe):
             yield f"recipe=upcycle makes experts of model.mlp=dense, and not of {model.mlp}"
 
     def first_weights(self, weights: "Weights") -> None:
-        moes = [moe for stage in weights.stages for each in stage.decoders() for moe in each.moe_layers().values()]
-        shared, count = [moe.shared for moe in moes if moe.shared], weights.stages[0].decoder.model.num_moe_experts
-        copies = [part for piece in weights.of(moe.experts for moe in moes) for part in _in_the_dense_mlp(piece, count)]
+        blocks = [block for stage in weights.stages for decoder in stage.decoders() for block in decoder.blocks()]
+        moes: list[Any] = [block.mlp for block in blocks if block.spec.feed_forward.is_moe]
+        shared_experts = [moe.shared for moe in moes if moe.shared]
+        experts = weights.stages[0].model.num_moe_experts
+
+        expert_pieces = weights.of(moe.experts for moe in moes)
+        copies = [copy for piece in expert_pieces for copy in _as_pieces_of_the_dense_mlp(piece, experts)]
         weights.load(weights.apart_from(moes) + copies)
-        weights.draw(weights.of([*(moe.router for moe in moes), *shared]))
-        for piece in weights.of(mlp.fc2 for mlp in shared):
-            piece.values.zero_()  # so that shared experts add nothing at first
+        weights.draw(weights.of([*(moe.router for moe in moes), *shared_experts]))
+        for piece in weights.of(mlp.fc2 for mlp in shared_experts):
+            piece.values.zero_()  # The shared experts then add nothing at first.
 
 
-def _in_the_dense_mlp(piece: "Piece", experts: int) -> Iterator["Piece"]:
-    """Cut a piece of the experts' joined rows where an expert ends, and give each part its place in one MLP."""
-    name, rows = piece.name.replace(".experts.", "."), piece.shape[0] // experts
+def _as_pieces_of_the_dense_mlp(piece: "Piece", experts: int) -> Iterator["Piece"]:
+    """Cut a piece of the experts' concatenated rows where an expert ends, and name each part as one of the dense MLP."""
+    name = piece.name.replace(".experts.", ".")
+    rows_per_expert = piece.shape[0] // experts
+    shape = rows_per_expert, *piece.shape[1:]
     done = 0
     while done < len(piece.values):
-        first = (piece.offsets[0] + done) % rows
-        values = piece.values[done : done + rows - first]
-        yield replace(
-            piece, name=name, shape=(rows, *piece.shape[1:]), offsets=(first, *piece.offsets[1:]), values=values
-        )
+        first_row = (piece.offsets[0] + done) % rows_per_expert
+        values = piece.values[done : done + rows_per_expert - first_row]
+        yield replace(piece, name=name, shape=shape, offsets=(first_row, *piece.offsets[1:]), values=values)
         done += len(values)

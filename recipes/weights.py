@@ -1,13 +1,14 @@
-"""A trainer in the state that its run starts from. A rank draws or reads only its share of the weights."""
+"""What a recipe fills a run's initial weights with. A rank draws or reads only its own share of them."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from torch import nn
 
 from shardwright.conf.schema import Config
 from shardwright.convert.find import is_foreign
 from shardwright.convert.source import fill, read_tensors
-from shardwright.models.init import Initializer, widening
+from shardwright.models.init import Initializer, width_multiplier
 from shardwright.models.language_model import LanguageModel
 from shardwright.parallel.placement import Piece, placed_tensors, placement_of
 from shardwright.parallel.world import on_all_ranks
@@ -16,26 +17,39 @@ from shardwright.training import state
 
 
 class Weights:
-    """What `Recipe.first_weights` fills: the `pieces` that this rank owns of its `stages`."""
+    """The `pieces` that this rank owns of its `stages`, for `Recipe.first_weights`. `origin` is from `init_from`."""
 
     def __init__(
         self, config: Config, stages: Sequence[LanguageModel], pieces: list[Piece], origin: Checkpoint | None
     ) -> None:
-        self.stages, self.pieces, self.origin = stages, pieces, origin
-        self.draw = Initializer(config.model, config.seed, widening=widening(config)).fill
+        self.stages = stages
+        self.pieces = pieces
+        self.origin = origin
+        self._initializer = Initializer(config.model, config.seed, width_multiplier=width_multiplier(config))
 
     def of(self, modules: Iterable[nn.Module]) -> list[Piece]:
+        """Select the pieces that belong to `modules`."""
         placements = {id(placement_of(tensor)) for module in modules for _, tensor in placed_tensors(module)}
         return [piece for piece in self.pieces if piece.declared and id(piece.declared.placement) in placements]
 
     def apart_from(self, modules: Iterable[nn.Module]) -> list[Piece]:
-        theirs = set(map(id, self.of(modules)))
-        return [piece for piece in self.pieces if id(piece) not in theirs]
+        """Select the pieces that do not belong to `modules`."""
+        excluded = {id(piece) for piece in self.of(modules)}
+        return [piece for piece in self.pieces if id(piece) not in excluded]
+
+    def draw(self, pieces: Iterable[Piece]) -> None:
+        """Fill `pieces` with the random or constant values that their parameters declare."""
+        self._initializer.fill(pieces)
 
     def load(self, pieces: list[Piece]) -> None:
-        """From the tensors of their names in `init_from`. All ranks call this together."""
+        """Fill `pieces` from the tensors of the same names in `init_from`. All ranks call this together."""
         assert self.origin
-        if is_foreign(path := self.origin.path):
-            on_all_ranks(lambda: fill(pieces, read_tensors(path)))
-        else:
-            state.load(path, {"weight": pieces})
+        load_weights(pieces, self.origin.path)
+
+
+def load_weights(pieces: list[Piece], path: Path) -> None:
+    """Fill `pieces` from a checkpoint of ours, of Megatron-LM or of Hugging Face. All ranks call this together."""
+    if is_foreign(path):
+        on_all_ranks(lambda: fill(pieces, read_tensors(path)))
+    else:
+        state.load(path, {"weight": pieces})

@@ -1,38 +1,39 @@
-"""What a config chooses by name, and the plugins that add to it. docs/plugins.md is the guide. No torch here."""
+"""The parts that a config chooses by name. docs/plugins.md is the guide. Nothing here imports torch.
+
+A part adds itself when its module is imported, which `shardwright.plugins` does. This module imports none of them, so
+the entries are typed `Any` here, and get their types in `ModelSpec`.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
 
 from shardwright.conf.advice import spell
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
 
+T = TypeVar("T")
+C = TypeVar("C", bound=type)
+
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclass(frozen=True)
 class Entry:
-    """A subclass is a dataclass, whose fields are its own options."""
-
-    keys: ClassVar[tuple[str, ...]] = ()  # the flat `model.*` keys that act only with the entries which name them
+    """The base of all classes that a config can choose. A subclass is a dataclass, whose fields are its options."""
 
     def __init_subclass__(cls) -> None:
         for name in inspect.get_annotations(cls):
-            if isinstance(default := getattr(cls, name, None), list):  # which a dataclass would refuse
+            default = getattr(cls, name, None)
+            if isinstance(default, list):  # A dataclass would refuse a mutable default.
                 setattr(cls, name, field(default_factory=default.copy))
         dataclass(frozen=True, kw_only=True)(cls)
 
 
-T = TypeVar("T")
-E = TypeVar("E", bound=Entry)
-C = TypeVar("C", bound=type)
-
-
 class Registry(Mapping[str, T]):
-    """Entries by name. They add themselves when their modules are imported, which `shardwright.plugins` does."""
+    """Entries by name. `key` is what the name is called where a user gives it."""
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -52,15 +53,20 @@ class Registry(Mapping[str, T]):
         return len(self._entries)
 
 
-class Choice(Registry[type[E]]):
-    """The classes among which a config key chooses. A `section` is the part of the config that has that key."""
+class Choice(Registry[Any]):
+    """The classes among which the config key `key` chooses. The key `options_key` holds the chosen one's options.
 
-    @property
-    def options_key(self) -> str:
-        return f"{self.key.partition('.')[0]}.options" if "." in self.key else f"{self.key}_options"
+    Below, a `section` is the part of a config that has both keys.
+    """
+
+    def __init__(self, key: str, options_key: str) -> None:
+        super().__init__(key)
+        self.options_key = options_key
 
     def register(self, *names: str) -> Callable[[C], C]:
-        def add(entry: Any) -> Any:
+        """Return a class decorator that adds the class under these names."""
+
+        def add(entry: C) -> C:
             for name in names:
                 self.add(name, entry)
             return entry
@@ -73,51 +79,67 @@ class Choice(Registry[type[E]]):
     def options_in(self, section: object) -> dict[str, Any]:
         return getattr(section, self.options_key.rpartition(".")[2]) or {}
 
-    def of(self, section: object) -> E:
-        """The chosen entry, with its options."""
-        if (name := self.name_in(section)) not in self:
+    def of(self, section: object) -> Any:
+        """Return an instance of the class that `section` chooses, with its options."""
+        return self.build(self.name_in(section), self.options_in(section))
+
+    def build(self, name: str, options: Mapping[str, Any]) -> Any:
+        """Return an instance of the class `name`. Options that it does not have are another part's, and are ignored."""
+        if name not in self:
             raise UserError(f"{self.key} must be {' or '.join(self)}, not {name!r}; plugins=[MODULE] can add others")
-        own = {option.name for option in fields(self[name])}
-        options = {key: value for key, value in self.options_in(section).items() if key in own}
-        return parse(self[name], options, f"{self.options_key}.")
+        known = {option.name for option in fields(self[name])}
+        return parse(self[name], {key: value for key, value in options.items() if key in known}, f"{self.options_key}.")
 
 
-ARCHITECTURES: Choice[Any] = Choice("model.arch")
-ATTENTIONS: Choice[Any] = Choice("model.attention")
-MLPS: Choice[Any] = Choice("model.mlp")
-NORMS: Choice[Any] = Choice("model.normalization")
-ACTIVATIONS: Choice[Any] = Choice("model.activation")
-RECIPES: Choice[Any] = Choice("recipe")
-OPTIMIZERS: Choice[Any] = Choice("optim.name")
+ARCHITECTURES = Choice("model.arch", "model.options")
+ATTENTIONS = Choice("model.attention", "model.options")  # It has every kind of mixer.
+MLPS = Choice("model.mlp", "model.options")
+NORMS = Choice("model.normalization", "model.options")
+ACTIVATIONS = Choice("model.activation", "model.options")
+PARTS = (ARCHITECTURES, ATTENTIONS, MLPS, NORMS, ACTIVATIONS)
+RECIPES = Choice("recipe", "recipe_options")
+OPTIMIZERS = Choice("optim.name", "optim.options")
 FAMILIES: Registry[Any] = Registry("model_type")
-PARTS: tuple[Choice[Any], ...] = (ARCHITECTURES, ATTENTIONS, MLPS, NORMS, ACTIVATIONS)
 
 
-def choice_problems(section: object, *choices: Choice[Any]) -> list[str]:
-    """Unknown names, wrong options, and options that none of the chosen entries has."""
-    problems, known = [], []
-    for choice in choices:
+def choice_problems(section: object, *registries: Choice) -> list[str]:
+    """Return the unknown names and wrong options in `section`, for registries that share their options key."""
+    problems = []
+    known = []
+    for registry in registries:
         try:
-            known += [option.name for option in fields(choice.of(section))]
+            known += [option.name for option in fields(registry.of(section))]
         except UserError as error:
             problems += error.problems
+    if problems:
+        return problems
     offer = f"its options are {', '.join(known)}" if known else "it has no options"
-    unknown = [name for name in choices[0].options_in(section) if name not in known]
-    return problems or [f"what you have chosen has no {choices[0].options_key}.{name}; {offer}" for name in unknown]
+    unknown = [name for name in registries[0].options_in(section) if name not in known]
+    return [f"what you have chosen has no {registries[0].options_key}.{name}; {offer}" for name in unknown]
 
 
-def with_defaults(section: object, *choices: Choice[Any]) -> dict[str, Any] | None:
-    """All options of the chosen entries. A run stores them, so a default that changes later cannot change the run."""
-    options = [each for choice in choices for each in fields(choice.get(choice.name_in(section), Entry))]
-    defaults = {each.name: each.default for each in options if each.default is not MISSING}
-    defaults |= {each.name: each.default_factory() for each in options if each.default_factory is not MISSING}
-    return defaults | choices[0].options_in(section) or None
+def with_defaults(section: object, *registries: Choice) -> dict[str, Any] | None:
+    """Return all options of the chosen classes. A run stores them, so a later change of a default cannot change it."""
+    defaults = {}
+    for registry in registries:
+        for option in fields(registry.get(registry.name_in(section), Entry)):
+            if option.default is not MISSING:
+                defaults[option.name] = option.default
+            elif option.default_factory is not MISSING:
+                defaults[option.name] = option.default_factory()
+    return defaults | registries[0].options_in(section) or None
 
 
 def require_plugins(saved: Config, where: Path, with_recipe: bool = False) -> None:
-    """Refuse a stored config that chooses what no loaded plugin has registered."""
-    chosen = [(choice, choice.name_in(saved.model)) for choice in PARTS] + [(RECIPES, saved.recipe)] * with_recipe
-    if lacking := [f"{choice.key}={name}" for choice, name in chosen if name not in choice]:
+    """Refuse a stored config that chooses something which no loaded plugin has registered."""
+    model = saved.model
+    chosen = [(registry, registry.name_in(model)) for registry in PARTS]
+    chosen += [(ATTENTIONS, entry.get("attention", model.attention)) for entry in model.pattern_entries]
+    chosen += [(RECIPES, transform.recipe) for transform in model.transforms or ()]
+    if with_recipe:
+        chosen.append((RECIPES, saved.recipe))
+    lacking = dict.fromkeys(f"{registry.key}={name}" for registry, name in chosen if name not in registry)
+    if lacking:
         modules = saved.plugins or ["MODULE"]
         raise UserError(
             f"{where} needs a plugin for {' and '.join(lacking)}, and never imports one by itself. If you trust it, "

@@ -1,66 +1,61 @@
-"""A pipeline stage of the retrieval decoder."""
+"""One pipeline stage of the retrieval decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardwright.conf.model_schema import ModelConfig
 from shardwright.data.retrieval.samples import NEIGHBORS
 from shardwright.errors import UserError
 from shardwright.models.block import Block
+from shardwright.models.context import ForwardContext
 from shardwright.models.embedding import Embedding
-from shardwright.models.gauge import Gauge
-from shardwright.models.retro.layers import ChunkedCrossAttention, Encoder, RetrievalBlock, Retrieved
+from shardwright.models.retro.attention import ChunkedCrossAttention
+from shardwright.models.retro.block import Neighbors, RetrievalBlock
+from shardwright.models.retro.encoder import Encoder
 from shardwright.models.scope import KeyValueCache
+from shardwright.models.spec import LayerSpec, ModelSpec
 from shardwright.models.transformer import TransformerDecoder, check_mask
 from shardwright.parallel.groups import own_part, sequence_group
 from shardwright.parallel.mcore import ModelParallelConfig
-from shardwright.parallel.randomness import NEIGHBOR_WORDS, Keys, forked
+from shardwright.parallel.randomness import NEIGHBOR_EMBEDDING, fork_seeds
 
 
 class RetroDecoder(TransformerDecoder):
-    """Between stages, the neighbours travel joined to the end of the hidden states."""
-
-    needs_documents = True
+    """A decoder whose memory is the neighbours. Between stages, they travel appended to the hidden states."""
 
     def __init__(
-        self, config: ModelParallelConfig, model: ModelConfig, layers: range, pre_process: bool, post_process: bool
+        self,
+        config: ModelParallelConfig,
+        spec: ModelSpec,
+        layers: Sequence[LayerSpec],
+        pre_process: bool,
+        post_process: bool,
     ) -> None:
-        super().__init__(config, model, layers, pre_process, post_process)
-        self.encoder = Encoder(config, model) if model.retrieval_layers[0] in layers else None
+        super().__init__(config, spec, layers, pre_process, post_process)
+        has_encoder = any(layer.number == spec.retrieval_layers[0] for layer in layers)
+        self.encoder = Encoder(config, spec.model, spec.encoder_layers) if has_encoder else None
 
-    def build_block(self, number: int) -> Block:
-        return (RetrievalBlock if number in self.model.retrieval_layers else Block)(self.config, self.model, number)
+    def build_block(self, layer: LayerSpec) -> Block:
+        return RetrievalBlock(self.config, layer) if layer.cross_attention else Block(self.config, layer)
 
-    def modules_run_by(self, block: nn.Module) -> list[nn.Module]:
-        first = next((each for each in self.layers if isinstance(each, RetrievalBlock)), None)
-        return [block, self.encoder] if self.encoder and block is first else [block]
+    def modules_run_by(self, block: Block) -> list[nn.Module]:
+        if self.encoder and block.spec.number == self.spec.retrieval_layers[0]:
+            return [block, self.encoder]
+        return [block]
 
     def retrieval_modules(self) -> list[nn.Module]:
-        """All that the transformer of the same options lacks."""
+        """Return the modules that a transformer with the same keys does not have."""
         modules: list[nn.Module] = [self.encoder] if self.encoder else []
-        for block in self.layers:
-            if isinstance(block, RetrievalBlock) and block.cross_attention:
+        for block in self.blocks():
+            if block.cross_attention:
                 modules += [block.cross_attention_norm, block.cross_attention, block.cross_attention_output_norm]
         return modules
 
     def retrieval_outputs(self) -> list[nn.Module]:
-        """The projections through which retrieval reaches the residual stream."""
+        """Return the projections through which retrieval reaches the residual stream."""
         return [module.proj for module in self.retrieval_modules() if isinstance(module, ChunkedCrossAttention)]
-
-    def inputs_from(self, extras: Mapping[str, Tensor], embedding: Embedding | None, keys: Keys) -> dict[str, Tensor]:
-        """The neighbours are `[whole chunks, k, 2m, batch]` ids, negative at padding. None turns retrieval off."""
-        if NEIGHBORS not in extras:
-            return {}
-        ids = extras[NEIGHBORS].permute(2, 0, 1, 3)
-        keys = forked(keys, NEIGHBOR_WORDS)
-        vectors = {"neighbors": embedding.dropout(embedding.words(ids.clamp(min=0)), keys)} if embedding else {}
-        return {"neighbor_mask": ids >= 0} | vectors
-
-    def carried_length(self, extras: Mapping[str, Tensor]) -> int:
-        return extras[NEIGHBORS].shape[:3].numel() if NEIGHBORS in extras else 0
 
     def forward(  # type: ignore[override]
         self,
@@ -72,58 +67,97 @@ class RetroDecoder(TransformerDecoder):
         documents: Tensor | None = None,
         cache: KeyValueCache | None = None,
         loss_weight: Tensor | float = 1.0,
-        keys: Keys = None,
-        gauge: Gauge | None = None,
     ) -> Tensor:
-        """As the transformer's, with the word vectors `[2m, whole chunks, k, batch, hidden]` of the neighbours.
+        """Run as a transformer does, with the neighbours' word embeddings `[2m, whole chunks, k, batch, hidden]`.
 
         `neighbor_mask` has the first four of those dimensions, and is whole on every rank and stage. Without both,
         retrieval is off. With a `cache`, they cover its chunks too.
         """
-        x, kept_apart = self.input(hidden), documents if self.model.reset_attention_mask else None
-        if neighbor_mask is None and neighbors is None:
-            return self.run_layers(
-                x, self.attention_mask(x, mask, kept_apart, cache, None, gauge), None, loss_weight, keys
-            )[0]
-        if neighbor_mask is None or (neighbors is None) == self.pre_process:
-            raise UserError("retrieval needs `neighbor_mask` on every stage, and `neighbors` on the first alone")
-        shape = own_part(neighbor_mask, sequence_group(self.config)).shape
-        if neighbors is None:
-            x, neighbors = x.tensor_split([len(x) - shape[:3].numel()])
-            neighbors = neighbors.unflatten(0, shape[:3])
-        attention_mask = self.attention_mask(x, mask, kept_apart, cache, None, gauge)
-        retrieved = self._retrieved(x, neighbors.to(x.dtype), neighbor_mask, mask, documents, cache)
-        x, retrieved = self.run_layers(x, attention_mask, retrieved, loss_weight, keys)
-        return x if self.post_process else torch.cat([x, retrieved.states.flatten(0, 2)])
+        x = self.residual_stream(hidden if self.pre_process else self.received)
+        if neighbor_mask is not None or neighbors is not None:
+            if neighbor_mask is None or (neighbors is None) == self.pre_process:
+                raise UserError("retrieval needs `neighbor_mask` on every stage, and `neighbors` on the first alone")
+            if neighbors is None:
+                x, neighbors = self._split_received(x, neighbor_mask)
+        shape = len(x) * self.sequence_slices, x.shape[1]
+        kept_apart = documents if self.model.reset_attention_mask else None
+        context = self.new_context(shape, x.device, mask, kept_apart, cache=cache, loss_weight=loss_weight)
+        if neighbors is None or neighbor_mask is None:
+            return self.run_alone(x, context, memory=None)
+        return self.run_alone(x, context, self._memory(x, context, neighbors, neighbor_mask, documents))
 
-    def _retrieved(
+    def stage_input(
         self,
-        x: Tensor,
-        states: Tensor,
-        padding_mask: Tensor,
-        mask: Tensor | None,
+        x: Tensor | None,
+        context: ForwardContext,
+        extras: Mapping[str, Tensor],
         documents: Tensor | None,
-        cache: KeyValueCache | None,
-    ) -> Retrieved:
-        m, batch, first = self.model.chunk_size, x.shape[1], cache.length if cache else 0
-        length = first + len(x) * self.sequence_parts
+        embedding: Embedding | None,
+    ) -> tuple[Tensor, Neighbors | None]:
+        """The extras have the neighbours' ids `[whole chunks, k, 2m, batch]`, which are negative at padding.
+
+        Without them, retrieval is off.
+        """
+        x = self.residual_stream(x)
+        if NEIGHBORS not in extras:
+            return x, None
+        ids = extras[NEIGHBORS].permute(2, 0, 1, 3)
+        padding_mask = ids >= 0
+        if embedding:
+            seeds = fork_seeds(context.dropout_seeds, NEIGHBOR_EMBEDDING)
+            states = embedding.dropout(embedding.words(ids.clamp(min=0)), seeds)
+        else:
+            x, states = self._split_received(x, padding_mask)
+        return x, self._memory(x, context, states, padding_mask, documents)
+
+    def memory_length(self, extras: Mapping[str, Tensor]) -> int:
+        return extras[NEIGHBORS].shape[:3].numel() if NEIGHBORS in extras else 0
+
+    def stage_output(self, x: Tensor, memory: Neighbors | None) -> Tensor:
+        if memory is None or self.post_process:
+            return super().stage_output(x, memory)
+        return torch.cat([x, memory.states.flatten(0, 2)])
+
+    def _split_received(self, received: Tensor, padding_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Undo the previous stage's `stage_output`, and return the residual stream and the neighbours' states."""
+        shape = own_part(padding_mask, sequence_group(self.config)).shape[:3]
+        x, states = received.tensor_split([len(received) - shape.numel()])
+        return x, states.unflatten(0, shape)
+
+    def _memory(
+        self, x: Tensor, context: ForwardContext, states: Tensor, padding_mask: Tensor, documents: Tensor | None
+    ) -> Neighbors:
+        """Check the neighbours' shapes, and work out which tokens read them and are read by them."""
+        m = self.model.chunk_size
+        _, batch_size, hidden_size = x.shape
+        cached = context.cache.length if context.cache else 0
+        length = cached + len(context.positions)
         chunks = length // m
-        check_mask(padding_mask, (2 * m, chunks, *states.shape[2:3], batch))
-        if states.shape != (2 * m // self.sequence_parts, *padding_mask.shape[1:], x.shape[2]):
+        check_mask(padding_mask, (2 * m, chunks, *states.shape[2:3], batch_size))
+        if states.shape != (2 * m // self.sequence_slices, *padding_mask.shape[1:], hidden_size):
             raise UserError(f"neighbours of {list(states.shape)} do not fit their mask of {list(padding_mask.shape)}")
         padding_mask = padding_mask.bool()
-        check_mask(documents, (length, batch))
+        check_mask(documents, (length, batch_size))
         if documents is None:
-            documents = x.new_zeros(length, batch, dtype=torch.int)
+            documents = x.new_zeros(length, batch_size, dtype=torch.int)
 
-        # A set belongs to the document of its chunk's last token, and only tokens of that document read it.
-        owners = documents[m - 1 : chunks * m : m]
-        has_text = padding_mask.any(0).any(1)
-        sets = torch.arange(first + 1, length + 1, device=x.device) // m  # from 1; 0 is for positions that have none
-        reads = F.pad(has_text, (0, 0, 1, 0))[sets] & (F.pad(owners, (0, 0, 1, 0))[sets] == documents[first:])
-        visible = torch.ones_like(documents, dtype=torch.bool) if mask is None else mask.bool()
-        visible = visible[: chunks * m].unflatten(0, (chunks, m)).transpose(0, 1)
+        def by_chunk(values: Tensor) -> Tensor:
+            """Reshape `[seq, batch]` to `[m, chunks, batch]`."""
+            return values[: chunks * m].unflatten(0, (chunks, m)).transpose(0, 1)
+
+        def for_each_token(chunk_values: Tensor) -> Tensor:
+            """Give each token the value of the last complete chunk, or zero if there is none yet."""
+            return F.pad(chunk_values, (0, 0, 1, 0))[complete_chunks]
+
+        # A chunk's neighbours belong to the document of its last token, and only tokens of that document read them.
+        complete_chunks = (context.positions + 1) // m
+        chunk_documents = documents[m - 1 : chunks * m : m]
+        has_neighbors = padding_mask.any(0).any(1)
+        is_reading = for_each_token(has_neighbors) & (for_each_token(chunk_documents) == documents[cached:])
+        is_reading = own_part(is_reading, sequence_group(self.config))[..., None]
+
+        is_real = context.padding_mask
+        text_mask = by_chunk(torch.ones_like(documents, dtype=torch.bool) if is_real is None else is_real.bool())
         if self.model.reset_attention_mask:
-            visible = visible & (documents[: chunks * m].unflatten(0, (chunks, m)).transpose(0, 1) == owners)
-        reads = own_part(reads, sequence_group(self.config))[..., None]
-        return Retrieved(states, padding_mask, visible, first, reads, cache, self.encoder)
+            text_mask = text_mask & (by_chunk(documents) == chunk_documents)
+        return Neighbors(states.to(x.dtype), padding_mask, text_mask, is_reading, context.cache, self.encoder)

@@ -1,8 +1,7 @@
-"""RETRO's entry in the registry: its checks, its FLOPs, and the neighbours that it adds to each sample."""
+"""RETRO's entry in the registry: what it supports, its checks, and the neighbours that it adds to each sample."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,21 +13,24 @@ from shardwright.data.dataset import Source
 from shardwright.data.loader import Samples
 from shardwright.data.resolve import Dataset
 from shardwright.data.retrieval.samples import NEIGHBORS, WithNeighbors, database_of
-from shardwright.models.kinds import Architecture, gqa_flops
-from shardwright.registry import ARCHITECTURES, ATTENTIONS, MLPS
-
-if TYPE_CHECKING:
-    from shardwright.models.retro.decoder import RetroDecoder
+from shardwright.models.architecture import Architecture
+from shardwright.registry import ARCHITECTURES
 
 
 @ARCHITECTURES.register("retro")
 class Retro(Architecture):
+    """The retrieval decoder. A sample's extras are the ids of its chunks' neighbours."""
+
     keys = RETRO_OPTIONS
+    supports_mtp = False
+    supports_layer_pattern = False
+    supports_packed_examples = False
+    supports_tasks = False
 
-    def decoder(self) -> type["RetroDecoder"]:
-        from shardwright.models.retro.decoder import RetroDecoder
-
-        return RetroDecoder
+    def retrieval_layers(self, model: ModelConfig) -> list[int]:
+        """By default they are the paper's: every third layer from the sixth. A shorter model has its middle layer."""
+        marked = [number for number, kind in enumerate(model.layer_types) if kind == "retrieval_decoder"]
+        return sorted(model.dec_cross_attention or marked or range(5, model.num_layers, 3) or [model.num_layers // 2])
 
     def problems(self, model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
         if "decoder" in model.layer_types:
@@ -54,34 +56,22 @@ class Retro(Architecture):
             yield f"with parallel.sequence, parallel.tensor must divide a neighbour's {2 * model.chunk_size} tokens"
 
     def run_problems(self, config: Config) -> Iterator[str]:
-        seq_length, unit = config.train.seq_length, config.model.chunk_size
-        if seq_length % unit or seq_length == unit:
+        seq_length = config.train.seq_length
+        chunk_size = config.model.chunk_size
+        if seq_length % chunk_size or seq_length == chunk_size:
             yield (
-                f"train.seq_length={seq_length} must be two or more chunks of model.chunk_size={unit}; "
-                f"{max(seq_length // unit, 2) * unit} would work"
+                f"train.seq_length={seq_length} must be two or more chunks of model.chunk_size={chunk_size}; "
+                f"{max(seq_length // chunk_size, 2) * chunk_size} would work"
             )
-
-    def extra_flops(self, config: Config, number: int) -> int:
-        """The first retrieval layer includes the encoder."""
-        model = config.model
-        if number not in model.retrieval_layers:
-            return 0
-        m, retrieved = model.chunk_size, 2 * config.retrieval.neighbors  # a neighbour is two chunks long
-        flops = gqa_flops(model, retrieved * m, sources=retrieved)
-        if number == model.retrieval_layers[0]:
-            own = ATTENTIONS.of(model).flops(model, 2 * m) + MLPS.of(model).flops(model)
-            flops += model.enc_num_layers * retrieved * own
-            flops += len(set(model.encoder_cross_layers)) * gqa_flops(model, m, queries=retrieved)
-        return flops
 
     def with_data(self, config: Config, dataset: Dataset, say: Callable[[str], None]) -> tuple[Config, Dataset]:
         database = database_of(config, dataset, say)
-        retrieval = replace(config.retrieval, path=database.location)  # for those who read the config later
+        retrieval = replace(config.retrieval, path=database.location)  # The stored config names the database.
         return replace(config, retrieval=retrieval), replace(dataset, database=database)
 
     def describe(self, config: Config, dataset: Dataset) -> Iterator[str]:
         assert dataset.database
-        layers = ", ".join(map(str, config.model.retrieval_layers))
+        layers = ", ".join(map(str, self.retrieval_layers(config.model)))
         yield f"Reads   {config.retrieval.neighbors} neighbours a chunk in layers {layers}, from"
         yield f"        {dataset.database.location}:"
         yield f"        {dataset.database.describe()}"
@@ -91,8 +81,9 @@ class Retro(Architecture):
         return WithNeighbors(samples, sources, dataset.database, config.retrieval.neighbors)
 
     def random_extras(self, config: Config, random: np.random.Generator) -> dict[str, np.ndarray]:
-        """Some neighbours are short, and some are all padding."""
+        """Make up neighbours, of which some are short and some are all padding."""
         m = config.model.chunk_size
         shape = config.train.seq_length // m, config.retrieval.neighbors
         tokens = random.integers(config.model.vocab_size or 1, size=(*shape, 2 * m))
-        return {NEIGHBORS: np.where(np.arange(2 * m) < random.integers(-m, 4 * m, (*shape, 1)), tokens, PADDING)}
+        lengths = random.integers(-m, 4 * m, (*shape, 1))
+        return {NEIGHBORS: np.where(np.arange(2 * m) < lengths, tokens, PADDING)}

@@ -1,4 +1,4 @@
-"""Rules that join several keys of a run. Each broken rule names the nearest sizes that work."""
+"""The rules that join several keys of a run. Each broken rule names the nearest sizes that work."""
 
 import math
 from collections.abc import Iterator
@@ -11,11 +11,13 @@ from shardwright.conf.parse import number_range
 from shardwright.conf.schema import Config, DataConfig, OptimConfig, as_list
 from shardwright.conf.stages import in_stages, name_of
 from shardwright.errors import UserError, refuse
-from shardwright.models.checks import model_problems
-from shardwright.registry import ARCHITECTURES, ATTENTIONS, OPTIMIZERS, PARTS, RECIPES, choice_problems
+from shardwright.launch.recipe_models import companion_problems
+from shardwright.models.checks import model_problems, spec_problems
+from shardwright.models.spec import model_spec
+from shardwright.registry import ARCHITECTURES, OPTIMIZERS, RECIPES, choice_problems
 
 _HEADING = "the config is not valid"
-_FP8_MULTIPLE = 16  # of each side of a matrix, for a GPU's kernel
+_FP8_MULTIPLE = 16  # A GPU's fp8 matmul needs each side of a matrix to be a multiple of this.
 
 
 def check(config: Config) -> None:
@@ -23,6 +25,7 @@ def check(config: Config) -> None:
     check_choices(config)
     problems = [
         *model_problems(config.model, config.parallel),
+        *companion_problems(config),
         *RECIPES.of(config).problems(config),
         *ARCHITECTURES.of(config.model).run_problems(config),
         *_factory_problems(config),
@@ -38,27 +41,29 @@ def check(config: Config) -> None:
 
 
 def check_stages(config: Config) -> None:
-    """As `check`, for the config of each stage."""
-    for number, each in enumerate(in_stages(config)):
+    """Check the config of each stage."""
+    first_stage, *later_stages = in_stages(config)
+    check(first_stage)
+    for number, staged in enumerate(later_stages, 1):
+        assert staged.stages
+        stage = staged.stages[number]
         try:
-            check(each)
-            own = each.stages[number].get("optim", {}) if each.stages else {}
-            refuse(_HEADING, list(_optim_problems(OptimConfig(**own))) if number else [])
+            check(staged)
+            refuse(_HEADING, list(_optim_problems(OptimConfig(**stage.get("optim", {})))))
         except UserError as error:
-            if not (number and each.stages):
-                raise
-            refuse(f"{name_of(each.stages[number], number)} is not valid", error.problems)
+            refuse(f"{name_of(stage, number)} is not valid", error.problems)
 
 
 def check_choices(config: Config) -> None:
-    """That the registry has all that it names, with those options."""
-    problems = choice_problems(config.model, *PARTS) + choice_problems(config, RECIPES)
+    """Refuse a config that names a part which is not registered, or gives it wrong options."""
+    problems = spec_problems(config.model) + choice_problems(config, RECIPES)
     refuse(_HEADING, problems + choice_problems(config.optim, OPTIMIZERS))
 
 
 def _factory_problems(config: Config) -> Iterator[str]:
-    """Options that the factory takes, and a run cannot."""
-    model, train = config.model, config.train
+    """Refuse the keys that `get_decoder_model` takes, and that a run cannot use."""
+    model = config.model
+    train = config.train
     if model.decoder_attn_mask_type == "padding":
         yield "model.decoder_attn_mask_type=padding shows each token the next, which it is to predict; use causal"
     if "decoder" in model.layer_types:
@@ -75,7 +80,8 @@ def _factory_problems(config: Config) -> Iterator[str]:
 
 
 def _layout_problems(config: Config) -> Iterator[str]:
-    parallel, seq_length = config.parallel, config.train.seq_length
+    parallel = config.parallel
+    seq_length = config.train.seq_length
     if parallel.tensor == 1:
         yield from without_effect(parallel, "parallel.sequence", "parallel.tensor=1")
     if parallel.pipeline == 1:
@@ -92,16 +98,18 @@ def _layout_problems(config: Config) -> Iterator[str]:
             f"parallel.shard_size={parallel.shard_size} must divide parallel.data={parallel.data} × parallel.context="
             f"{parallel.context}; {nearest_divisors(parallel.shards(), parallel.replicas())}"
         )
-    cuts = {"parallel.context": parallel.context}
-    if parallel.sequence or config.model.moe_layers:  # tensor ranks share out an MoE layer's tokens
-        cuts["parallel.tensor"] = parallel.tensor
-    if seq_length % (unit := math.prod(cuts.values())):
-        rule = " × ".join(f"{key}={size}" for key, size in cuts.items() if size > 1)
+    splits = {"parallel.context": parallel.context}
+    if parallel.sequence or config.model.has_experts:  # Tensor ranks share out an MoE layer's tokens.
+        splits["parallel.tensor"] = parallel.tensor
+    unit = math.prod(splits.values())
+    if seq_length % unit:
+        rule = " × ".join(f"{key}={size}" for key, size in splits.items() if size > 1)
         yield f"train.seq_length={seq_length} must be a multiple of {rule}; {nearest_multiples(seq_length, unit)}"
 
 
 def _batch_problems(config: Config) -> Iterator[str]:
-    parallel, train = config.parallel, config.train
+    parallel = config.parallel
+    train = config.train
     name = "train.ramp_batch_size" if train.ramp_batch_size else "train.global_batch_size"
     batch = train.ramp_batch_size or train.global_batch_size
     if (train.ramp_batch_size is None) != (train.ramp_steps is None):
@@ -118,16 +126,19 @@ def _batch_problems(config: Config) -> Iterator[str]:
         return
     fixes = [f"for {name}, {nearest_multiples(batch, unit)}"]
     for key in ("train.micro_batch_size", "parallel.data"):
-        if batch % (others := unit // factors[key]) == 0:
-            is_another = key == "train.micro_batch_size" and config.model.depends_on_micro_batch
-            warning = ", but changes this MoE's results and so starts another run" if is_another else ""
-            fixes.append(f"for {key}, {nearest_divisors(factors[key], batch // others)}{warning}")
+        other_factors = unit // factors[key]
+        if batch % other_factors == 0:
+            fix = f"for {key}, {nearest_divisors(factors[key], batch // other_factors)}"
+            if key == "train.micro_batch_size" and config.model.depends_on_micro_batch:
+                fix += ", but changes this MoE's results and so starts another run"
+            fixes.append(fix)
     rule = " × ".join(f"{key}={size}" for key, size in factors.items())
     yield f"{name}={batch} must be a multiple of {rule}; {'; '.join(fixes)}"
 
 
 def _run_problems(config: Config) -> Iterator[str]:
-    train, positions = config.train, config.model.max_position_embeddings
+    train = config.train
+    positions = config.model.max_position_embeddings
     if positions is not None and train.seq_length > positions:
         yield f"train.seq_length={train.seq_length} must be at most model.max_position_embeddings={positions}"
     if train.stop_at is not None and train.stop_at > train.steps:
@@ -135,7 +146,8 @@ def _run_problems(config: Config) -> Iterator[str]:
     if late := [entry for entry in train.skip_steps or () if number_range(entry)[-1] > train.steps]:
         yield f"train.skip_steps={spell(late)} lies past train.steps={train.steps}"
     if train.profile is not None:
-        profiled, last = number_range(train.profile), train.stop_at or train.steps
+        profiled = number_range(train.profile)
+        last = train.stop_at or train.steps
         if profiled[-1] > last:
             yield f"train.profile={train.profile} lies past the last step, which is {last}"
         elif all(map(train.skips, profiled)):
@@ -145,15 +157,14 @@ def _run_problems(config: Config) -> Iterator[str]:
             yield from without_effect(train, key, f"train.on_spike={train.on_spike}")
     elif train.spike_steps > train.max_nonfinite_steps:
         yield "train.max_nonfinite_steps would end the run before a rollback; raise it to train.spike_steps"
-    has_learned_bias = config.model.position_embedding_type in ("relative", "kerple")
-    if train.deterministic and config.parallel.pipeline > 1 and has_learned_bias:
+    if train.deterministic and config.parallel.pipeline > 1 and config.model.has_learned_attention_bias:
         yield (
             f"train.deterministic cannot sum the gradient of a {config.model.position_embedding_type} position bias "
             "exactly across pipeline stages; set parallel.pipeline=1"
         )
     if config.optim.mup_base_width and config.model.share_embeddings_and_output_weights:
         yield "muP scales the output layer and not the embedding; set model.share_embeddings_and_output_weights=false"
-    if config.eval.tasks and config.model.arch != "transformer":
+    if config.eval.tasks and not ARCHITECTURES.of(config.model).supports_tasks:
         yield "eval.tasks needs model.arch=transformer, since a task has no neighbours to retrieve"
     if config.init_from and config.resume_from:
         yield "give init_from (weights only) or resume_from (the whole state), not both"
@@ -170,7 +181,8 @@ def _optim_problems(optim: OptimConfig) -> Iterator[str]:
     if optim.schedule == "constant":
         yield from without_effect(optim, "optim.min_lr_ratio", "optim.schedule=constant")
     for group in optim.groups or ():
-        entry, tunes = f"the entry of optim.groups for {group.pattern}", {group.lr_scale, group.weight_decay} != {None}
+        entry = f"the entry of optim.groups for {group.pattern}"
+        tunes = group.lr_scale is not None or group.weight_decay is not None
         if group.freeze and tunes:
             yield f"{entry} freezes its parameters, so its lr_scale and weight_decay have no effect; leave them out"
         elif group.freeze is None and not tunes:
@@ -178,26 +190,29 @@ def _optim_problems(optim: OptimConfig) -> Iterator[str]:
 
 
 def _fp8_problems(config: Config) -> Iterator[str]:
-    model, train, layout = config.model, config.train, config.parallel
-    if train.precision != "fp8":
+    if config.train.precision != "fp8":
         return
-    if train.kernels == "apex":
+    if config.train.kernels == "apex":
         yield "train.precision=fp8 multiplies with torchao; set train.kernels=torch"
-    sizes = {
-        "model.hidden_size": (model.hidden_size, 1),
-        **{key: (size, layout.tensor) for key, size in ATTENTIONS.of(model).split_widths(model).items()},
-        "the shared experts' width": (model.moe_shared_experts * model.expert_width, layout.tensor),
-        "train.seq_length": (train.seq_length, layout.context),
-    }
-    if model.has_dense_mlp:
-        sizes["model.ffn_hidden_size"] = model.ffn_hidden_size, layout.tensor
-    for key, (size, ranks) in sizes.items():
-        if size % (unit := _FP8_MULTIPLE * ranks):
+    for name, size, ranks in dict.fromkeys(_matmul_sizes(config)):
+        unit = _FP8_MULTIPLE * ranks
+        if size % unit:
             share = f" on each of {ranks} ranks" if ranks > 1 else ""
             yield (
-                f"train.precision=fp8 needs a multiple of {_FP8_MULTIPLE}{share} for {key}, which is {size}; "
+                f"train.precision=fp8 needs a multiple of {_FP8_MULTIPLE}{share} for {name}, which is {size}; "
                 f"{nearest_multiples(size, unit)}"
             )
+
+
+def _matmul_sizes(config: Config) -> Iterator[tuple[str, int, int]]:
+    """Yield the name and the value of each size of the fp8 matmuls, with the number of ranks that split it."""
+    layout = config.parallel
+    yield "train.seq_length", config.train.seq_length, layout.context
+    for model in (config.model, *(companion.model for companion in config.companions or ())):
+        yield "model.hidden_size", model.hidden_size, 1
+        for layer in model_spec(model).all_layers:
+            widths = layer.mixer.split_widths(layer.model) | layer.feed_forward.split_sizes(layer.model)
+            yield from ((name, width, layout.tensor) for name, width in widths.items())
 
 
 def _data_problems(data: DataConfig) -> Iterator[str]:

@@ -1,47 +1,69 @@
-"""A step's modelled time, from the config alone. It has the rates of a rehearsal, and serves to rank layouts."""
+"""A step's modelled time, from the config alone. It uses the rates of a rehearsal, and serves to rank layouts."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.kernels.table import Target
+from shardwright.models.ffn.kinds import mlp_flops
 from shardwright.models.flops import layer_flops, mtp_flops
-from shardwright.models.kinds import mlp_flops
+from shardwright.models.kinds import AttentionKind
+from shardwright.models.spec import LayerSpec
 from shardwright.plan.cluster import Cluster, Collective
 from shardwright.plan.memory import Rank
 from shardwright.plan.rates import ATTENTION_BACKWARD, AttentionKernel, visible_share
 from shardwright.plan.stages import Sizes
-from shardwright.registry import ATTENTIONS
+from shardwright.training.building import dtype_of
 from shardwright.training.kernels_in_use import attention_kernel
-from shardwright.training.trainer import dtype_of
 
-_TRIPS = 2  # through memory in each pass, of as many bytes as a layer saves
-_FP8_TRIPS = 3.5  # with the casts, and the search for each operand's largest value
-_NEVER_HIDDEN = 0.25  # assumed: the share of full sharding's collectives that slows the passes however long they are
+# Each pass moves this many times the bytes that a layer saves. fp8 adds casts, and the search for each largest value.
+_MEMORY_TRIPS = 2
+_FP8_MEMORY_TRIPS = 3.5
+# It is assumed that this share of FSDP's collectives slows the passes down, however long those are.
+_NEVER_HIDDEN = 0.25
 
 
 class Timing(NamedTuple):
     seconds: float
-    bubble: float  # the share of the step that the mean rank waits for other stages
-    collectives: dict[str, Collective]  # of the slowest rank in a step, by kind, with the seconds that nothing hides
+    bubble: float
+    """The share of the step that the mean rank waits for other stages."""
+    collectives: dict[str, Collective]
+    """The slowest rank's collectives in a step, by kind of parallelism. Their seconds are those that nothing hides."""
 
     @property
     def communication(self) -> float:
-        """Its share of the step."""
+        """The share of the step that is spent in exposed collectives."""
         return sum(collective.seconds for collective in self.collectives.values()) / self.seconds
 
 
-def timing_of(sizes: Sizes, ranks: Sequence[Rank], layers: dict[int, int], cluster: Cluster) -> Timing:
-    """`layers` has the bytes that each kind saves."""
-    layout, count = sizes.layout, sizes.micro_batches
-    passes = [_micro_batch(sizes, rank, layers, cluster) for rank in ranks]
-    busy = [seconds + sum(collective.seconds for collective in collectives.values()) for seconds, collectives in passes]
-    slowest, total = max(busy), sum(seconds * rank.alike for seconds, rank in zip(busy, ranks, strict=True))
-    scheduled = scheduled_seconds(slowest, total, count, layout.virtual_pipeline)
-    collectives = {kind: collective.times(count) for kind, collective in passes[busy.index(slowest)][1].items()}
-    updates = [_replicas(sizes, rank, seconds, cluster) for rank, (seconds, _) in zip(ranks, passes, strict=True)]
-    collectives["data"] = max(updates, key=lambda collective: collective.seconds)
-    seconds = scheduled + collectives["data"].seconds + max(_update(sizes, rank, cluster) for rank in ranks)
-    return Timing(seconds, max(scheduled - count * total / layout.pipeline, 0) / seconds, collectives)
+class _MicroBatchCost(NamedTuple):
+    """What the forward and backward passes of one micro-batch through a rank's stages cost."""
+
+    compute_seconds: float
+    collectives: dict[str, Collective]
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + sum(collective.seconds for collective in self.collectives.values())
+
+
+def timing_of(sizes: Sizes, ranks: Sequence[Rank], saved_bytes: dict[int, int], cluster: Cluster) -> Timing:
+    """Model a step. `saved_bytes` has what each kind of layer saves for its backward pass."""
+    layout = sizes.layout
+    costs = [_micro_batch_cost(sizes, rank, saved_bytes, cluster) for rank in ranks]
+    slowest = max(costs, key=lambda cost: cost.seconds)
+    total = sum(cost.seconds * rank.alike for cost, rank in zip(costs, ranks, strict=True))
+    scheduled = scheduled_seconds(slowest.seconds, total, sizes.micro_batches, layout.virtual_pipeline)
+
+    collectives = {kind: collective.times(sizes.micro_batches) for kind, collective in slowest.collectives.items()}
+    by_rank = [
+        _data_parallel_collectives(sizes, rank, cost.compute_seconds, cluster)
+        for rank, cost in zip(ranks, costs, strict=True)
+    ]
+    collectives["data"] = max(by_rank, key=lambda collective: collective.seconds)
+    seconds = scheduled + collectives["data"].seconds + max(_update_seconds(sizes, rank, cluster) for rank in ranks)
+    waiting = max(scheduled - sizes.micro_batches * total / layout.pipeline, 0)
+    return Timing(seconds, waiting / seconds, collectives)
 
 
 def scheduled_seconds(slowest: float, total: float, micro_batches: int, virtual_pipeline: int) -> float:
@@ -49,104 +71,125 @@ def scheduled_seconds(slowest: float, total: float, micro_batches: int, virtual_
     return micro_batches * slowest + (total - slowest) / virtual_pipeline
 
 
-def _update(sizes: Sizes, rank: Rank, cluster: Cluster) -> float:
-    """It reads and writes its state, and reads the gradients. The ranks of a stage share out its matmuls."""
+def _update_seconds(sizes: Sizes, rank: Rank, cluster: Cluster) -> float:
+    """Model the optimizer, which reads the gradients, and reads and writes its state. Ranks share out its matmuls."""
     flops = rank.state.update_flops * sizes.layout.pipeline / sizes.layout.world_size
     return cluster.rates.memory(3 * rank.state.optimizer) + cluster.rates.matmul(flops, sizes.element)
 
 
-def _layer_seconds(sizes: Sizes, number: int, cluster: Cluster) -> tuple[float, float]:
-    """Return the seconds of a layer's matmuls, and of its attention, in a micro-batch's forward pass."""
-    config, model, rates = sizes.config, sizes.model, cluster.rates
-    mixer, tokens = ATTENTIONS.of(model), sizes.tokens / sizes.layout.tensor
-    scores: float = mixer.flops(model, sizes.seq_length) - mixer.flops(model, 0)
-    experts = mlp_flops(model, model.moe_top_k * model.expert_width) * (number in model.moe_layers)
-    linears = layer_flops(config, number) - scores - experts
-    matmuls = rates.matmul(linears, 1 if config.train.precision == "fp8" else sizes.element)
-    matmuls += rates.matmul(experts, sizes.element)
+def _forward_seconds(sizes: Sizes, layer: LayerSpec, cluster: Cluster) -> tuple[float, float]:
+    """Return the seconds of a layer's matmuls, and those of its attention, in a micro-batch's forward pass."""
+    model = layer.model
+    attention_flops = layer.mixer.flops(model, sizes.seq_length) - layer.mixer.flops(model, 0)
+    expert_flops = mlp_flops(model, model.moe_top_k * model.expert_width) if layer.feed_forward.is_moe else 0
+    linear_flops = layer_flops(sizes.spec, layer, sizes.config) - attention_flops - expert_flops
+    linear_bytes = 1 if sizes.config.train.precision == "fp8" else sizes.element
+    matmuls = cluster.rates.matmul(linear_flops, linear_bytes) + cluster.rates.matmul(expert_flops, sizes.element)
+    tokens = sizes.tokens / sizes.layout.tensor
+    return tokens * matmuls, tokens * _attention_seconds(sizes, layer, attention_flops, cluster)
 
-    layer = model.for_layers("global" if model.is_global(number) else "local")
-    at = Target(cluster.device.capability, dtype_of(config.train), exact=config.train.deterministic)
-    kernel = attention_kernel(config, at, layer, model.attention_dropout > 0)
+
+def _attention_seconds(sizes: Sizes, layer: LayerSpec, flops: float, cluster: Cluster) -> float:
+    """Return the seconds of attention that has these `flops` over all pairs of tokens."""
+    train = sizes.config.train
+    at = Target(cluster.device.capability, dtype_of(train), exact=train.deterministic)
+    kernel = attention_kernel(sizes.config, at, layer) if isinstance(layer.mixer, AttentionKind) else None
     if kernel is None:
-        return tokens * matmuls, tokens * rates.matmul(scores, sizes.element)
-    # PyTorch's SDPA chooses among three, of which only the last takes fp32 or a dense mask.
-    of_sdpa: AttentionKernel = "efficient" if sizes.element == 4 else "cudnn" if at.is_gpu_from(9) else "flash"
-    by_name: dict[str, AttentionKernel] = {"flex attention": "flex", "SDPA": of_sdpa}
-    if kernel.name in by_name:  # the other computes every pair
-        scores *= visible_share(sizes.seq_length, layer.sliding_window, model.decoder_attn_mask_type == "causal")
-    return tokens * matmuls, tokens * rates.attention(scores, sizes.element, by_name.get(kernel.name, "efficient"))
+        return cluster.rates.matmul(flops, sizes.element)
+    # PyTorch's SDPA chooses among three kernels, of which only the memory-efficient one takes fp32 or a dense mask.
+    sdpa: AttentionKernel = "cudnn" if at.is_gpu_from(9) else "flash"
+    if sizes.element == 4:
+        sdpa = "efficient"
+    skipping_hidden_pairs: dict[str, AttentionKernel] = {"flex attention": "flex", "SDPA": sdpa}
+    if kernel.name not in skipping_hidden_pairs:
+        return cluster.rates.attention(flops, sizes.element, "efficient")
+    is_causal = layer.model.decoder_attn_mask_type == "causal"
+    flops *= visible_share(sizes.seq_length, layer.model.sliding_window, is_causal)
+    return cluster.rates.attention(flops, sizes.element, skipping_hidden_pairs[kernel.name])
 
 
-def _micro_batch(
-    sizes: Sizes, rank: Rank, layers: dict[int, int], cluster: Cluster
-) -> tuple[float, dict[str, Collective]]:
-    """The seconds of computing, and the collectives, of its forward and backward passes through a rank's stages."""
-    model, layout, element = sizes.model, sizes.layout, sizes.element
-    seconds = moved = sums = attentions = moe_layers = 0.0
-    trips = _FP8_TRIPS if sizes.config.train.precision == "fp8" else _TRIPS
+def _micro_batch_cost(sizes: Sizes, rank: Rank, saved_bytes: dict[int, int], cluster: Cluster) -> _MicroBatchCost:
+    model = sizes.model
+    layout = sizes.layout
+    trips = _FP8_MEMORY_TRIPS if sizes.config.train.precision == "fp8" else _MEMORY_TRIPS
     is_selective = model.activations_checkpoint_granularity == "selective"
-    numbers = [number for stage in rank.stages for number in stage.layers]
-    again = [number for stage in rank.stages for group in sizes.recomputed(stage)[0] for number in group]
-    for number in set(numbers):
-        count, passes = numbers.count(number), 2 * numbers.count(number) + again.count(number)
+    layers = Counter(kind for stage in rank.stages for kind in stage.layers)
+    recomputed = Counter(kind for stage in rank.stages for group in sizes.recomputed(stage)[0] for kind in group)
+
+    seconds = moved_bytes = all_reduces = moe_passes = 0.0
+    context = Collective()
+    for kind, count in layers.items():
+        layer = sizes.spec.layers[kind]
+        forwards = count + recomputed[kind]
+        passes = forwards + count
         # A backward pass has twice the matmuls of a forward pass, and the same collectives.
-        matmuls, attention = _layer_seconds(sizes, number, cluster)
-        seconds += (passes + count) * matmuls + (passes + count * (ATTENTION_BACKWARD - 1 + is_selective)) * attention
-        moved += passes * trips * layers[number]
-        sums += passes * _tensor_sums(sizes, number)
-        attentions += passes
-        moe_layers += passes * (number in model.moe_layers)
+        matmuls, attention = _forward_seconds(sizes, layer, cluster)
+        seconds += (forwards + 2 * count) * matmuls
+        seconds += (forwards + count * (ATTENTION_BACKWARD + is_selective)) * attention
+        moved_bytes += passes * trips * saved_bytes[kind]
+        all_reduces += passes * _tensor_all_reduces(sizes, layer)
+        exchange = cluster.all_to_all(sizes.context_exchange(kind), layout.context, layout.tensor)
+        context = context.plus(exchange.times(4 * passes))
+        if layer.feed_forward.is_moe:
+            moe_passes += passes
+
     if rank.stages[-1].is_last:
         logits = (1 + model.mtp_num_layers) * sizes.table_tokens * sizes.table_rows
-        flops = 6 * logits * sizes.table_columns + 3 * mtp_flops(sizes.config) * sizes.tokens / layout.tensor
-        seconds += cluster.rates.matmul(flops, element)
-        moved += logits * (16 if sizes.config.train.compile is False else 2 * element)  # uncompiled, they are in fp32
-    # Each micro-batch, however small, reads and writes the fp32 sum of every weight's gradient. Full sharding also
-    # clears that, and adds up a rank's share.
-    moved += (rank.state.dense + rank.state.experts) * (12 if layout.shard == "full" else 8)
-    moved += 3 * rank.state.gradients * (layout.shard == "full")
+        mtp = 3 * mtp_flops(sizes.spec, sizes.config) * sizes.tokens / layout.tensor
+        seconds += cluster.rates.matmul(6 * logits * sizes.table_columns + mtp, sizes.element)
+        # Uncompiled, the loss makes several passes over fp32 logits.
+        moved_bytes += logits * (16 if sizes.config.train.compile is False else 2 * sizes.element)
+    # Each micro-batch, however small, reads and writes the fp32 gradient buffer of every weight.
+    trained = rank.state.dense + rank.state.experts
+    moved_bytes += 8 * trained
+    if layout.shard == "full":  # FSDP also clears that buffer, and adds up the rank's share of it.
+        moved_bytes += 4 * trained + 3 * rank.state.gradients
 
-    stream = sizes.tokens * model.hidden_size * element
-    heads = sizes.tokens * (sizes.query_width + sizes.exchanged_key_width) / 2 * element  # the mean of four
+    stream = sizes.tokens * model.hidden_size * sizes.element
+    dispatched = stream * model.moe_top_k / layout.tensor
+    sends = sum(2 - stage.is_first - stage.is_last for stage in rank.stages)
     collectives = {
-        "tensor": cluster.gather(stream, layout.tensor, 1).times(2 * sums),
-        "context": cluster.all_to_all(heads, layout.context, layout.tensor).times(4 * attentions),
-        "expert": cluster.all_to_all(stream * model.moe_top_k / layout.tensor, layout.expert, 1).times(2 * moe_layers),
-        "pipeline": cluster.send(sizes.between_stages).times(
-            sum(2 - stage.is_first - stage.is_last for stage in rank.stages)
-        ),
+        "tensor": cluster.gather(stream, layout.tensor, 1).times(2 * all_reduces),
+        "context": context,
+        "expert": cluster.all_to_all(dispatched, layout.expert, 1).times(2 * moe_passes),
+        "pipeline": cluster.send(sizes.between_stages).times(sends),
     }
-    moved += 4 * (collectives["context"].size + collectives["expert"].size)  # reordered before and after
-    return seconds + cluster.rates.memory(moved), collectives
+    # The rows of an all-to-all are reordered before and after it.
+    moved_bytes += 4 * (collectives["context"].size + collectives["expert"].size)
+    return _MicroBatchCost(seconds + cluster.rates.memory(moved_bytes), collectives)
 
 
-def _tensor_sums(sizes: Sizes, number: int) -> float:
-    """The all-reduces of the residual stream in one pass through a layer."""
-    model, sums = sizes.model, 2.0
-    if number in model.moe_layers:  # whose tokens are gathered, unless they stay split
-        sums = 1 + bool(model.moe_shared_experts) + (0 if sizes.layout.sequence else 0.5)
-    if number in model.retrieval_layers:
-        sums += 1 + sizes.retrieved / 2
-        if number == model.retrieval_layers[0]:
-            sums += sizes.retrieved * (2 * model.enc_num_layers + len(model.encoder_cross_layers))
-    return sums
+def _tensor_all_reduces(sizes: Sizes, layer: LayerSpec) -> float:
+    """Return how many times one pass through a layer all-reduces the residual stream's bytes over tensor ranks."""
+    count = 2.0
+    if layer.feed_forward.is_moe:
+        # The routed tokens are all-gathered, which is half an all-reduce, unless they stay split.
+        count = 1 + bool(layer.model.moe_shared_experts) + (0 if sizes.layout.sequence else 0.5)
+    if layer.cross_attention == "neighbors":
+        count += 1 + sizes.retrieved / 2
+        if layer.number == sizes.spec.retrieval_layers[0]:
+            sublayers = sum(3 if encoder_layer.cross_attention else 2 for encoder_layer in sizes.spec.encoder_layers)
+            count += sizes.retrieved * sublayers
+    return count
 
 
-def _replicas(sizes: Sizes, rank: Rank, computing: float, cluster: Cluster) -> Collective:
-    """Summing the gradients and gathering the weights, in a step whose micro-batches each compute for that long."""
-    layout, summing, gathering, across = sizes.layout, Collective(), Collective(), Collective()
+def _data_parallel_collectives(sizes: Sizes, rank: Rank, compute_seconds: float, cluster: Cluster) -> Collective:
+    """Model a step's gradient reduction and weight all-gather, where each micro-batch computes for that long."""
+    layout = sizes.layout
+    reduce_scatter = all_gather = across_groups = Collective()
     for is_expert, elements, stride in (
         (False, rank.state.dense, layout.tensor),
         (True, rank.state.experts, layout.expert),
     ):
         shards = layout.shards(is_expert)
-        summing = summing.plus(cluster.gather(4 * elements, shards, stride))
-        gathering = gathering.plus(cluster.gather(sizes.element * elements, shards, stride))
+        reduce_scatter = reduce_scatter.plus(cluster.gather(4 * elements, shards, stride))
+        all_gather = all_gather.plus(cluster.gather(sizes.element * elements, shards, stride))
         groups = layout.replicas(is_expert) // shards
-        across = across.plus(cluster.gather(4 * elements / shards, groups, stride * shards).times(2))
-    if layout.shard != "full":  # the sum lies behind the last backward pass, and the gathering is taken to be exposed
-        return gathering.plus(summing._replace(seconds=max(summing.seconds - computing * 2 / 3, 0)))
-    each = summing.plus(gathering.times(2))
-    exposed = max(each.seconds - computing, _NEVER_HIDDEN * each.seconds)
-    return each._replace(seconds=exposed).times(sizes.micro_batches).plus(across)
+        across_groups = across_groups.plus(cluster.gather(4 * elements / shards, groups, stride * shards).times(2))
+    if layout.shard != "full":
+        # The last backward pass hides the reduction, and the all-gather is taken to be exposed.
+        exposed = max(reduce_scatter.seconds - compute_seconds * 2 / 3, 0)
+        return all_gather.plus(reduce_scatter._replace(seconds=exposed))
+    per_micro_batch = reduce_scatter.plus(all_gather.times(2))
+    exposed = max(per_micro_batch.seconds - compute_seconds, _NEVER_HIDDEN * per_micro_batch.seconds)
+    return per_micro_batch._replace(seconds=exposed).times(sizes.micro_batches).plus(across_groups)

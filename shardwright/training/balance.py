@@ -1,59 +1,60 @@
-"""The experts' load over a step: counted in its forward passes, logged, and evened out by the routers' biases."""
+"""The load balance of MoE layers over a step: its metrics, and the update of the routers' expert biases."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
-import torch
-from torch import Tensor
-
-from shardwright.conf.model_schema import ModelConfig
+from shardwright.models.ffn.moe.router import AUX_LOSS, DROPPED, TOKENS_PER_EXPERT, Z_LOSS, Router
 from shardwright.models.language_model import LanguageModel
-from shardwright.models.moe.router import Router
-from shardwright.models.transformer import TransformerDecoder
+from shardwright.models.spec import ModelSpec
+from shardwright.models.statistics import StepStatistics
 
 IMBALANCE = "moe_imbalance"
-_NEARLY_ALL = 0.995  # of a step's tokens
+_NEARLY_ALL = 0.995  # A router has collapsed if one expert gets this share of a step's tokens.
 
 
 class Balance:
-    """`sums` has a `Routing.tally` for each MoE layer of the whole model. A rank adds its share to it."""
+    """Reads the routers' statistics of all MoE layers, also those on other pipeline ranks."""
 
-    def __init__(self, model: ModelConfig, stages: Sequence[LanguageModel], device: torch.device) -> None:
-        self._model, self._routers = model, dict[int, Router]()
-        mtp = range(model.num_layers, model.num_layers + model.mtp_num_layers)  # whose layers are numbered on
-        self._layers = [*model.moe_layers, *(mtp if model.num_layers - 1 in model.moe_layers else ())]
-        self.sums = torch.zeros(len(self._layers), 3 + model.num_moe_experts, dtype=torch.float64, device=device)
-        for depth, decoder in (each for stage in stages for each in enumerate(stage.decoders())):
-            routers = {self._layers.index(number + depth): moe.router for number, moe in decoder.moe_layers().items()}
-            self._routers |= routers
-            if routers:  # on the decoder, which recomputation does not call again
-                decoder.register_forward_hook(partial(self._count, min(routers)))
+    def __init__(self, spec: ModelSpec, stages: Sequence[LanguageModel]) -> None:
+        layers = spec.layers + spec.mtp_layers
+        self._layers = {layer.logged_number: layer.model for layer in layers if layer.feed_forward.is_moe}
+        blocks = [block for stage in stages for decoder in stage.decoders() for block in decoder.blocks()]
+        self._local_routers = {
+            block.spec.logged_number: module
+            for block in blocks
+            for module in block.mlp.modules()
+            if isinstance(module, Router)
+        }
 
-    def _count(self, first: int, decoder: TransformerDecoder, *_: Tensor) -> None:
-        self.sums[first : first + len(decoder.tallies)] += torch.stack(decoder.tallies)
+    def statistic_sizes(self) -> dict[str, int]:
+        """Return the name and the size of each step statistic that the routers add to."""
+        sizes = {}
+        for number, model in self._layers.items():
+            sizes |= {f"{name}/{number}": 1 for name in (AUX_LOSS, Z_LOSS, DROPPED)}
+            sizes[f"{TOKENS_PER_EXPERT}/{number}"] = model.num_moe_experts
+        return sizes
 
-    def metrics(self, sums: Sequence[float]) -> dict[str, float]:
-        """Per layer, from all ranks' `sums`, flattened."""
-        metrics: dict[str, float] = {}
-        width = self.sums.shape[1]
-        for row, layer in enumerate(self._layers):
-            aux_loss, z_loss, dropped, *choices = sums[row * width : (row + 1) * width]
-            total = sum(choices) or 1
-            tokens = total / self._model.moe_top_k
-            metrics |= {
-                f"{IMBALANCE}/{layer}": max(choices) * len(choices) / total,
-                f"moe_dropped/{layer}": dropped / total,
-                f"moe_aux_loss/{layer}": aux_loss / tokens,
-                f"moe_z_loss/{layer}": z_loss / tokens,
-            }
+    def metrics(self, sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
+        """Return each layer's metrics, from the step statistics of all ranks."""
+        metrics = {}
+        for number, model in self._layers.items():
+            tokens_per_expert = sums[f"{TOKENS_PER_EXPERT}/{number}"]
+            assignments = sum(tokens_per_expert) or 1
+            tokens = assignments / model.moe_top_k
+            metrics[f"{IMBALANCE}/{number}"] = max(tokens_per_expert) * len(tokens_per_expert) / assignments
+            for name, count in ((DROPPED, assignments), (AUX_LOSS, tokens), (Z_LOSS, tokens)):
+                metrics[f"{name}/{number}"] = sums[f"{name}/{number}"][0] / count
         return metrics
 
     def collapsed_layers(self, metrics: Mapping[str, float]) -> set[int]:
-        """Return the layers whose busiest expert has got every token, though the router had a choice."""
-        highest = self._model.num_moe_experts / self._model.moe_top_k
-        loads = {layer: metrics[f"{IMBALANCE}/{layer}"] for layer in self._layers}
-        return {layer for layer, load in loads.items() if highest > 1 and load >= _NEARLY_ALL * highest}
+        """Return the layers whose busiest expert has got every token, although the router had a choice."""
+        collapsed = set()
+        for number, model in self._layers.items():
+            highest_imbalance = model.num_moe_experts / model.moe_top_k
+            if highest_imbalance > 1 and metrics[f"{IMBALANCE}/{number}"] >= _NEARLY_ALL * highest_imbalance:
+                collapsed.add(number)
+        return collapsed
 
-    def update_biases(self) -> None:
-        for row, router in self._routers.items():
-            router.rebalance(self.sums[row, 3:])
+    def update_biases(self, statistics: StepStatistics) -> None:
+        """Update the expert biases of this rank's routers, from statistics that have been all-reduced."""
+        for number, router in self._local_routers.items():
+            router.rebalance(statistics[f"{TOKENS_PER_EXPERT}/{number}"])

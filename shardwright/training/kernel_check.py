@@ -1,4 +1,4 @@
-"""Comparing a kernel with its definition, on a device. A run does that before step 1 for each optional kernel."""
+"""Comparing a kernel with its definition on a device. A run does that before step 1 for each optional kernel."""
 
 import math
 import socket
@@ -14,7 +14,7 @@ from shardwright.conf.schema import Config
 from shardwright.errors import UserError
 from shardwright.kernels.table import Kernel, Operation
 from shardwright.models import attention, norms
-from shardwright.models.moe import expert_matmul
+from shardwright.models.ffn.moe import expert_matmul
 from shardwright.parallel import gradients
 from shardwright.training.kernels_in_use import kernels_in_use, target_of
 
@@ -22,13 +22,18 @@ from shardwright.training.kernels_in_use import kernels_in_use, target_of
 class Case(NamedTuple):
     """Inputs on which a kernel must give what its definition gives."""
 
-    shapes: dict[str, tuple[int, ...]]  # of the inputs that get a gradient
-    call: Callable[..., Tensor]  # from a function, whether that is the definition, and those inputs, to the result
+    shapes: dict[str, tuple[int, ...]]
+    """The shapes of the inputs that get a gradient."""
+    call: Callable[..., Tensor]
+    """It takes the function under test, whether that is the definition, and the inputs, and returns the result."""
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
-    roundings: int = 4  # of the dtype, that the result or a gradient may be off by
-    format_error: float = 0.0  # and beyond those, by a narrower format
+    roundings: int = 4
+    """The result or a gradient may be off by this many roundings to the dtype."""
+    format_error: float = 0.0
+    """It may be off by this much more if the kernel computes in a narrower format."""
 
     def allowed(self, dtype: torch.dtype) -> float:
+        """Return the largest relative error that is allowed."""
         return 1e-5 + self.roundings * torch.finfo(dtype).eps / 2 + self.format_error
 
 
@@ -45,7 +50,7 @@ def _linear(function: Any, is_definition: bool, x: Tensor, weight: Tensor) -> Te
 
 
 def _weight_gradient(function: Any, is_definition: bool, grad: Tensor, x: Tensor) -> Tensor:
-    """What the buffer already holds lies below the last bit of a 16-bit sum."""
+    """Accumulate into a buffer whose values lie below the last bit of a 16-bit sum, which would lose them."""
     total = torch.full((64 + 48 * 32,), 2.0**-12, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
     function(total[64:].view(48, 32), grad.detach().T, x.detach())
     return total
@@ -80,10 +85,11 @@ OPTIONAL_CASES = {
 def check_optional_kernels(config: Config, device: torch.device) -> None:
     """Refuse the run if a kernel from Apex, torchao or the like fails on `device`, or gives other values."""
     at = target_of(config, device)
-    for kernel in kernels_in_use(config, at).values():
+    for _, kernel in kernels_in_use(config, at):
         if kernel and kernel.is_optional:
             case = OPTIONAL_CASES[kernel.name]
-            if problem := _problem_of(kernel, case, at.dtype if at.dtype in case.dtypes else case.dtypes[0], device):
+            dtype = at.dtype if at.dtype in case.dtypes else case.dtypes[0]
+            if problem := _problem_of(kernel, case, dtype, device):
                 setting = "train.precision=bf16" if at.fp8 else "train.kernels=torch"
                 raise UserError(
                     f"on {device} of {socket.gethostname()}, {kernel.name} {problem}. Install a build of it for this "
@@ -96,7 +102,7 @@ def _problem_of(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.de
         errors = errors_of(kernel, case, dtype, device)
     except UserError:
         raise
-    except Exception as error:  # a library that was built for another torch or GPU may raise anything
+    except Exception as error:  # A library that was built for another torch or GPU may raise anything.
         return f"fails with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] < case.allowed(dtype):
@@ -112,10 +118,9 @@ def errors_of(
 ) -> dict[str, float]:
     """Return the relative error of the result and of every gradient. The definition runs in fp64, on the CPU."""
     exact = results_of(_definition_of(kernel.operation), case, dtype, "cpu", is_definition=True)
-    found = results_of(kernel.function, case, dtype, device, compiled=compiled)
-    errors = dict.fromkeys(exact, math.inf)
-    for key in found:
-        errors[key] = float(((found[key] - exact[key]).norm() / exact[key].norm()).nan_to_num(math.inf))
+    errors = dict.fromkeys(exact, math.inf)  # A gradient that the kernel does not give counts as wrong.
+    for name, value in results_of(kernel.function, case, dtype, device, compiled=compiled).items():
+        errors[name] = float(((value - exact[name]).norm() / exact[name].norm()).nan_to_num(math.inf))
     return errors
 
 
@@ -128,18 +133,19 @@ def results_of(
     compiled: bool = False,
 ) -> dict[str, Tensor]:
     """Return the result and every gradient, for seeded inputs that have been rounded to `dtype`."""
-    generator, computed_in = torch.Generator().manual_seed(0), torch.float64 if is_definition else dtype
+    generator = torch.Generator().manual_seed(0)
+    computed_in = torch.float64 if is_definition else dtype
     inputs = {
         key: torch.randn(shape, generator=generator).to(dtype).to(device, computed_in).requires_grad_()
         for key, shape in case.shapes.items()
     }
     call = partial(case.call, function, is_definition)
     y = (torch.compile(call, dynamic=False) if compiled else call)(**inputs)
-    found = {"result": y.detach()}
+    results = {"result": y.detach()}
     if y.requires_grad:
         grad = torch.randn(y.shape, generator=generator).to(dtype).to(y)
-        found |= zip(inputs, torch.autograd.grad(y, list(inputs.values()), grad), strict=True)
-    return {key: value.cpu().double() for key, value in found.items()}
+        results |= zip(inputs, torch.autograd.grad(y, list(inputs.values()), grad), strict=True)
+    return {key: value.cpu().double() for key, value in results.items()}
 
 
 def _definition_of(operation: Operation) -> Callable[..., Any]:

@@ -1,58 +1,81 @@
-"""What the table of kernels gives a run's blocks and optimizer."""
+"""Which kernels the kernel table gives a run's blocks and its optimizer."""
 
 import numpy as np
 import torch
 
-from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config
 from shardwright.kernels.table import Kernel, Operation, Target, choose, target
-from shardwright.models.attention_mask import mask_of
+from shardwright.models.attention_mask import mask_type
+from shardwright.models.kinds import AttentionKind
+from shardwright.models.spec import LayerSpec, model_spec
 from shardwright.registry import OPTIMIZERS, RECIPES
+from shardwright.training.building import dtype_of, requested_kernels
 from shardwright.training.random_samples import random_batch
-from shardwright.training.trainer import dtype_of, requested_kernels
 
 
 def target_of(config: Config, device: torch.device) -> Target:
     return target(requested_kernels(config.train), device, dtype_of(config.train))
 
 
-def attention_kernel(config: Config, at: Target, layers: ModelConfig, has_dropout: bool) -> Kernel | None:
-    """Return the kernel for self-attention in the kind of layer that `layers` describes."""
+def attention_kernel(config: Config, at: Target, layer: LayerSpec, allow_dropout: bool = True) -> Kernel | None:
+    """Return the kernel of a layer's self-attention in training, or None if the definition runs."""
     is_packed = random_batch(config, np.zeros((1, 1), int)).documents is not None
-    mask = mask_of(layers, config.train.seq_length, RECIPES.of(config).trains_all, is_packed)
-    return choose("attention", at, config.model, mask, has_dropout)
+    mask = mask_type(layer.model, config.train.seq_length, RECIPES.of(config).trains_all, is_packed)
+    return choose("attention", at, layer.model, mask, allow_dropout and layer.model.attention_dropout > 0)
 
 
-def kernels_in_use(config: Config, at: Target) -> dict[Operation, Kernel | None]:
-    """Return the kernel for each operation that the run has, or None where its definition runs."""
+def _attention_layers(config: Config) -> list[LayerSpec]:
+    """Return the first layer of each kind that has attention."""
+    return [layer for layer in model_spec(config.model).distinct_mixers() if isinstance(layer.mixer, AttentionKind)]
+
+
+def kernels_in_use(config: Config, at: Target) -> list[tuple[Operation, Kernel | None]]:
+    """List the run's operations, each with its kernel or with None. Attention is listed for each kind of layer."""
     model = config.model
-    kernels: dict[Operation, Kernel | None] = {
-        "norm": choose("norm", at, model, model.hidden_size),
-        "attention": attention_kernel(config, at, model, model.attention_dropout > 0),
-        "linear": choose("linear", at),
-        "experts": choose("experts", at, (model.hidden_size, model.expert_width), config.train.seq_length),
-        "weight gradient": choose("weight gradient", at),
-        "optimizer": choose("optimizer", at),
-    }
-    if not model.moe_layers:
-        del kernels["experts"]
+    kernels: list[tuple[Operation, Kernel | None]] = [("norm", choose("norm", at, model, model.hidden_size))]
+    kernels += [("attention", attention_kernel(config, at, layer)) for layer in _attention_layers(config)]
+    kernels.append(("linear", choose("linear", at)))
+    if model.has_experts:
+        widths = model.hidden_size, model.expert_width
+        kernels.append(("experts", choose("experts", at, widths, config.train.seq_length)))
+    kernels.append(("weight gradient", choose("weight gradient", at)))
+    kernels.append(("optimizer", choose("optimizer", at)))
     return kernels
 
 
 def describe_kernels(config: Config, device: torch.device) -> str:
-    model, at = config.model, target_of(config, device)
-    definitions = {  # that are worth naming
+    """Return the `Kernels` line that a run prints."""
+    at = target_of(config, device)
+    definitions = {  # The other definitions are not worth naming.
         "norm": "unfused norm",
-        "attention": "explicit attention",
         "experts": "a matmul for each expert",
         "optimizer": "unfused AdamW" if at.exact else "fused AdamW",
     }
-    kernels = kernels_in_use(config, at)
-    names = {key: kernel.name if kernel else definitions.get(key, "") for key, kernel in kernels.items()}
-    if (better := attention_kernel(config, at, model, has_dropout=False)) and better != kernels["attention"]:
-        names["attention"] += f" (model.attention_dropout=0 would allow {better.name})"
-    of_global = attention_kernel(config, at, model.for_layers("global"), model.attention_dropout > 0)
-    if model.global_layer_every and of_global and of_global != kernels["attention"]:
-        names["attention"] += f" and {of_global.name} in global layers"
+    names = {
+        operation: kernel.name if kernel else definitions.get(operation, "")
+        for operation, kernel in kernels_in_use(config, at)
+    }
+    if "attention" in names:
+        names["attention"] = _describe_attention(config, at)
     names["optimizer"] = OPTIMIZERS.of(config.optim).describe(names["optimizer"])
-    return ", ".join(filter(None, names.values()))
+    return ", ".join(name for name in names.values() if name)
+
+
+def _describe_attention(config: Config, at: Target) -> str:
+    """Name the kernel of the first attention layer, and then any other that further kinds of layer use."""
+    first_layer, *other_layers = _attention_layers(config)
+
+    def name(kernel: Kernel | None) -> str:
+        return kernel.name if kernel else "explicit attention"
+
+    first_kernel = attention_kernel(config, at, first_layer)
+    text = name(first_kernel)
+    without_dropout = attention_kernel(config, at, first_layer, allow_dropout=False)
+    if without_dropout and without_dropout != first_kernel:
+        text += f" (model.attention_dropout=0 would allow {without_dropout.name})"
+    for layer in other_layers:
+        kernel = attention_kernel(config, at, layer)
+        if kernel != first_kernel:
+            place = "global layers" if config.model.global_layer_every else f"layers like layer {layer.number}"
+            text += f" and {name(kernel)} in {place}"
+    return text

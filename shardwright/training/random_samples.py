@@ -1,4 +1,4 @@
-"""Made-up samples of a run's kind, for the tools that read no data."""
+"""Made-up samples like those of a run, for the tools that read no data."""
 
 from dataclasses import replace
 
@@ -10,10 +10,13 @@ from shardwright.registry import ARCHITECTURES, RECIPES
 
 
 def random_batch(config: Config, numbers: np.ndarray) -> Batch[np.ndarray]:
-    """The samples of these `[micro-batches, batch]` numbers. Their end token is 0."""
-    recipe, architecture, samples = RECIPES.of(config), ARCHITECTURES.of(config.model), []
+    """Make up the samples that have these `[micro-batches, batch]` numbers. Their end token is 0."""
+    recipe = RECIPES.of(config)
+    architecture = ARCHITECTURES.of(config.model)
+    samples = []
     for number in numbers.flat:
-        sample = recipe.random_sample(config, random := np.random.default_rng([config.seed, number]))
+        random = np.random.default_rng([config.seed, number])
+        sample = recipe.random_sample(config, random)
         extras = {**sample.extras, **architecture.random_extras(config, random)}
         samples.append(recipe.prepare(replace(sample, extras=extras)))
     return stacked(samples, numbers.shape[1])

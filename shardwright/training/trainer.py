@@ -1,8 +1,8 @@
-"""One training step, and evaluation, on this rank's part of the model."""
+"""One training step, and forward passes for evaluation, on this rank's part of the model."""
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,88 +10,94 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwright.conf.model_schema import ModelConfig
-from shardwright.conf.schema import Config, TrainConfig
+from shardwright.conf.schema import Config
 from shardwright.data.batch import IGNORED, Batch
-from shardwright.kernels.table import KernelOptions
-from shardwright.models.decoder import DTYPES
-from shardwright.models.language_model import LanguageModel
-from shardwright.models.stages import stage_layers
+from shardwright.models.language_model import PassOptions
+from shardwright.models.mtp import MTP_LABELS, MTP_LOSS
+from shardwright.models.output import RECIPE_METRICS, Prediction
+from shardwright.models.statistics import ActivationStatistics, StepStatistics
 from shardwright.optim.groups import frozen_names
 from shardwright.optim.optimizer import ShardedOptimizer
-from shardwright.parallel.config import megatron_config
 from shardwright.parallel.gradients import exact_scale
 from shardwright.parallel.pipeline import Pipeline
 from shardwright.parallel.placement import placement_of
+from shardwright.parallel.randomness import sample_seeds
 from shardwright.parallel.world import World
 from shardwright.registry import RECIPES
 from shardwright.training.balance import Balance
+from shardwright.training.building import build_stages, dtype_of
+from shardwright.training.companions import CompanionModel
 
-# fp16's factor on the gradients of the summed loss, in which a token's is about 1.
-FIRST_SCALE, SMALLEST_SCALE, STEPS_TO_DOUBLE_SCALE = 2.0**10, 2.0**-10, 1000
+# fp16's loss scale multiplies the summed loss, in whose gradient a token's share is about 1.
+FIRST_SCALE = 2.0**10
+SMALLEST_SCALE = 2.0**-10
+STEPS_TO_DOUBLE_SCALE = 1000
 
-# It looks at a step's gradients, and gives what looks at the updated weights and returns metrics.
+# An observer is called when a step's gradients are ready. It returns a function that is called after the update, and
+# that returns metrics.
 Observer = Callable[[], Callable[[], dict[str, Any]]]
 
 
 class StepResult(NamedTuple):
-    """Equal on all ranks."""
+    """What a step has measured. It is equal on all ranks."""
 
     loss: float
-    grad_norm: float  # before clipping
+    grad_norm: float
+    """The norm before clipping."""
     tokens: int
-    metrics: dict[str, Any]  # of MoE layers, MTP, fp16 and observers
+    """The number of counted labels."""
+    metrics: dict[str, Any]
+    """The metrics of MoE layers, MTP, fp16, the recipe and the observers."""
 
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
-def dtype_of(train: TrainConfig) -> torch.dtype:
-    """Of weights and activations."""
-    return DTYPES["bf16" if train.precision == "fp8" else train.precision or "fp32"]
+class _LossWeights(NamedTuple):
+    """megatron-core divides a step's gradient by its number of labels. These factors put other counts in its place."""
 
-
-def requested_kernels(train: TrainConfig) -> KernelOptions:
-    return KernelOptions(train.kernels == "apex", train.precision == "fp8", bool(train.compile), train.deterministic)
-
-
-def has_dropout(model: ModelConfig) -> bool:
-    return any((model.hidden_dropout, model.attention_dropout, model.ffn_dropout, model.moe_dropout))
-
-
-def _use_repeatable_kernels() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.set_num_threads(1)  # a CPU's sums depend on its threads, and those on how many ranks share it
+    labels_per_token: Tensor | float = 1.0
+    """For the auxiliary losses, which are means over the real tokens."""
+    labels_per_denominator: Tensor | float = 1.0
+    """For a recipe's loss that has a denominator of its own."""
+    denominator: Tensor | None = None
 
 
 class Trainer:
-    """Fill `optimizer.pieces`, and call `optimizer.start`, before the first step."""
+    """Before the first step, fill `optimizer.pieces("weight")` and the companions' pieces, and start the optimizer."""
 
     def __init__(self, world: World, config: Config, end_id: int | None = None) -> None:
-        self.world, self._seed, self._clip = world, config.seed, config.optim.clip_grad
-        self.recipe, model = RECIPES.of(config), config.model
-        self._has_balancing_loss = bool(model.moe_aux_loss_coeff or model.moe_z_loss_coeff)
-        self._is_exact = config.train.deterministic
-        if self._is_exact:
-            _use_repeatable_kernels()
-        dtype = dtype_of(config.train)
-        self.loss_scale = FIRST_SCALE if dtype == torch.float16 else None
-        megatron = megatron_config(world.layout, config.model, dtype, requested_kernels(config.train))
-        with world.device:
-            numbers, layers = range(world.layout.virtual_pipeline), stage_layers(config)
-            self.stages = [
-                LanguageModel(megatron, model, n, end_id, self.recipe.loss, layers, config.optim.z_loss)
-                for n in numbers
-            ]
-        frozen = frozen_names(config) if config.optim.groups or not self.recipe.trains_all else ()
-        for name, parameter in (each for stage in self.stages for each in stage.named_parameters()):
-            parameter.requires_grad &= (placement_of(parameter).name or name) not in frozen
-        self.balance = Balance(model, self.stages, world.device)
-        self.pipeline = Pipeline(world, self.stages, has_dropout(model))
+        self.world = world
+        self.config = config
+        self.recipe = RECIPES.of(config)
+        if config.train.deterministic:
+            _use_deterministic_kernels()
+        self.loss_scale = FIRST_SCALE if dtype_of(config.train) == torch.float16 else None
+
+        self.stages = build_stages(world, config, end_id)
+        self.spec = self.stages[0].spec
+        self._freeze_parameters()
+        self.pipeline = Pipeline(world, self.stages)
         self.optimizer = ShardedOptimizer(self.pipeline, config)
+        self.companions = {
+            name: CompanionModel(world, companion, end_id) for name, companion in config.companion_configs().items()
+        }
+
+        self.balance = Balance(self.spec, self.stages)
+        self._recipe_metrics = [RECIPE_METRICS + name for name in self.recipe.metrics]
+        scalars = ["loss", "labels", "denominator", MTP_LOSS, MTP_LABELS, *self._recipe_metrics]
+        sizes = dict.fromkeys(scalars, 1) | {"squared_grad_norm": 2} | self.balance.statistic_sizes()
+        self.statistics = StepStatistics(sizes, world.device)
+
+    def _freeze_parameters(self) -> None:
+        if self.recipe.trains_all and not self.config.optim.groups:
+            return
+        frozen = frozen_names(self.config)
+        for stage in self.stages:
+            for name, parameter in stage.named_parameters():
+                if (placement_of(parameter).name or name) in frozen:
+                    parameter.requires_grad = False
 
     def step(self, step: int, batch: Batch[np.ndarray], lr: float, observers: Iterable[Observer] = ()) -> StepResult:
         """Train on this data rank's micro-batches."""
@@ -103,63 +109,152 @@ class Trainer:
         return result
 
     def compute_gradients(self, step: int, batch: Batch[Tensor]) -> StepResult:
-        """In fp16, a step whose gradients overflow is done again at half the scale.
+        """Run the forward and backward passes, and leave the gradient of the global batch's loss in the buffers.
 
-        Where they overflow depends on the layout, so passing over such a step would change the run.
+        In fp16, a step whose gradients overflow is done again at half the loss scale. Where they overflow depends on
+        the layout, so skipping such a step, as Megatron-LM does, would change the run.
         """
-        if self.loss_scale is None:
-            tokens = batch.tokens.numel() * self.world.data_size
-            return self._attempt(step, batch, exact_scale(tokens) if self._is_exact else 1.0)
-        scale = self.loss_scale * (2 if step % STEPS_TO_DOUBLE_SCALE == 0 else 1)
-        while not (result := self._attempt(step, batch, scale)).is_finite:
-            if scale <= SMALLEST_SCALE or not math.isfinite(result.loss):
-                return result  # the scale is not to blame
-            scale /= 2
-        self.loss_scale = result.metrics["loss_scale"] = scale
+        weights = self._loss_weights(batch)
+        dropout_seeds = self._dropout_seeds(step, batch)
+        companions = {name: companion.predict(batch) for name, companion in self.companions.items()}
+        for loss_scale in self._loss_scales(step, batch):
+            options = [
+                PassOptions(
+                    result=self.recipe.loss,
+                    loss_scale=loss_scale,
+                    labels_per_token=weights.labels_per_token,
+                    dropout_seeds=None if dropout_seeds is None else dropout_seeds[number],
+                    companions={name: predictions[number] for name, predictions in companions.items() if predictions},
+                    statistics=self.statistics,
+                )
+                for number in range(len(batch.tokens))
+            ]
+            self.statistics.clear()
+            self.pipeline.zero_gradients()
+            loss_factor = loss_scale * weights.labels_per_denominator
+            losses = self.pipeline.run(batch, options, (self.config.seed, step), loss_factor)
+            self.pipeline.finish_gradients(loss_scale)
+            result = self._all_reduce_result(batch, losses, weights.denominator)
+            if result.is_finite or not math.isfinite(result.loss):  # The scale cannot be to blame for the loss.
+                break
+        if self.loss_scale is not None and result.is_finite:
+            self.loss_scale = result.metrics["loss_scale"] = loss_scale
         return result
 
-    def _attempt(self, step: int, batch: Batch[Tensor], scale: float) -> StepResult:
-        sums, mtp = self.balance.sums.zero_(), self.stages[-1].mtp_totals.zero_()
-        totals = self.pipeline.forward_backward(batch, (self._seed, step), scale, self._counted_share(batch))
-        shares = torch.cat([totals, mtp, self.optimizer.squared_norm(), sums.flatten()])
-        loss, counted, mtp_loss, mtp_counted, squares, more_squares, *tallies = _sum_over_ranks(shares)
-        sums.copy_(shares[6:].view_as(sums))
-        metrics = self.balance.metrics(tallies) | ({"mtp_loss": mtp_loss / mtp_counted} if mtp_counted else {})
-        return StepResult(loss / max(counted, 1), math.sqrt(max(squares + more_squares, 0.0)), round(counted), metrics)
-
-    def _counted_share(self, batch: Batch[Tensor]) -> Tensor | float:
-        """Of all ranks' real tokens, those with a label. Only the balancing losses need it."""
-        if not self._has_balancing_loss:
-            return 1.0
-        counted = (batch.labels != IGNORED).sum()
-        sums = torch.stack([counted, torch.zeros_like(counted) + batch.real_tokens])
-        dist.all_reduce(sums)
-        return (sums[0].double() / sums[1].clamp(min=1)).float()
-
     def update(self, result: StepResult, lr: float) -> None:
-        """Clip and apply the gradients. If they or the loss are not finite, every rank leaves all as it is."""
+        """Clip and apply the gradients. If they or the loss are not finite, every rank leaves everything as it is."""
         if result.is_finite:
-            self.optimizer.step(lr, max(result.grad_norm / self._clip, 1.0) if self._clip else 1.0)
-            self.balance.update_biases()
+            max_norm = self.config.optim.clip_grad
+            self.optimizer.step(lr, gradient_divisor=max(result.grad_norm / max_norm, 1.0) if max_norm else 1.0)
+            self.balance.update_biases(self.statistics)
+
+    def _loss_scales(self, step: int, batch: Batch[Tensor]) -> Iterator[float]:
+        """Yield the loss scales to try in turn. Only fp16 has more than one."""
+        if self.loss_scale is None:
+            tokens = batch.tokens.numel() * self.world.data_size
+            yield exact_scale(tokens) if self.config.train.deterministic else 1.0
+            return
+        scale = self.loss_scale * (2 if step % STEPS_TO_DOUBLE_SCALE == 0 else 1)
+        yield scale
+        while scale > SMALLEST_SCALE:
+            scale /= 2
+            yield scale
+
+    def _dropout_seeds(self, step: int, batch: Batch[Tensor]) -> Tensor | None:
+        """Return the `[micro-batches, batch]` seeds of this data rank's samples, or None without dropout."""
+        if not self.spec.has_dropout:
+            return None
+        micro_batches, _, micro_batch_size = batch.tokens.shape
+        samples = torch.arange(micro_batches * self.world.data_size * micro_batch_size, device=self.world.device)
+        local_samples = samples.view(micro_batches, self.world.data_size, -1)[:, self.world.data_rank]
+        return sample_seeds(self.config.seed, step, local_samples)
+
+    def _loss_weights(self, batch: Batch[Tensor]) -> _LossWeights:
+        """Count over the global batch, if the model or the recipe needs it. The host does not wait for the counts."""
+        has_denominator = self.recipe.has_own_denominator
+        if not (self.spec.has_auxiliary_loss or has_denominator):
+            return _LossWeights()
+        counts = torch.zeros(3, dtype=torch.float64, device=self.world.device)
+        labels, tokens, denominator = counts
+        labels += (batch.labels != IGNORED).sum()
+        tokens += batch.real_tokens
+        if has_denominator:
+            denominator += sum(self.recipe.denominator(batch[number]) for number in range(len(batch.tokens)))
+        dist.all_reduce(counts)
+        counts /= self.world.layout.world_size // self.world.data_size  # So many ranks have the same samples.
+        labels_per_token = (labels / tokens.clamp(min=1)).float()
+        if not has_denominator:
+            return _LossWeights(labels_per_token)
+        denominator = denominator.where(denominator != 0, 1)
+        return _LossWeights(labels_per_token, (labels.clamp(min=1) / denominator).float(), denominator)
+
+    def _all_reduce_result(self, batch: Batch[Tensor], losses: list[Tensor], denominator: Tensor | None) -> StepResult:
+        """Sum all that the ranks have measured in one all-reduce. This is the step's one host sync."""
+        self.statistics.add(self._loss_and_labels(batch, losses) | {"squared_grad_norm": self.optimizer.squared_norm()})
+        if denominator is not None and self.world.rank == 0:
+            self.statistics.add({"denominator": denominator})
+        sums = self.statistics.all_reduce()
+        total = {name: sum(values) for name, values in sums.items()}
+        divisor = total["denominator"] or max(total["labels"], 1)
+        metrics = self.balance.metrics(sums) | {name: total[name] / divisor for name in self._recipe_metrics}
+        if total[MTP_LABELS]:
+            metrics[MTP_LOSS] = total[MTP_LOSS] / total[MTP_LABELS]
+        grad_norm = math.sqrt(max(total["squared_grad_norm"], 0.0))
+        return StepResult(total["loss"] / divisor, grad_norm, round(total["labels"]), metrics)
+
+    def _loss_and_labels(self, batch: Batch[Tensor], losses: list[Tensor]) -> dict[str, Tensor]:
+        """Return this rank's share of both sums. All tensor ranks of the last stage have them, and the first counts."""
+        if not losses or self.world.tensor_rank != 0:
+            return {}
+        return {
+            "loss": torch.stack(losses).sum(dtype=torch.float64),
+            "labels": self.pipeline.count_labels(batch).sum(dtype=torch.float64),
+        }
 
     def evaluate(self, batches: Iterable[Batch[np.ndarray]]) -> tuple[float, int]:
-        """The mean loss, and the number of tokens that it is over."""
-        totals = torch.stack([self.pipeline.forward(self.inputs(batch)) for batch in batches]).sum(0)
-        loss, counted = _sum_over_ranks(totals)
-        return loss / counted, round(counted)
+        """Return the mean cross-entropy without dropout, and the number of labels that it is over."""
+        statistics = StepStatistics({"loss": 1, "labels": 1}, self.world.device)
+        for batch in map(self.inputs, batches):
+            losses = self.pipeline.run(batch, [PassOptions()] * len(batch.tokens))
+            statistics.add(self._loss_and_labels(batch, losses))
+        (loss,), (labels,) = statistics.all_reduce().values()
+        return loss / labels, round(labels)
+
+    def read(
+        self,
+        batch: Batch[Tensor],
+        reader: Callable[[Prediction], Tensor],
+        activations: ActivationStatistics | None = None,
+    ) -> Tensor:
+        """Run forward passes without dropout, and return what `reader` makes of each sample's prediction.
+
+        `reader` returns two numbers for each sample. The result is `[micro-batches, batch, 2]`, and is this rank's
+        share of a sum over all ranks.
+        """
+        micro_batches, _, micro_batch_size = batch.tokens.shape
+        options = PassOptions(result=lambda prediction, _: reader(prediction), activations=activations)
+        results = self.pipeline.run(batch, [options] * micro_batches)
+        if results and self.world.tensor_rank == 0:
+            return torch.stack(results)
+        return torch.zeros(micro_batches, micro_batch_size, 2, dtype=torch.float64, device=self.world.device)
 
     def count_parameters(self) -> int:
-        """Of the whole model, without padding, and a tied weight once."""
-        pieces = self.optimizer.pieces("weight")
-        mine = sum(piece.values.numel() for piece in pieces if not piece.is_copy)
-        return round(_sum_over_ranks(torch.tensor([mine], dtype=torch.float64, device=self.world.device))[0])
+        """Count the parameters of the whole model, without padding, and a tied weight once."""
+        local = sum(piece.values.numel() for piece in self.optimizer.pieces("weight") if not piece.is_copy)
+        count = torch.tensor([local], dtype=torch.float64, device=self.world.device)
+        dist.all_reduce(count)
+        return round(count.tolist()[0])
 
     def inputs(self, batch: Batch[np.ndarray]) -> Batch[Tensor]:
-        """On the device. The host does not wait for the copies."""
-        tensors, device = batch.map(torch.from_numpy), self.world.device
-        return tensors.map(lambda x: x.pin_memory().to(device, non_blocking=True)) if device.type == "cuda" else tensors
+        """Move a batch to the device. The host does not wait for the copies."""
+        tensors = batch.map(torch.from_numpy)
+        if self.world.device.type != "cuda":
+            return tensors
+        return tensors.map(lambda tensor: tensor.pin_memory().to(self.world.device, non_blocking=True))
 
 
-def _sum_over_ranks(shares: Tensor) -> list[float]:
-    dist.all_reduce(shares)
-    return shares.tolist()
+def _use_deterministic_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.set_num_threads(1)  # A CPU's sums depend on its threads, and those on how many ranks share it.

@@ -1,4 +1,7 @@
-"""Each expert's rows times its matrix. These are operators, since a compiled graph cannot hold the rows' counts."""
+"""The definition of the grouped matmul: each expert's rows times that expert's matrix.
+
+These are operators because a compiled graph cannot hold a loop whose shapes depend on the rows' counts.
+"""
 
 from typing import Any
 
@@ -8,8 +11,9 @@ from torch import Tensor
 
 @torch.library.custom_op("shardwright::expert_matmul", mutates_args=())
 def expert_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """`x` is `[rows, inputs]`, sorted by expert, and `weights` is `[experts, outputs, inputs]`."""
-    y, cuts = x.new_empty(len(x), weights.shape[1]), cuts_on_host(counts)
+    """Multiply `[rows, inputs]`, sorted by expert with `counts` rows each, by `[experts, outputs, inputs]`."""
+    y = x.new_empty(len(x), weights.shape[1])
+    cuts = cuts_on_host(counts)
     for rows, matrix, out in zip(x.tensor_split(cuts), weights, y.tensor_split(cuts), strict=True):
         torch.mm(rows, matrix.T, out=out)
     return y
@@ -17,14 +21,16 @@ def expert_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 @torch.library.custom_op("shardwright::expert_weight_gradient", mutates_args=())
 def _weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
-    """An expert without rows gets zeros, and so its update."""
-    result, cuts = x.new_empty(len(counts), grad.shape[1], x.shape[1]), cuts_on_host(counts)
-    for grads, rows, out in zip(grad.tensor_split(cuts), x.tensor_split(cuts), result, strict=True):
+    """Return the gradient of `weights`. An expert without rows gets zeros, so the optimizer still updates it."""
+    weights_grad = x.new_empty(len(counts), grad.shape[1], x.shape[1])
+    cuts = cuts_on_host(counts)
+    for grads, rows, out in zip(grad.tensor_split(cuts), x.tensor_split(cuts), weights_grad, strict=True):
         torch.mm(grads.T, rows, out=out)
-    return result
+    return weights_grad
 
 
 def cuts_on_host(counts: Tensor) -> list[int]:
+    """Return the first row of every expert but the first."""
     return counts.cumsum(0)[:-1].tolist()
 
 

@@ -1,4 +1,4 @@
-"""MLA's entry in the registry: its options, checks and FLOPs. Only `build` imports torch."""
+"""Multi-head latent attention (MLA) as a kind of mixer: its options, checks and FLOPs. Only `build` imports torch."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 @ATTENTIONS.register("mla")
 class Mla(Gqa):
+    """The attention of DeepSeek-V3, whose sizes are the defaults."""
+
     keys = ("sliding_window", "reset_attention_mask", "position_embedding_type", "attention_dropout")
+    supports_retrieval = False
+
     q_lora_rank: Count | None = 1536
     """The size of the queries' latent vector. With null, one matmul makes the queries."""
     kv_lora_rank: Count = 512
@@ -33,27 +37,42 @@ class Mla(Gqa):
     """Whether RoPE pairs adjacent features."""
 
     def build(self, config: "ModelParallelConfig", model: ModelConfig, number: int) -> "nn.Module":
-        from shardwright.models.mla.attention import LatentAttention
+        from shardwright.models.mixers.latent_attention import LatentAttention
 
-        return LatentAttention(config, model, number, self)
+        return LatentAttention(
+            config,
+            model,
+            number,
+            query_rank=self.q_lora_rank,
+            kv_rank=self.kv_lora_rank,
+            nope_size=self.qk_nope_head_dim,
+            rope_size=self.qk_rope_head_dim,
+            value_size=self.v_head_dim,
+            is_rope_interleaved=self.rope_interleave,
+        )
 
     def rotary_size(self, model: ModelConfig) -> int:
         return self.qk_rope_head_dim
 
     def split_widths(self, model: ModelConfig) -> dict[str, int]:
-        sizes = {"queries": self.qk_rope_head_dim, "keys and values": self.v_head_dim}
-        widths = {name: self.qk_nope_head_dim + size for name, size in sizes.items()} | {"values": self.v_head_dim}
-        return {f"the width of all {name}": model.num_attention_heads * size for name, size in widths.items()}
+        heads = model.num_attention_heads
+        return {
+            "the width of all queries": heads * (self.qk_nope_head_dim + self.qk_rope_head_dim),
+            "the width of all keys and values": heads * (self.qk_nope_head_dim + self.v_head_dim),
+            "the width of all values": heads * self.v_head_dim,
+        }
 
     def flops(self, model: ModelConfig, keys: int) -> int:
-        hidden, (queries, keys_and_values, values) = model.hidden_size, self.split_widths(model).values()
-        weights = (hidden + queries) * self.q_lora_rank if self.q_lora_rank else hidden * queries
-        weights += hidden * (self.kv_lora_rank + self.qk_rope_head_dim) + self.kv_lora_rank * keys_and_values
-        return 2 * (weights + values * hidden + keys * (queries + values))
+        hidden = model.hidden_size
+        query_width, kv_width, value_width = self.split_widths(model).values()
+        query_weights = (hidden + query_width) * self.q_lora_rank if self.q_lora_rank else hidden * query_width
+        kv_weights = hidden * (self.kv_lora_rank + self.qk_rope_head_dim) + self.kv_lora_rank * kv_width
+        output_weights = value_width * hidden
+        return 2 * (query_weights + kv_weights + output_weights + keys * (query_width + value_width))
 
     def problems(self, model: ModelConfig, layout: ParallelConfig) -> Iterator[str]:
         yield from super().problems(model, layout)
         for key in ("kv_channels", "rotary_percentage", "megatron_legacy"):
             yield from without_effect(model, f"model.{key}", "model.attention=mla, whose sizes are in model.options")
-        if model.position_embedding_type != "rope" or model.arch != "transformer":
-            yield "model.attention=mla needs model.position_embedding_type=rope and model.arch=transformer"
+        if model.position_embedding_type not in ("rope", "none"):
+            yield "model.attention=mla needs model.position_embedding_type=rope, or none"

@@ -1,0 +1,1 @@
+"""The feed-forward sublayers: the dense MLP and the mixture of experts (MoE)."""

@@ -1,0 +1,155 @@
+"""The rules for the keys that may differ from layer to layer: those of the mixer and its positions."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from shardwright.conf.advice import nearest_divisors, spell, without_effect
+from shardwright.conf.model_schema import (
+    OPTIONS_BY_SCALING,
+    ROTARY_OPTIONS,
+    SCALING_OPTIONS,
+    ModelConfig,
+)
+from shardwright.conf.schema import ParallelConfig
+from shardwright.models.kinds import AttentionKind
+from shardwright.models.norm_kinds import LayerNorm
+from shardwright.models.pattern import ignored_keys, neutral_values, with_entry
+from shardwright.models.spec import LayerSpec, ModelSpec
+from shardwright.registry import ATTENTIONS, NORMS, Choice
+
+
+class _Findings(NamedTuple):
+    """The problems of one kind of layer."""
+
+    place: str
+    keys: ModelConfig
+    problems: list[str]
+
+
+def layer_problems(spec: ModelSpec, layout: ParallelConfig) -> Iterator[str]:
+    """Yield the problems of every kind of layer."""
+    model = spec.model
+    by_entry = []
+    for number, entry in enumerate(model.pattern_entries or [{}], 1):
+        keys = with_entry(model, entry)
+        problems = list(ignored_key_problems(keys, ATTENTIONS))
+        by_entry.append(_Findings(f"entry {number} of model.layer_pattern", keys, problems))
+    yield from _merged(model, by_entry)
+    if len(by_entry) > 1:
+        for entry_findings in by_entry:
+            yield from _unshared_key_problems(entry_findings.keys)
+
+    by_kind = []
+    for layer in spec.distinct_mixers():
+        problems = [*_layout_problems(layer, layout), *layer.mixer.problems(layer.model, layout)]
+        problems += [*_shape_problems(layer), *_position_problems(layer)]
+        by_kind.append(_Findings(f"layer {layer.number}", layer.model, problems))
+    yield from _merged(model, by_kind)
+
+
+def _merged(model: ModelConfig, findings: Sequence[_Findings]) -> Iterator[str]:
+    """Yield each problem once, and say where it lies unless all kinds of layer have it.
+
+    A key of the whole model need only act in some layer: a recurrent layer ignores the RoPE that its neighbours use.
+    """
+    idle_everywhere = set.intersection(*(set(map(_key_without_effect, kind.problems)) for kind in findings))
+    reported = set()
+    for place, keys, problems in findings:
+        for problem in problems:
+            key = _key_without_effect(problem)
+            acts_elsewhere = key and key not in idle_everywhere and getattr(keys, key) == getattr(model, key)
+            if acts_elsewhere or problem in reported:
+                continue
+            reported.add(problem)
+            is_everywhere = all(problem in kind.problems for kind in findings)
+            yield problem if is_everywhere or not model.layer_pattern else f"in {place}, {problem}"
+
+
+def _key_without_effect(problem: str) -> str:
+    """Return the key if the problem is that it has no effect, and otherwise an empty string."""
+    match = re.match(r"model\.(\w+) has no effect", problem)
+    return match[1] if match and hasattr(ModelConfig, match[1]) else ""
+
+
+def keys_without_effect(model: ModelConfig, keys: Iterable[str], cause: str) -> Iterator[str]:
+    """Refuse those of `keys` that are set, although the value of the key `cause` leaves them nothing to do."""
+    for key in keys:
+        yield from without_effect(model, f"model.{key}", f"model.{cause}={spell(getattr(model, cause))}")
+
+
+def ignored_key_problems(model: ModelConfig, registry: Choice) -> Iterator[str]:
+    """Refuse the keys that only other parts of `registry` than the chosen one obey."""
+    cause = f"{registry.key}={registry.name_in(model)}"
+    for key in ignored_keys(model, registry):
+        yield f"model.{key} has no effect with {cause}; set model.{key}={spell(neutral_values(key)[0])}"
+
+
+def _unshared_key_problems(keys: ModelConfig) -> Iterator[str]:
+    """Refuse the keys that must act in every layer, and not only in some."""
+    ignored = ignored_keys(keys, ATTENTIONS)
+    if "reset_attention_mask" in ignored:
+        yield (
+            f"the mixer {keys.attention} does not keep documents apart, so they would see each other through its "
+            "layers; set model.reset_attention_mask=false"
+        )
+    if "position_embedding_type" in ignored and keys.has_learned_attention_bias:
+        yield (
+            f"every layer must train the {keys.position_embedding_type} position bias, and the mixer {keys.attention} "
+            "has none; use model.position_embedding_type=rope"
+        )
+
+
+def _layout_problems(layer: LayerSpec, layout: ParallelConfig) -> Iterator[str]:
+    """Refuse the kinds of parallelism that the layer's mixer has not declared."""
+    in_use = {"tensor": layout.tensor > 1, "sequence": layout.sequence, "context": layout.context > 1}
+    supported = layer.mixer.parallelisms
+    others = ", ".join(f"parallel.{name}" for name in (*supported, "pipeline"))
+    for name in in_use:
+        if in_use[name] and name not in supported:
+            yield (
+                f"the mixer {layer.model.attention} does not support parallel.{name}; set parallel.{name}="
+                f"{spell(getattr(ParallelConfig, name))}, and use {others} or parallel.data"
+            )
+
+
+def _shape_problems(layer: LayerSpec) -> Iterator[str]:
+    model = layer.model
+    heads = model.num_attention_heads
+    if model.kv_channels is None and model.hidden_size % heads:
+        yield (
+            f"model.num_attention_heads={heads} must divide model.hidden_size={model.hidden_size}, unless "
+            f"model.kv_channels is set; {nearest_divisors(heads, model.hidden_size)}"
+        )
+    if not model.qk_layernorm:
+        yield from keys_without_effect(model, ["qk_layernorm_across_heads"], "qk_layernorm")
+    if not model.normalize_attention_scores:
+        yield from keys_without_effect(model, ["query_pre_attn_scalar"], "normalize_attention_scores")
+    if not issubclass(NORMS[model.normalization], LayerNorm):  # Only the built-in norms can be split over ranks.
+        if model.transformer_block_type == "normformer":
+            yield f"normformer has a norm that tensor ranks split, which cannot be {model.normalization}; use pre_ln"
+        yield from keys_without_effect(model, ["qk_layernorm_across_heads"], "normalization")
+
+
+def _position_problems(layer: LayerSpec) -> Iterator[str]:
+    model = layer.model
+    kind = model.position_embedding_type
+    if kind != "learned_absolute":
+        yield from keys_without_effect(model, ["max_position_embeddings"], "position_embedding_type")
+    if kind != "rope":
+        idle = [key for key in ROTARY_OPTIONS if (kind, key) != ("xpos", "rotary_base")]
+        yield from keys_without_effect(model, idle, "position_embedding_type")
+    elif model.rotary_scaling_factor is None:
+        yield from keys_without_effect(model, SCALING_OPTIONS, "rotary_scaling_factor")
+    else:
+        in_use = ("rotary_scaling_type", *OPTIONS_BY_SCALING[model.rotary_scaling_type])
+        yield from keys_without_effect(model, [key for key in SCALING_OPTIONS if key not in in_use], in_use[0])
+        if model.rotary_low_freq_factor >= model.rotary_high_freq_factor:
+            yield "model.rotary_low_freq_factor must be below model.rotary_high_freq_factor"
+        if model.rotary_beta_slow > model.rotary_beta_fast:  # Kimi K2 has them equal.
+            yield "model.rotary_beta_slow must be at most model.rotary_beta_fast"
+    if kind in ("rope", "xpos", "sandwich") and isinstance(layer.mixer, AttentionKind):
+        size = layer.mixer.rotary_size(model)
+        if size % 2 or not size:
+            fix = "model.kv_channels" if model.rotary_percentage == 1 else "model.rotary_percentage"
+            yield f"{kind} positions need an even number of a head's features, not {size}; change {fix}"

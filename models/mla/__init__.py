@@ -1,1 +1,0 @@
-"""Multi-head latent attention (MLA), as in DeepSeek-V3."""

@@ -1,0 +1,94 @@
+"""Stand-ins for a GPU's fused kernels on the meta device. They allocate what those allocate, and compute nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput
+from torch.overrides import TorchFunctionMode
+
+from shardwright.kernels import flex
+from shardwright.plan.lifetimes import Recorder
+from shardwright.plan.operators import evenly_loaded_experts
+
+
+@contextmanager
+def meta_kernels() -> Iterator[None]:
+    """Replace the attention kernels that the table chooses, and let every value that the host reads be zero."""
+    with (
+        evenly_loaded_experts(),
+        patch.object(flex, "_compiled", lambda: _flex_attention),
+        patch.object(F, "scaled_dot_product_attention", _sdpa),
+        patch.object(Tensor, "tolist", lambda tensor: np.zeros(tensor.shape, int).tolist()),
+    ):
+        yield
+
+
+class FusedRmsNorm(TorchFunctionMode):
+    """Records `F.rms_norm` as fused. It has a kernel on a GPU, and is a series of operators on the meta device."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        place = self._recorder.place
+        self._recorder.place = place._replace(is_compiled=place.is_compiled or function is F.rms_norm)
+        try:
+            return function(*args, **(kwargs or {}))
+        finally:
+            self._recorder.place = place
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    return _FusedAttention.apply(query, key, value, attn_mask)[0]
+
+
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, return_aux: object, **__: Any) -> Any:
+    output, log_sum_exp = _FusedAttention.apply(query, key, value, None)
+    return output if return_aux is None else (output, AuxOutput(log_sum_exp))
+
+
+class _FusedAttention(torch.autograd.Function):
+    """What flash, cuDNN and flex attention have in common: they save their inputs, their output and its log-sum-exp."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        output, log_sum_exp = _attention(query, key, value, bias)
+        ctx.save_for_backward(query, key, value, bias, output, log_sum_exp)
+        ctx.set_materialize_grads(False)
+        return output, log_sum_exp
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        query_grad, key_grad, value_grad, _workspace, bias_grad = _attention_backward(grad, *ctx.saved_tensors)
+        return query_grad, key_grad, value_grad, bias_grad if ctx.needs_input_grad[3] else None
+
+
+@torch.library.custom_op("traced::attention", mutates_args=())
+def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    batch, heads, length, _ = query.shape
+    output = query.new_empty(length, batch, heads, value.shape[3]).permute(1, 2, 0, 3)  # It has the queries' strides.
+    return output, query.new_empty(batch, heads, length, dtype=torch.float32)
+
+
+@torch.library.custom_op("traced::attention_backward", mutates_args=())
+def _attention_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, output: Tensor, log_sum_exp: Tensor
+) -> list[Tensor]:
+    """Allocate the three gradients, an fp32 workspace in which the queries' is summed, and a learned bias's gradient."""
+    bias_shape = (*query.shape[:3], key.shape[2]) if bias is not None and bias.requires_grad else (0,)
+    return [
+        *map(torch.empty_like, (query, key, value)),
+        torch.empty_like(query, dtype=torch.float32),
+        query.new_empty(bias_shape),
+    ]
+
+
+_attention.register_fake(_attention._init_fn)
+_attention_backward.register_fake(_attention_backward._init_fn)
