@@ -71,7 +71,7 @@ class Attention(nn.Module):
         return nn.Identity()
 
     def build_projection(self, config: ModelParallelConfig, *heads_per_group: int) -> ColumnLinear:
-        """Build a fused projection whose rows go group by group. A group has these numbers of heads, one after another."""
+        """Build a fused projection whose rows go group by group. A group has these numbers of heads in turn."""
         model = self.model
         matrices = Matrices(tuple(heads * self.head_size for heads in heads_per_group), model.query_groups)
         rows = matrices.groups * sum(matrices.parts)

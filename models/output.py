@@ -18,7 +18,7 @@ RECIPE_METRICS = "recipe/"  # The names of a recipe's metrics get this prefix.
 
 
 class OutputLayer(nn.Module):
-    """The matmul with `table`, which is the embedding's own if the two are tied. Ranks split it as they do the table."""
+    """The matmul with `table`, which is the embedding's if the two are tied. Ranks split it as they do the table."""
 
     def __init__(self, table: EmbeddingTable, bias: bool = False, z_loss: float = 0.0) -> None:
         super().__init__()

@@ -77,7 +77,7 @@ def layer_keys(model: ModelConfig, entry: PatternEntry) -> ModelConfig:
 
 def with_default_options(model: ModelConfig) -> ModelConfig:
     """Spell out every option of the chosen parts, so that a default which changes later cannot change a stored run."""
-    entries = []
+    entries: list[str | PatternEntry] = []
     for entry in model.pattern_entries:
         mixer = entry.get("attention", model.attention)
         if mixer != model.attention and isinstance(mixer, str) and isinstance(entry.get("options") or {}, Mapping):

@@ -51,7 +51,7 @@ class Upcycle(Recipe):
 
 
 def _as_pieces_of_the_dense_mlp(piece: "Piece", experts: int) -> Iterator["Piece"]:
-    """Cut a piece of the experts' concatenated rows where an expert ends, and name each part as one of the dense MLP."""
+    """Cut a piece of the experts' rows where an expert ends, and give each part its place in the dense MLP."""
     name = piece.name.replace(".experts.", ".")
     rows_per_expert = piece.shape[0] // experts
     shape = rows_per_expert, *piece.shape[1:]

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from shardwright.conf.model_keys import SpecTransform
-from shardwright.conf.model_schema import Companion
+from shardwright.conf.model_schema import Companion, ModelConfig
 from shardwright.conf.schema import Config
 from shardwright.convert.find import find_weights
-from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from shardwright.data.tokenizer import Tokenizer, has_tokenizer
 from shardwright.errors import UserError
 from shardwright.models.checks import model_problems
 from shardwright.models.spec import model_spec
@@ -35,7 +34,7 @@ def _companion(name: str, source: str, config: Config) -> Companion:
         checkpoint.config.model.plainly_computed(),
         reset_attention_mask=config.model.reset_attention_mask,
         mtp_num_layers=0,
-        mtp_loss_scaling_factor=type(config.model).mtp_loss_scaling_factor,
+        mtp_loss_scaling_factor=ModelConfig.mtp_loss_scaling_factor,
     )
     return Companion(name=name, path=str(checkpoint.path), model=model)
 
@@ -44,7 +43,9 @@ def companion_problems(config: Config) -> Iterator[str]:
     """Yield the reasons why a companion cannot run beside the trained model."""
     for companion in config.companions or ():
         model = companion.model
-        problems = list(model_problems(model, config.companion_configs()[companion.name].parallel))
+        # A dense companion has no use for the expert ranks, which are data ranks to it.
+        layout = config.parallel if model.has_experts else replace(config.parallel, expert=1)
+        problems = list(model_problems(model, layout))
         if model_spec(model).retrieval_layers:
             problems.append("a retrieval model cannot be a companion; `convert --base` gives its transformer")
         if config.train.seq_length > (model.max_position_embeddings or config.train.seq_length):
@@ -56,7 +57,9 @@ def companion_problems(config: Config) -> Iterator[str]:
 def check_companion_tokenizers(config: Config, tokenizer: Tokenizer) -> None:
     """Refuse a companion for which the run's token ids would stand for other text."""
     for companion in config.companions or ():
-        if has_tokenizer(Path(companion.path)) and load_tokenizer(companion.path).digest != tokenizer.digest:
-            raise UserError(
-                f"the recipe's {companion.name} has another tokenizer than the run. Set data.tokenizer={companion.path}."
-            )
+        name = companion.name
+        path = companion.path
+        if not has_tokenizer(path):
+            raise UserError(f"the recipe's {name} has no tokenizer.json. Copy the model's into {path}.")
+        if find_weights(path).load_tokenizer().digest != tokenizer.digest:
+            raise UserError(f"the recipe's {name} has another tokenizer than the run. Set data.tokenizer={path}.")

@@ -81,7 +81,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -
 def _attention_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, output: Tensor, log_sum_exp: Tensor
 ) -> list[Tensor]:
-    """Allocate the three gradients, an fp32 workspace in which the queries' is summed, and a learned bias's gradient."""
+    """Allocate the three gradients, an fp32 workspace for summing the queries', and a learned bias's gradient."""
     bias_shape = (*query.shape[:3], key.shape[2]) if bias is not None and bias.requires_grad else (0,)
     return [
         *map(torch.empty_like, (query, key, value)),

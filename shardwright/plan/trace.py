@@ -24,7 +24,6 @@ from shardwright.models.output import Prediction
 from shardwright.models.pattern import one_period
 from shardwright.models.spec import model_spec
 from shardwright.optim.groups import frozen_names
-from shardwright.parallel.config import megatron_config
 from shardwright.parallel.cpu import run_megatron_on_cpu
 from shardwright.parallel.gradients import give_buffer
 from shardwright.parallel.layers import is_expert
@@ -35,7 +34,7 @@ from shardwright.plan.lifetimes import Place, Recorder
 from shardwright.plan.meta_kernels import FusedRmsNorm, meta_kernels
 from shardwright.plan.stages import Sizes, kinds_of, signatures_of
 from shardwright.registry import RECIPES
-from shardwright.training.building import dtype_of, requested_kernels
+from shardwright.training.building import megatron_config_for, requested_kernels
 from shardwright.training.random_samples import random_batch
 
 # The parts of a model are these three, and each kind of block under the number of its first layer.
@@ -117,7 +116,7 @@ class Traces:
     def _build(self, config: Config) -> LanguageModel:
         # Apex and the compiler both need tensors with values.
         kernel_options = requested_kernels(config.train)._replace(apex=False, compile=False, gpu=self._gpu)
-        megatron = megatron_config(config.parallel, config.model, dtype_of(config.train), kernel_options)
+        megatron = megatron_config_for(config, config.parallel, kernel_options)
         with torch.device("meta"):
             return LanguageModel(megatron, config.model, end_id=0)
 
@@ -179,8 +178,8 @@ def _trace(model: LanguageModel, companions: dict[str, LanguageModel], config: C
         if parameter.requires_grad:
             give_buffer(parameter, torch.empty_like(parameter, dtype=torch.float32))
             parameter.register_post_accumulate_grad_hook(lambda trained: setattr(trained, "grad", None))
-    batch = random_batch(config, np.zeros((1, config.train.micro_batch_size or 1), int))[0]
-    batch = batch.map(lambda array: torch.from_numpy(array).to("meta"))
+    samples = random_batch(config, np.zeros((1, config.train.micro_batch_size or 1), int))[0]
+    batch = samples.map(lambda array: torch.from_numpy(array).to("meta"))
     recorder = Recorder(Place(EMBEDDING, False))
     _mark_parts(model, recorder, is_compiled=config.train.compile is not False)
     with meta_kernels():

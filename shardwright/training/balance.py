@@ -27,7 +27,7 @@ class Balance:
 
     def statistic_sizes(self) -> dict[str, int]:
         """Return the name and the size of each step statistic that the routers add to."""
-        sizes = {}
+        sizes: dict[str, int] = {}
         for number, model in self._layers.items():
             sizes |= {f"{name}/{number}": 1 for name in (AUX_LOSS, Z_LOSS, DROPPED)}
             sizes[f"{TOKENS_PER_EXPERT}/{number}"] = model.num_moe_experts

@@ -137,7 +137,7 @@ class Monitor:
             weight_squares = squares_by_module(weights, (piece.values for piece in weights))
             squares = torch.stack([gradient_squares, weight_squares, update_squares])
             dist.all_reduce(squares)
-            metrics = {}
+            metrics: dict[str, float] = {}
             for name, norms in zip(("grad_norm", "weight_norm", "update_norm"), squares.sqrt().tolist(), strict=True):
                 metrics |= {f"{name}/{module}": norm for module, norm in zip(modules, norms, strict=True)}
             return metrics
