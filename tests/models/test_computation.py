@@ -8,8 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright.kernels import native, table
+from shardwright.models.context import AuxiliaryOutputs, LayerContext
 from shardwright.models.decoder import get_decoder_model
-from shardwright.models.moe.router import sinkhorn
+from shardwright.models.ffn.moe.sinkhorn import sinkhorn
 from shardwright.parallel.mcore import ModelParallelConfig
 from tests.models.test_options import SHAPE, assert_matches_the_oracle, build, inputs_for
 from tests.options import EXPLICIT, FULL, MIXTRAL, ROPE, name
@@ -198,8 +199,10 @@ def test_sinkhorn_ends_on_logits_that_are_not_finite():
 
 def test_moe_dropout_replaces_ffn_dropout_inside_experts():
     def varies(layer, **options):
-        mlp = build(MIXTRAL | {"moe_frequency": 2} | options).layers[layer].mlp
-        return not torch.equal(mlp(X)[0], mlp(X)[0])
+        block = build(MIXTRAL | {"moe_frequency": 2} | options).layers[layer]
+        context = LayerContext(torch.arange(len(X)), AuxiliaryOutputs([], {}))
+        first, second = (block.spec.feed_forward.run(block.mlp, X, context) for _ in range(2))
+        return not torch.equal(first, second)
 
     assert [varies(layer, moe_dropout=0.5) for layer in (0, 1)] == [False, True]
     assert [varies(layer, ffn_dropout=0.5) for layer in (0, 1)] == [True, False]

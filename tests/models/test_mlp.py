@@ -51,10 +51,10 @@ def test_a_gated_width_is_rounded_up(arguments, width, monkeypatch):
 def test_a_flash_attention_state_dict_loads_and_gives_the_formula(kind, options, width, activation):
     mlp, x = kind(8, **options), torch.randn(2, 3, 4, 8, requires_grad=True)
     absent = [f"fc{n}.bias" for n in (1, 2) if not options.get(f"bias{n}", True)]
-    weights = random_weights(width, kind.gated, options.get("out_features", 8))
+    weights = random_weights(width, kind.is_gated, options.get("out_features", 8))
     weights = {name: tensor.requires_grad_() for name, tensor in weights.items() if name not in absent}
     mlp.load_state_dict(weights)
-    wanted = with_gradients(formula(x, weights, activation, kind.gated), x, weights)
+    wanted = with_gradients(formula(x, weights, activation, kind.is_gated), x, weights)
     assert_tensors_agree(with_gradients(mlp(x), x, dict(mlp.named_parameters())), wanted)
 
 
@@ -72,10 +72,10 @@ def check_split_mlps(rank, folder):
     with pytest.raises(ValueError, match="cannot split a hidden width of 7"):
         ParallelMLP(8, 7, process_group=dist.group.WORLD)
     for kind, activation in ((ParallelMLP, F.gelu), (ParallelGatedMlp, torch.sigmoid)):
-        weights = {name: tensor.requires_grad_() for name, tensor in random_weights(6, kind.gated).items()}
+        weights = {name: tensor.requires_grad_() for name, tensor in random_weights(6, kind.is_gated).items()}
         x = torch.randn(4, 3, 2, 8, generator=torch.Generator().manual_seed(1), requires_grad=True)
-        wanted = with_gradients(formula(x, weights, activation, kind.gated), x, weights)
-        rows = [3 * rank + row + half for half in ([0, 6] if kind.gated else [0]) for row in range(3)]
+        wanted = with_gradients(formula(x, weights, activation, kind.is_gated), x, weights)
+        rows = [3 * rank + row + half for half in ([0, 6] if kind.is_gated else [0]) for row in range(3)]
         parts = {
             "fc1.weight": rows,
             "fc1.bias": rows,

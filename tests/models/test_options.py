@@ -98,7 +98,7 @@ def test_the_lists_have_every_option_and_value():
         "max_position_embeddings",
         "precision",
     }
-    elsewhere |= {"mtp_num_layers", "mtp_loss_scaling_factor"}
+    elsewhere |= {"mtp_num_layers", "mtp_loss_scaling_factor", "layer_pattern", "transforms"}
     elsewhere |= {"ffn_dropout", "moe_dropout", "sequence_parallel", "parent_model_type"}
     for option in (option for option in fields(ModelConfig) if option.name not in elsewhere):
         values = [pick[option.name] for pick in picks if option.name in pick]

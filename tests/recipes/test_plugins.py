@@ -23,38 +23,17 @@ from shardwright.parallel.layers import replicated
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices, Normal, declaration_of, pieces_of
 from shardwright.plugins import load_plugins
-from shardwright.registry import FAMILIES, PARTS, RECIPES
 from shardwright.tools import batch, convert, generate, plan, verify
 from tests.conf.test_flops import assert_flops_are_counted
 from tests.convert.families import save_model
 from tests.launch.test_plan import assert_within_15_percent, configured
-from tests.support import FOUR_LAYERS, LLAMA, ROOT, column, small_config, stored_tensors
+from tests.support import FOUR_LAYERS, LLAMA, column, small_config, stored_tensors
 
 GATED = ["plugins=[gated_attention]", "model.attention=gated", "+model.options.gate_bias=1"]
 SMOOTHED = ["plugins=[label_smoothing]", "recipe=label_smoothing", "+recipe_options.smoothing=0.3"]
 SPLIT = ["parallel.tensor=2", "parallel.pipeline=2"]
 SMALL = ["model.hidden_size=32", "model.ffn_hidden_size=48", "model.num_layers=2", "train.seq_length=16"]
-
-
-@pytest.fixture(autouse=True)
-def forget(monkeypatch, tmp_path):
-    """The examples lie in the working folder. Calling this makes the process one that has imported no plugin."""
-    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(Path(__file__).with_name("parts.py"), tmp_path / "parts.py")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    own = [(registry, set(registry)) for registry in (*PARTS, RECIPES, FAMILIES)]
-
-    def forget():
-        for registry, names in own:
-            for name in set(registry) - names:
-                del registry._entries[name]
-        for name, module in list(sys.modules.items()):
-            if str(tmp_path) in str(vars(module).get("__file__") or vars(module).get("__path__")):
-                del sys.modules[name]
-
-    yield forget
-    forget()
+pytestmark = pytest.mark.usefixtures("forget")
 
 
 @pytest.mark.parametrize("example", [GATED, SMOOTHED], ids=["attention", "loss"])
@@ -88,9 +67,11 @@ def test_the_gate_is_counted_declared_and_acts():
     assert (ours.gate_bias == 0.5).all()
     assert (declaration_of(ours.gate_bias).decay, declaration_of(ours.gate.weight).decay) == (False, True)
     x = torch.randn(5, 2, 32)
-    mask = get_decoder_model(ModelParallelConfig(), **vars(model)).attention_mask(x, None, None, None)
-    wanted = plain.mix(x, mask).flatten(2) * torch.sigmoid(x @ ours.gate.weight.T + 0.5) @ plain.proj.weight.T
-    assert torch.allclose(ours(x, mask), wanted, atol=1e-6)
+    context = (
+        get_decoder_model(ModelParallelConfig(), **vars(model)).new_context((5, 2), x.device).for_layer(ours, 0, 0)
+    )
+    wanted = plain.mix(x, context).flatten(2) * torch.sigmoid(x @ ours.gate.weight.T + 0.5) @ plain.proj.weight.T
+    assert torch.allclose(ours(x, context), wanted, atol=1e-6)
 
 
 def test_a_recipes_loss_is_trained_on_and_validation_stays_the_cross_entropy(train, call):
