@@ -1,4 +1,4 @@
-"""The time and memory of converting a 4 GB model in each direction, against copying it."""
+"""Measure the time and memory of converting a 4 GB model in each direction, against copying it."""
 
 import argparse
 import json
@@ -34,16 +34,17 @@ MODEL = ModelConfig(
     share_embeddings_and_output_weights=False,
     **LLAMA.options,
 )
-PEAK = "from benchmarks.measure import peak_megabytes; print(peak_megabytes())"
-CONVERT = f"from shardwright.tools.convert import main; main(); {PEAK}"
-IMPORTS = f"import shardwright.convert.targets, shardwright.models.language_model; {PEAK}"
+PRINT_PEAK = "from benchmarks.measure import peak_megabytes; print(peak_megabytes())"
+CONVERT = f"from shardwright.tools.convert import main; main(); {PRINT_PEAK}"
+IMPORTS = f"import shardwright.convert.targets, shardwright.models.language_model; {PRINT_PEAK}"
 
 
 def make_model(folder: Path) -> dict[str, Lazy]:
+    """Write a Hugging Face folder with random weights, and return its tensors."""
     values = torch.randn(32000 * 2048).mul_(0.02).bfloat16()
     tensors = {
         name: Lazy(shape, values.dtype, partial(values[: torch.Size(shape).numel()].view, shape))
-        for name, shape in lay_out(MODEL, LLAMA.links).theirs.items()
+        for name, shape in lay_out(MODEL, LLAMA.links).their_shapes.items()
     }
     write_weights(folder, tensors)
     (folder / "config.json").write_text(json.dumps(write_config(MODEL, LLAMA, 2048)))
@@ -52,6 +53,7 @@ def make_model(folder: Path) -> dict[str, Lazy]:
 
 
 def timed(*command: object) -> tuple[float, str]:
+    """Run a command once earlier writes have reached the disk, and return its seconds and its output."""
     subprocess.run(["sync"], check=True)
     began = time.perf_counter()
     output = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -65,36 +67,44 @@ def main() -> None:
     args = parser.parse_args()
     print(machine("torch", "safetensors"))
     with tempfile.TemporaryDirectory(dir=args.dir) as scratch:
-        original, ours, theirs, out = (Path(scratch, name) for name in ("original", "ours", "theirs", "out"))
-        sizes = [lazy.size() / 1e6 for lazy in make_model(original).values()]
+        original = Path(scratch, "original")
+        ours = Path(scratch, "ours")
+        megatron = Path(scratch, "megatron")
+        out = Path(scratch, "out")
+        tensor_megabytes = [lazy.nbytes() / 1e6 for lazy in make_model(original).values()]
         python = [sys.executable, "-c"]
         commands = {
             "cp and sync": ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync "$1"/*', original, out],
             "hf to shardwright": [*python, CONVERT, original, ours, "--to=shardwright"],
             "shardwright to hf": [*python, CONVERT, ours, out, "--to=hf", "--no-verify"],
             "shardwright to gguf": [*python, CONVERT, ours, out / "model.gguf", "--to=gguf"],
-            "shardwright to megatron": [*python, CONVERT, ours, theirs, "--to=megatron"],
-            "megatron to shardwright": [*python, CONVERT, theirs, out, "--to=shardwright"],
+            "shardwright to megatron": [*python, CONVERT, ours, megatron, "--to=megatron"],
+            "megatron to shardwright": [*python, CONVERT, megatron, out, "--to=shardwright"],
         }
-        seconds, peaks = defaultdict(list), defaultdict(list)
+        seconds = defaultdict(list)
+        peak_megabytes = defaultdict(list)
         for _ in range(args.turns):
-            for folder in (ours, theirs):
+            for folder in (ours, megatron):
                 shutil.rmtree(folder, ignore_errors=True)
             for name, command in commands.items():
                 took, output = timed(*command)
                 seconds[name].append(took)
-                peaks[name] += map(float, output.splitlines()[-1:])
+                peak_megabytes[name] += map(float, output.splitlines()[-1:])  # The copy prints no peak.
                 shutil.rmtree(out, ignore_errors=True)
-        start, interpreter = timed(*python, IMPORTS)
-    print(f"{sum(sizes):,.0f} MB, the largest tensor {max(sizes):.0f} MB")
-    print(f"The interpreter with its imports: {start:.1f} s, {float(interpreter):.0f} MB")
+        import_seconds, output = timed(*python, IMPORTS)
+    interpreter_megabytes = float(output)
+    print(f"{sum(tensor_megabytes):,.0f} MB, the largest tensor {max(tensor_megabytes):.0f} MB")
+    print(f"The interpreter with its imports: {import_seconds:.1f} s, {interpreter_megabytes:.0f} MB")
     for name, times in seconds.items():
-        ratio = statistics.median(one / copy for one, copy in zip(times, seconds["cp and sync"], strict=True))
+        ratio = statistics.median(
+            took / copy_took for took, copy_took in zip(times, seconds["cp and sync"], strict=True)
+        )
         line = (
             f"{name:25}{statistics.median(times):5.1f} s ({min(times):.1f} to {max(times):.1f}), {ratio:.2f} × the copy"
         )
-        if peak := max(peaks[name], default=0):
-            line += f"; {peak:.0f} MB: the interpreter and {(peak - float(interpreter)) / max(sizes):.2f} × that tensor"
+        if peak := max(peak_megabytes[name], default=0):
+            in_largest_tensors = (peak - interpreter_megabytes) / max(tensor_megabytes)
+            line += f"; {peak:.0f} MB: the interpreter and {in_largest_tensors:.2f} × that tensor"
         print(line)
 
 

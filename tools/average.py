@@ -22,7 +22,7 @@ def main() -> None:
     if len(args.models) < 2:
         parser.error("give at least two checkpoints; a run folder stands for only its newest one")
     with reported(f"Nothing was written to {args.out}."):
-        from shardwright.convert.targets import write_average
+        from shardwright.convert.average import write_average
 
         print(*write_average(args.models, args.out.expanduser()), sep="\n")
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from shardwright.convert.megatron.experiment import USE_THE_LOG, experiment
+from shardwright.convert.megatron.experiment import USE_THE_LOG, experiment_keys
 from shardwright.convert.megatron.flags import Flags
 from shardwright.convert.megatron.printed import printed_arguments
 from shardwright.convert.megatron.script import training_words
@@ -34,52 +34,68 @@ def main() -> None:
         help="a value for one of the script's variables; give $1 as 1=VALUE",
     )
     args = parser.parse_args()
-    if wrong := [word for word in args.variables if "=" not in word]:
-        parser.error(f"{wrong[0]} is not NAME=VALUE")
+    for word in args.variables:
+        if "=" not in word:
+            parser.error(f"{word} is not NAME=VALUE")
     with reported():
-        flags = _flags_in(args.script, dict(word.split("=", 1) for word in args.variables))
+        flags = _read_flags(args.script, dict(word.split("=", 1) for word in args.variables))
         try:
-            keys = experiment(flags, str(args.script))
+            keys = experiment_keys(flags, str(args.script))
         except UserError:
             raise
         except (TypeError, ValueError, AttributeError, ZeroDivisionError, IndexError) as error:
             raise UserError(f"a flag in {args.script} has a value of the wrong kind ({error}). Mend it.") from None
-    sections = {
-        "These change the model, and the one below lacks them": flags.changing,
-        "Not read; give a variable as NAME=VALUE, or give the log of a run in place of the script": flags.unread,
-        "These have no equal": flags.without_equal(),
-        "These are not needed": [" ".join(flags.needless())],
-    }
-    notes = [f"# {line}" for title, lines in sections.items() if any(lines) for line in _listed(title, lines)]
+    notes = _notes(flags)
     print("# @package _global_", *notes, _as_yaml(keys), sep="\n", end="")
     if not sys.stdout.isatty():
         print(*notes, sep="\n", file=sys.stderr)
 
 
-def _flags_in(path: Path, variables: dict[str, str]) -> Flags:
+def _read_flags(path: Path, variables: dict[str, str]) -> Flags:
+    """Read the flags from a log if the file is one, and otherwise from a script with these values for its variables."""
     text = path.read_text("utf-8-sig", "replace")
-    if (printed := printed_arguments(text, str(path))) is not None:
+    printed = printed_arguments(text, str(path))
+    if printed is not None:
         if variables:
             raise UserError(f"{path} is a log, which has no variables. Leave {next(iter(variables))}= out.")
-        return Flags.of_printed(printed)
+        return Flags.from_printed(printed)
     calls = training_words(text, variables)
     if len(calls) != 1:
-        found = f"{len(calls)} different calls" if calls else "no call"
+        how_many = f"{len(calls)} different calls" if calls else "no call"
         raise UserError(
-            f"{path} has {found} of a pretrain*.py that can be read without running it. Give {USE_THE_LOG}."
+            f"{path} has {how_many} of a pretrain*.py that can be read without running it. Give {USE_THE_LOG}."
         )
-    return Flags.of_words(calls[0])
+    return Flags.from_words(calls[0])
 
 
-def _listed(title: str, lines: list[str]) -> list[str]:
-    return [f"{title}:", *(f"  {ascii(line)[1:-1]}" for line in lines)]
+def _notes(flags: Flags) -> list[str]:
+    """Return YAML comments that list the flags which the experiment does not reflect."""
+    sections = {
+        "These change the model, and the one below lacks them": flags.model_changes,
+        "Not read; give a variable as NAME=VALUE, or give the log of a run in place of the script": (
+            flags.unreadable_notes()
+        ),
+        "These have no equal": flags.without_equivalent(),
+        "These are not needed": [" ".join(flags.needless())],
+    }
+    notes = []
+    for title, lines in sections.items():
+        if any(lines):
+            notes.append(f"# {title}:")
+            # Escaping keeps a line break in the script's text from ending the comment.
+            notes += [f"#   {ascii(line)[1:-1]}" for line in lines]
+    return notes
 
 
 def _as_yaml(keys: dict[str, Any]) -> str:
+    """Nest the dotted keys, and format them as an experiment file."""
     nested: dict[str, Any] = {"defaults": [{"override /model": None}, {"override /data": "own"}]}
     for key, value in keys.items():
         section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+        if section:
+            nested.setdefault(section, {})[name] = value
+        else:
+            nested[name] = value
     return yaml.safe_dump(nested, sort_keys=False)
 
 

@@ -1,1 +1,1 @@
-"""Weights in other formats. Readers return `dict[str, Lazy]`, and writers take one."""
+"""Converting weights between formats. Every reader returns a `dict[str, Lazy]`, and every writer takes one."""

@@ -1,50 +1,64 @@
-"""Where a conversion may write, and what --overwrite may remove."""
+"""Checking where a conversion may write, and what --overwrite may remove."""
 
 from pathlib import Path
 
 from shardwright.convert.hf_config import CONFIG
 from shardwright.convert.megatron.folder import INDEX, RELEASE, TRACKER
+from shardwright.convert.publish import is_occupied
 from shardwright.errors import UserError
 from shardwright.files import read_json
 from shardwright.stored.checkpoint import DESCRIPTION
 
 
 def check_destination(path: Path, is_folder: bool, overwrite: bool) -> None:
+    """Refuse a destination that is taken, or that is a file where the format needs a folder or the reverse."""
     if not path.exists():
         return
     if path.is_dir() != is_folder:
-        found, wanted = ("file", "folder") if is_folder else ("folder", "file")
-        raise UserError(f"{path} is a {found}, and this format is a {wanted}. Choose another name.")
-    if not overwrite and (not is_folder or any(path.iterdir())):
+        actual, required = ("file", "folder") if is_folder else ("folder", "file")
+        raise UserError(f"{path} is a {actual}, and this format is a {required}. Choose another name.")
+    if not overwrite and is_occupied(path):
         raise UserError(f"{path} exists already. Choose another name, or replace it with --overwrite.")
 
 
 def check_replaceable(destination: Path, source: Path) -> None:
-    """Only what a conversion could make again may go."""
+    """Refuse to overwrite anything that a conversion could not make again."""
     path = destination.resolve()
-    if any(each.resolve().is_relative_to(path) for each in (source, *source.iterdir()) if not _is_export(each)):
+    source_parts = [part for part in (source, *source.iterdir()) if not _is_exported_file(part)]
+    if any(part.resolve().is_relative_to(path) for part in source_parts):
         raise UserError(f"replacing {destination} would remove the source, or a part of it. Choose another name.")
     if Path.cwd().is_relative_to(path):
         raise UserError(f"replacing {destination} would remove the current folder. Choose another name.")
-    if path.is_file() and not _is_export(path):
+    if path.is_file() and not _is_exported_file(path):
         raise UserError(
             f"--overwrite replaces only a GGUF or .ckpt file, and {destination} is not one. Choose another."
         )
-    names = {each.name for each in path.iterdir()} if path.is_dir() else set()
-    if not names:
+    if not path.is_dir() or not any(path.iterdir()):
         return
-    is_megatrons = TRACKER in names and (path / RELEASE / INDEX).is_file() and not any(path.glob("iter_*"))
-    if not ("tokenizer.json" in names and (names & {CONFIG, DESCRIPTION} if TRACKER not in names else is_megatrons)):
+    if not _is_exported_folder(path):
         raise UserError(f"--overwrite replaces only a model's folder, and {destination} is not one. Choose another.")
     if git := next(path.rglob(".git"), None):
         raise UserError(f"replacing {destination} would remove {git}. Convert to a new folder, and copy the files in.")
-    for file in path.rglob(DESCRIPTION):
-        if read_json(file).get("has_optimizer", True):
-            raise UserError(f"{file.parent} is a training checkpoint, with optimizer state. Choose another name.")
+    for description in path.rglob(DESCRIPTION):
+        if read_json(description).get("has_optimizer", True):
+            raise UserError(
+                f"{description.parent} is a training checkpoint, with optimizer state. Choose another name."
+            )
 
 
-def _is_export(path: Path) -> bool:
+def _is_exported_file(path: Path) -> bool:
+    """Tell whether `path` is a GGUF or a MindSpore file."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         return path.suffix in (".gguf", ".ckpt") or file.read(4) == b"GGUF"
+
+
+def _is_exported_folder(folder: Path) -> bool:
+    """Tell whether a folder looks like an export to Hugging Face, to Megatron-LM or to our own format."""
+    names = {path.name for path in folder.iterdir()}
+    if "tokenizer.json" not in names:
+        return False
+    if TRACKER in names:
+        return (folder / RELEASE / INDEX).is_file() and not any(folder.glob("iter_*"))
+    return CONFIG in names or DESCRIPTION in names

@@ -1,4 +1,4 @@
-"""Finding the weights that a user names. Nothing here imports torch."""
+"""Finding the weights that a user names, and describing them as a checkpoint. This module does not import torch."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,48 +7,54 @@ from pathlib import Path
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, TrainConfig
 from shardwright.convert.extras import read_extras
-from shardwright.convert.hf_config import CONFIG, model_of, read_config
+from shardwright.convert.hf_config import CONFIG, parse_config, read_config
 from shardwright.convert.hub import download, download_settings, is_hub_name, revision_of
+from shardwright.convert.layer_queries import moe_layers
 from shardwright.convert.megatron.family import MEGATRON
-from shardwright.convert.megatron.folder import is_megatron, iteration_of, read_arguments
+from shardwright.convert.megatron.folder import is_megatron, iteration_folder, read_arguments
 from shardwright.convert.retro_release import is_retro_release, read_release_config
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError
 from shardwright.files import read_json
 from shardwright.stored.checkpoint import DESCRIPTION, FOLDER, Checkpoint, Counters, list_checkpoints, open_checkpoint
 from shardwright.stored.extras import Extras
+from shardwright.stored.migrations.exports import stored_extras
 from shardwright.stored.stretches import read_stretches
+
+_DEFAULT_ROUTER_AUX_LOSS_COEF = 0.001  # as in transformers
+
+
+def _is_shardwright(folder: Path) -> bool:
+    """Tell whether a folder is one of our checkpoints, or a run folder that has one."""
+    return (folder / DESCRIPTION).exists() or bool(list_checkpoints(folder))
 
 
 def is_hugging_face(folder: Path) -> bool:
-    is_another = (folder / DESCRIPTION).exists() or list_checkpoints(folder) or is_megatron(folder)
-    return (folder / CONFIG).is_file() and not is_another
+    return (folder / CONFIG).is_file() and not _is_shardwright(folder) and not is_megatron(folder)
 
 
 def is_foreign(folder: Path) -> bool:
+    """Tell whether a folder holds weights in Megatron-LM's or Hugging Face's format."""
     return is_megatron(folder) or is_hugging_face(folder)
 
 
 def find_weights(source: str, run: Path | None = None) -> Checkpoint:
-    """A run folder or a checkpoint. Megatron-LM's, or a Hugging Face folder or name, stands as one of weights only.
+    """Open a run folder, a checkpoint of ours or of Megatron-LM, or a Hugging Face folder or name.
 
-    A name means the revision from which the `run` in that folder has started before, if it has.
+    A model in a foreign format is described as a checkpoint without optimizer state. If the run in the folder `run`
+    has started from the same Hugging Face name before, the name means the revision that it used then.
     """
-    is_name = is_hub_name(source)
-    path = download(source, _recorded_revision(run, source) if run else None) if is_name else Path(absolute(source))
+    hub_name = source if is_hub_name(source) else None
+    if hub_name:
+        revision = _recorded_revision(run, hub_name) if run else None
+        path = download(hub_name, revision)
+    else:
+        path = Path(absolute(source))
     if is_megatron(path):
-        model, context = model_of(read_arguments(iteration_of(path)), MEGATRON, str(path))
-        config = Config(init_from=str(path), model=model, train=TrainConfig(seq_length=context))
-        return Checkpoint(path, config, Counters(), {}, has_optimizer=False, extras=Extras(path.name, context))
-    if is_hugging_face(path) and is_retro_release(path / CONFIG):
-        config = replace(read_release_config(path / CONFIG), init_from=source if is_name else str(path))
-        return Checkpoint(path, config, Counters(), {}, has_optimizer=False)
+        return _megatron_checkpoint(path)
     if is_hugging_face(path):
-        family, model, context = read_config(path / CONFIG)
-        model, extras = _with_balancing(model, path), read_extras(path, source if is_name else None, context)
-        config = Config(init_from=source if is_name else str(path), model=model, train=TrainConfig(seq_length=context))
-        return Checkpoint(path, config, Counters(), {}, has_optimizer=False, family=family.name, extras=extras)
-    if not list_checkpoints(path) and not (path / DESCRIPTION).exists():
+        return _hugging_face_checkpoint(path, hub_name)
+    if not _is_shardwright(path):
         raise UserError(
             f"there is no checkpoint at {path}. Give a run folder, one of its {FOLDER}/step_*, a Hugging Face folder "
             f"with its {CONFIG}, a Hugging Face name as OWNER/NAME, or a checkpoint of Megatron-LM. One of NeMo comes "
@@ -57,28 +63,57 @@ def find_weights(source: str, run: Path | None = None) -> Checkpoint:
     return open_checkpoint(path)
 
 
-def _recorded_revision(run: Path, name: str) -> str | None:
-    first = next(iter(read_stretches(run)), {})
-    is_from_there = first.get("checkpoint") and first.get("config", {}).get("init_from") == name
-    return revision_of(Path(first["checkpoint"])) if is_from_there else None
+def _recorded_revision(run: Path, hub_name: str) -> str | None:
+    """Return the revision of `hub_name` from which the run first started, if it did."""
+    first_start = next(iter(read_stretches(run)), {})
+    if first_start.get("checkpoint") and first_start.get("config", {}).get("init_from") == hub_name:
+        return revision_of(Path(first_start["checkpoint"]))
+    return None
 
 
-def _with_balancing(model: ModelConfig, folder: Path) -> ModelConfig:
-    """transformers' loss is a mean over the layers, and is the top-k when experts are even. Its default is 0.001."""
-    weight = read_json(folder / CONFIG).get("router_aux_loss_coef", 0.001)
-    if not model.moe_layers or model.moe_expert_bias or not isinstance(weight, int | float) or not weight > 0:
+def _megatron_checkpoint(folder: Path) -> Checkpoint:
+    _, model, context = parse_config(read_arguments(iteration_folder(folder)), MEGATRON, str(folder))
+    config = Config(init_from=str(folder), model=model, train=TrainConfig(seq_length=context))
+    extras = Extras(base_model=folder.name, context=context)
+    return Checkpoint(folder, config, Counters(), data={}, has_optimizer=False, extras=extras)
+
+
+def _hugging_face_checkpoint(folder: Path, hub_name: str | None) -> Checkpoint:
+    init_from = hub_name or str(folder)
+    if is_retro_release(folder / CONFIG):
+        config = replace(read_release_config(folder / CONFIG), init_from=init_from)
+        return Checkpoint(folder, config, Counters(), data={}, has_optimizer=False)
+    family, model, context = read_config(folder / CONFIG)
+    config = Config(init_from=init_from, model=_with_aux_loss(model, folder), train=TrainConfig(seq_length=context))
+    extras = read_extras(folder, hub_name, context)
+    return Checkpoint(folder, config, Counters(), data={}, has_optimizer=False, family=family.name, extras=extras)
+
+
+def _with_aux_loss(model: ModelConfig, folder: Path) -> ModelConfig:
+    """Give an MoE model the load-balancing loss that its config.json asks for.
+
+    transformers' loss is a mean over the layers, and equals top-k when the experts are evenly loaded, so its
+    coefficient is rescaled.
+    """
+    coefficient = read_json(folder / CONFIG).get("router_aux_loss_coef", _DEFAULT_ROUTER_AUX_LOSS_COEF)
+    num_moe_layers = len(moe_layers(model))
+    is_positive = isinstance(coefficient, int | float) and coefficient > 0
+    if not num_moe_layers or model.moe_expert_bias or not is_positive:
         return model
-    return replace(model, moe_aux_loss_coeff=weight * model.moe_top_k / len(model.moe_layers))
+    return replace(model, moe_aux_loss_coeff=coefficient * model.moe_top_k / num_moe_layers)
 
 
 def extras_of(checkpoint: Checkpoint) -> Extras:
-    """With its own context. Version 1 stored none, so they come from the model that it names, if that is there."""
-    extras, origin = checkpoint.extras, checkpoint.config.init_from
-    if origin and extras == Extras():
-        with suppress(UserError):
-            name = origin if is_hub_name(origin) else None
-            extras = Extras(name)
-            folder = download_settings(name) if name else Path(origin)
-            if is_hugging_face(folder):
-                extras = read_extras(folder, name, read_config(folder / CONFIG)[2])
+    """Return a checkpoint's extras, with a context that is at least its own sequence length."""
+    extras = stored_extras(checkpoint, _extras_if_available)
     return replace(extras, context=max(extras.context, checkpoint.config.train.seq_length))
+
+
+def _extras_if_available(source: str) -> Extras:
+    """Read the extras of a Hugging Face folder or name, without its weights. If it is gone, keep only the name."""
+    hub_name = source if is_hub_name(source) else None
+    with suppress(UserError):
+        folder = download_settings(hub_name) if hub_name else Path(source)
+        if is_hugging_face(folder):
+            return read_extras(folder, hub_name, read_config(folder / CONFIG).context)
+    return Extras(base_model=hub_name)

@@ -1,38 +1,41 @@
-"""Which formats can express a model, so that a user knows before training it. No torch here."""
+"""Telling a user, before training, which formats can express the model. This module does not import torch."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
-from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, with_sizes
 from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.gguf import GGUF_FAMILIES, without_idle_window
 from shardwright.convert.families.qwen import QWEN
-from shardwright.convert.families.table import Family
-from shardwright.convert.hf_config import nearest_family, obstacles
+from shardwright.convert.hf_config import can_express, nearest_family, obstacles, without_mtp_layers
+from shardwright.convert.layer_queries import is_retro
 from shardwright.convert.megatron.family import MEGATRON
 
 
 def describe_formats(config: Config, context: int = 0) -> str:
-    """A line of a run's summary, about the model that its last stage ends with. `context` is its base model's."""
-    model, length = with_sizes(config, 1).model, config.train.seq_length
-    for stage in config.stages or ():  # as the user gave them, or spelled out
+    """Return the line of a run's summary that says which formats can express the model that the run ends with.
+
+    `context` is the context length of the model that the run starts from.
+    """
+    model = with_sizes(config, 1).model
+    context = max(context, config.train.seq_length)
+    for stage in config.stages or ():  # They may be as the user gave them, or have all their keys filled in.
         model = replace(model, **stage.get("model", {}))
-        length = max(length, stage.get("train", {}).get("seq_length", 0))
-    if model.arch == "retro":
+        context = max(context, stage.get("train", {}).get("seq_length", 0))
+    if is_retro(model):
         return "Formats hf, which only shardwright runs; `convert --base` gives the transformer without retrieval"
     # An export leaves out the layers of multi-token prediction where its format has none.
-    model = replace(model, mtp_num_layers=0, mtp_loss_scaling_factor=ModelConfig.mtp_loss_scaling_factor)
-    candidates: dict[str, tuple[ModelConfig, Collection[Family]]] = {
-        "hf": (model, FAMILIES.values()),
-        "gguf": (without_idle_window(model, max(context, length)), GGUF_FAMILIES),
-        "megatron": (model, [MEGATRON]),
-        "mindspore": (model, [QWEN]),
+    model = without_mtp_layers(model)
+
+    hf_family = nearest_family(model, FAMILIES.values())
+    hf_obstacles = obstacles(model, hf_family)
+    is_possible = {
+        f"hf ({hf_family.name})": not hf_obstacles,
+        "gguf": can_express(without_idle_window(model, context), GGUF_FAMILIES),
+        "megatron": can_express(model, [MEGATRON]),
+        "mindspore": can_express(model, [QWEN]),
     }
-    nearest = {name: nearest_family(*candidate) for name, candidate in candidates.items()}
-    in_the_way = {name: obstacles(candidates[name][0], family) for name, family in nearest.items()}
-    possible = [f"hf ({nearest[name].name})" if name == "hf" else name for name in nearest if not in_the_way[name]]
-    line = f"Formats exports to {', '.join(possible) or 'no other format'}"
-    if not in_the_way["hf"]:
-        return line
-    return f"{line}. In the way of hf's nearest architecture, {nearest['hf'].name}: {', '.join(in_the_way['hf'])}"
+    formats = ", ".join(name for name, possible in is_possible.items() if possible)
+    line = f"Formats exports to {formats or 'no other format'}"
+    if hf_obstacles:
+        line += f". In the way of hf's nearest architecture, {hf_family.name}: {', '.join(hf_obstacles)}"
+    return line

@@ -1,11 +1,14 @@
-"""Between a model's options and a family's config.json. No torch here."""
+"""Translating between our model options and a family's config.json, and finding a family that can express a model.
+
+This module does not import torch.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -22,15 +25,18 @@ from shardwright.conf.schema import ParallelConfig
 from shardwright.convert.config_conflicts import conflicts, layer_type_conflicts
 from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.deepseek_v3 import MTP_PROJECTION
-from shardwright.convert.families.table import Choice, Family, Key, scaling_key
+from shardwright.convert.families.table import ChoiceKey, Family, Json, OptionKey, rope_scaling_key
+from shardwright.convert.layer_queries import moe_layers
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json
 from shardwright.models.checks import model_problems
 from shardwright.registry import PARTS, with_defaults
 
 CONFIG = "config.json"
-_SCALING = "rope_scaling."
-_ONLY_IN_TRAINING = (
+_DEFAULT_CONTEXT = 2048
+_SCALING_PREFIX = "rope_scaling."
+# These options do not change what a trained model computes, so a family need not be able to express them.
+_TRAINING_ONLY_OPTIONS = (
     *TRAINING_OPTIONS,
     "init_method_std",
     "moe_dropout",
@@ -40,17 +46,25 @@ _ONLY_IN_TRAINING = (
     "moe_bias_update_rate",
     "mtp_loss_scaling_factor",
 )
-# The names that some release of transformers writes for a key of our tables.
+# Some releases of transformers write these other names for keys of our tables.
 _SYNONYMS = {
     "num_experts": "num_local_experts",
     "rope_scaling.rope_type": "rope_scaling.type",
 }
-# GPT-NeoX has these under the second name only among the nested ones.
+# GPT-NeoX's keys have these other names only among the nested RoPE settings.
 _NESTED_SYNONYMS = {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
 
 
-def read_config(path: Path) -> tuple[Family, ModelConfig, int]:
-    """The family, the model and the length of its context."""
+class ImportedConfig(NamedTuple):
+    """What another library's config says about a model, in our terms."""
+
+    family: Family
+    model: ModelConfig
+    context: int  # the sequence length that the model is made for
+
+
+def read_config(path: Path) -> ImportedConfig:
+    """Read a Hugging Face config.json."""
     config = read_json(path)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
@@ -58,25 +72,25 @@ def read_config(path: Path) -> tuple[Family, ModelConfig, int]:
             f"{path} has the model_type {config.get('model_type')!r}. The families that convert are "
             f"{', '.join(FAMILIES)}."
         )
-    model, context = model_of(config, family, str(path))
+    _, model, context = parse_config(config, family, str(path))
     if model.mtp_num_layers and not _has_tensor(path.parent, MTP_PROJECTION.format(n=model.num_layers) + ".weight"):
-        model = replace(model, mtp_num_layers=0)  # transformers saves the number without the layers
-    return family, model, context
+        model = replace(model, mtp_num_layers=0)  # transformers saves the number of MTP layers without their weights.
+    return ImportedConfig(family, model, context)
 
 
-def model_of(config: dict[str, Any], family: Family, where: str) -> tuple[ModelConfig, int]:
-    """And the length of its context."""
-    values = _flat(config := family.reading(config))
-    options, problems = _options(values, family)
+def parse_config(config: Json, family: Family, where: str) -> ImportedConfig:
+    """Translate a config of `family` into our options. Errors name `where`, and use the config's own keys."""
+    config = family.reading(config)
+    values = _with_table_keys(config)
+    options, problems = _to_options(values, family)
     quantization = config.get("quantization_config")
     if quantization and not (isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "mxfp4")):
         problems.append("quantization_config is neither block fp8 nor MXFP4; use the unquantized model")
     problems += conflicts(config, values, family)
     problems += layer_type_conflicts(config.get("layer_types"), options)
-    theirs = {rule.option: key for key, rule in reversed([*family.keys.items()]) if isinstance(rule, Key)}
-    problems += [f"{theirs[option]} must be above 0" for option in family.requires if not options[option]]
+    problems += [f"{_key_of(option, family)} must be above 0" for option in family.requires if not options[option]]
     problems += _moe_problems(options, family)
-    context = options.get("max_position_embeddings") or config.get("max_position_embeddings", 2048)
+    context = options.get("max_position_embeddings") or config.get("max_position_embeddings", _DEFAULT_CONTEXT)
     if type(context) is not int or context < 1:
         problems.append(f"max_position_embeddings (or n_positions) must be a whole number, not {context!r}")
     heading = f"{where} has settings that shardwright lacks, or wrong ones. Mend them, or choose another model"
@@ -84,76 +98,104 @@ def model_of(config: dict[str, Any], family: Family, where: str) -> tuple[ModelC
     try:
         model = parse(ModelConfig, options)
     except UserError as error:
-        refuse(heading, [f"{theirs[option]} {rest}" for option, rest in (p.split(" ", 1) for p in error.problems)])
+        refuse(heading, [_with_config_key(problem, family) for problem in error.problems])
     if model.vocab_size is None:
         refuse(heading, ["vocab_size is missing"])
     refuse(heading, list(model_problems(model, ParallelConfig())))
-    return replace(model, options=with_defaults(model, *PARTS)), context
+    return ImportedConfig(family, replace(model, options=with_defaults(model, *PARTS)), context)
+
+
+def _key_of(option: str, family: Family) -> str:
+    """Return the first key of the family's config that sets one of our options."""
+    return next(key for key, rule in family.keys.items() if isinstance(rule, OptionKey) and rule.option == option)
+
+
+def _with_config_key(problem: str, family: Family) -> str:
+    """Replace the name of our option, with which a problem begins, with the family's key."""
+    option, complaint = problem.split(" ", 1)
+    return f"{_key_of(option, family)} {complaint}"
 
 
 def _has_tensor(folder: Path, name: str) -> bool:
-    """In its safetensors files. Those that are damaged are named when the weights are read."""
-    for path in (path for path in folder.iterdir() if path.suffix.lower() == ".safetensors"):
-        with suppress(SafetensorError, OSError), safe_open(path, "np") as file:
-            if name in file.offset_keys():
-                return True
+    """Look for a tensor in a folder's safetensors files. A damaged one is skipped, and named when it is read."""
+    for path in folder.iterdir():
+        if path.suffix.lower() == ".safetensors":
+            with suppress(SafetensorError, OSError), safe_open(path, "np") as file:
+                if name in file.offset_keys():
+                    return True
     return False
 
 
 def _moe_problems(options: Mapping[str, Any], family: Family) -> Iterator[str]:
-    """In the config's own words, where our checks would name options that it lacks."""
+    """Yield the MoE problems for which our usual checks would name options that the config does not have."""
     if options.get("num_moe_experts") == 1 and options.get("moe_router"):
-        key = next(key for key, rule in family.keys.items() if rule[0] == "num_moe_experts")
-        yield f"{key} is 1, and an MoE model needs at least 2"
+        yield f"{_key_of('num_moe_experts', family)} is 1, and an MoE model needs at least 2"
     elif options.get("moe_top_k") == 1 and options.get("moe_renormalize"):
         yield "num_experts_per_tok is 1 with weights that sum to 1, so the router could not learn; we need at least 2"
 
 
-def _flat(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys as our tables spell them, from those of transformers 4 or 5."""
-    values, rope = dict(config), config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = rope if isinstance(rope, dict) else {"rope_type": rope}
+def _with_table_keys(config: Mapping[str, Any]) -> Json:
+    """Respell a config of transformers 4 or 5 with the keys of our tables, in which RoPE's settings are flat."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        rope = {"rope_type": rope}
+    values = dict(config)
     for key, value in rope.items():
-        values[key if key in ("rope_theta", "partial_rotary_factor") else _SCALING + key] = value
-    values |= {key: rope[synonym] for key, synonym in _NESTED_SYNONYMS.items() if synonym in rope}
+        is_top_level = key in ("rope_theta", "partial_rotary_factor")
+        values[key if is_top_level else _SCALING_PREFIX + key] = value
+    for key, synonym in _NESTED_SYNONYMS.items():
+        if synonym in rope:
+            values[key] = rope[synonym]
     for key, synonym in _SYNONYMS.items():
         if synonym in values and key not in values:
             values[key] = values[synonym]
-    own = {"rope_type", *_scaling_keys(values.get(f"{_SCALING}rope_type"))}
+    # Settings that are null, or that this type of scaling ignores, are dropped.
+    in_use = {"rope_type", *_keys_of_scaling(values.get("rope_scaling.rope_type"))}
     return {
         key: value
         for key, value in values.items()
-        if not key.startswith(_SCALING) or (key.removeprefix(_SCALING) in own and value is not None)
+        if not key.startswith(_SCALING_PREFIX) or (key.removeprefix(_SCALING_PREFIX) in in_use and value is not None)
     }
 
 
-def _scaling_keys(kind: object) -> list[str]:
-    return ["factor", *map(scaling_key, OPTIONS_BY_SCALING[kind])] if kind in [*OPTIONS_BY_SCALING] else []  # type: ignore[index]
+def _keys_of_scaling(scaling_type: object) -> list[str]:
+    """List the keys within `rope_scaling` that a type of scaling uses. Any other JSON value has none."""
+    for known_type, options in OPTIONS_BY_SCALING.items():
+        if scaling_type == known_type:
+            return ["factor", *map(rope_scaling_key, options)]
+    return []
 
 
-def _options(values: Mapping[str, Any], family: Family) -> tuple[dict[str, Any], list[str]]:
-    options: dict[str, Any] = {"hidden_dropout": 0.0, **family.options}
-    chosen: dict[str, Any] = {}
-    givers: dict[str, str] = {}
+def _to_options(values: Mapping[str, Any], family: Family) -> tuple[Json, list[str]]:
+    """Apply the family's table to a config's values. Return our model options, and the problems with the values."""
+    options: Json = {"hidden_dropout": 0.0, **family.options}
+    set_by_choices: Json = {}
+    key_that_set: dict[str, str] = {}
     problems = []
     for key, rule in family.keys.items():
         value = values.get(key, rule.default)
-        if isinstance(rule, Choice):
-            if value in list(rule.meanings):
-                chosen |= rule.meanings[value]
+        if isinstance(rule, ChoiceKey):
+            if value in list(rule.meanings):  # The value may be unhashable.
+                set_by_choices |= rule.meanings[value]
             else:
                 problems.append(f"{key} is {json.dumps(value)}, not {' or '.join(map(json.dumps, rule.meanings))}")
-            continue
-        if rule.option in givers and rule.option not in TRAINING_OPTIONS and options[rule.option] != value:
-            problems.append(f"{key} differs from {givers[rule.option]}")
-        options[rule.option], givers[rule.option] = value, key
-    own = {key.removeprefix("options."): options.pop(key) for key in list(options) if key.startswith("options.")}
-    return options | chosen | {"options": own or None}, problems
+        else:
+            if rule.option in key_that_set and rule.option not in TRAINING_OPTIONS and options[rule.option] != value:
+                problems.append(f"{key} differs from {key_that_set[rule.option]}")
+            options[rule.option] = value
+            key_that_set[rule.option] = key
+    nested_options = _pop_prefixed(options, "options.")
+    return options | set_by_choices | {"options": nested_options or None}, problems
 
 
-def _function(model: ModelConfig) -> ModelConfig:
-    """The same model, in the one spelling that all models which compute the same have."""
-    spelled: dict[str, Any] = {
+def _pop_prefixed(values: Json, prefix: str) -> Json:
+    """Remove the keys that start with `prefix` from `values`, and return them without it."""
+    return {key.removeprefix(prefix): values.pop(key) for key in list(values) if key.startswith(prefix)}
+
+
+def _canonical(model: ModelConfig) -> ModelConfig:
+    """Rewrite a model's options so that all models which compute the same function have equal ones."""
+    changes: Json = {
         "layer_type": model.layer_types[0] if len(set(model.layer_types)) == 1 else model.layer_type,
         "normalization": model.normalization.removeprefix("low_precision_"),
         "activation": model.activation.removeprefix("fast-"),
@@ -164,75 +206,103 @@ def _function(model: ModelConfig) -> ModelConfig:
         "options": with_defaults(model, *PARTS),
     }
     if model.global_layer_every and not (model.no_rope_layers or model.rotary_scaling_factor):
-        spelled["local_rotary_base"] = model.local_rotary_base or model.rotary_base
-    if model.moe_layers:
-        spelled |= {"moe_router": model.router, "moe_ffn_hidden_size": model.expert_width}
-        spelled["moe_dense_layers"] = model.moe_layers.start
+        changes["local_rotary_base"] = model.local_rotary_base or model.rotary_base
+    if layers := moe_layers(model):
+        changes["moe_router"] = model.router
+        changes["moe_ffn_hidden_size"] = model.expert_width
+        changes["moe_dense_layers"] = layers.start
         if not model.has_dense_mlp:
-            spelled["ffn_hidden_size"] = model.expert_width
-    return replace(model, **spelled)
+            changes["ffn_hidden_size"] = model.expert_width
+    return replace(model, **changes)
 
 
-def table_values(model: ModelConfig, family: Family) -> dict[str, Any]:
-    """Every key, so that no release of transformers is left to assume one. They mean `model` only if it fits."""
-    options, values = flatten(asdict(_function(model))), {}
+def without_mtp_layers(model: ModelConfig) -> ModelConfig:
+    return replace(model, mtp_num_layers=0, mtp_loss_scaling_factor=ModelConfig.mtp_loss_scaling_factor)
+
+
+def table_values(model: ModelConfig, family: Family) -> Json:
+    """Return a value for every key of the family's table, so that no release of transformers assumes a default.
+
+    The values describe `model` only if the family can express it.
+    """
+    options = flatten(asdict(_canonical(model)))
+    values = {}
     for key, rule in family.keys.items():
-        if isinstance(rule, Key):
+        if isinstance(rule, OptionKey):
             value = options.get(rule.option, rule.default)
-            is_whole = isinstance(value, float) and isinstance(rule.default, int) and value.is_integer()
-            values[key] = int(value) if is_whole else value  # transformers checks the type
+            if isinstance(value, float) and value.is_integer() and isinstance(rule.default, int):
+                value = int(value)  # transformers checks the type.
+            values[key] = value
         else:
-            fitting = (value for value, meaning in rule.meanings.items() if meaning.items() <= options.items())
+            fitting = (choice for choice, meaning in rule.meanings.items() if meaning.items() <= options.items())
             values[key] = next(fitting, rule.default)
     return values
 
 
-def write_config(model: ModelConfig, family: Family, context: int) -> dict[str, Any]:
-    """In the spelling of transformers 4, which 5 reads too. 4 would pass over 5's `rope_parameters` in silence."""
+def write_config(model: ModelConfig, family: Family, context: int) -> Json:
+    """Build a model's config.json with the keys of transformers 4.
+
+    transformers 5 reads those too, while 4 would silently ignore the `rope_parameters` of 5.
+    """
     values = table_values(model, family)
-    scaling = {key.removeprefix(_SCALING): values.pop(key) for key in list(values) if key.startswith(_SCALING)}
+    scaling = _pop_prefixed(values, _SCALING_PREFIX)
     if scaling:
-        kept = {key: scaling[key] for key in _scaling_keys(scaling["rope_type"]) if scaling[key] is not None}
-        values["rope_scaling"] = kept | {"rope_type": scaling["rope_type"]} if kept else None
+        in_use = {key: scaling[key] for key in _keys_of_scaling(scaling["rope_type"]) if scaling[key] is not None}
+        values["rope_scaling"] = (in_use | {"rope_type": scaling["rope_type"]}) if in_use else None
         values["max_position_embeddings"] = context
     return {"architectures": [family.architecture], "model_type": family.name, **family.writing(values, model)}
 
 
 def obstacles(model: ModelConfig, family: Family) -> list[str]:
-    """The options that would not come back from the family's config. So an option is refused until a table has it."""
-    ours, back = _function(model), _function(ModelConfig(**_options(table_values(model, family), family)[0]))
-    found, unlisted = [], [*COMPUTATION_OPTIONS, *_ONLY_IN_TRAINING]
-    scaling, kept = ((side.rotary_scaling_factor and side.rotary_scaling_type) for side in (ours, back))
-    if scaling and scaling != kept:  # one obstacle, however many options it has
-        found.append(f"model.rotary_scaling_type={scaling} (it has no such RoPE scaling)")
-        unlisted += ["rotary_scaling_factor", *SCALING_OPTIONS]
-    found += [
-        f"model.{name}={spell(getattr(ours, name))} (it has {spell(getattr(back, name))})"
-        for name in (option.name for option in fields(ModelConfig))
-        if name not in unlisted and getattr(ours, name) != getattr(back, name)
-    ]
-    found += [
-        f"model.{name}={spell(getattr(ours, name))} (it needs one)"
-        for name in family.requires
-        if not getattr(ours, name)
-    ]
+    """List the options that keep a family from expressing a model.
+
+    They are those that do not survive a round trip through the family's config. A new option is therefore refused
+    until a table has it.
+    """
+    original = _canonical(model)
+    options, _ = _to_options(table_values(model, family), family)
+    round_trip = _canonical(ModelConfig(**options))
+    problems = []
+    ignored = {*COMPUTATION_OPTIONS, *_TRAINING_ONLY_OPTIONS}
+    scaling_type = _rope_scaling_type(original)
+    if scaling_type and scaling_type != _rope_scaling_type(round_trip):
+        # This counts as one obstacle, however many options the scaling has.
+        problems.append(f"model.rotary_scaling_type={scaling_type} (it has no such RoPE scaling)")
+        ignored |= {"rotary_scaling_factor", *SCALING_OPTIONS}
+    for option in fields(ModelConfig):
+        before = getattr(original, option.name)
+        after = getattr(round_trip, option.name)
+        if option.name not in ignored and before != after:
+            problems.append(f"model.{option.name}={spell(before)} (it has {spell(after)})")
+    for name in family.requires:
+        if not getattr(original, name):
+            problems.append(f"model.{name}={spell(getattr(original, name))} (it needs one)")
     if family.heads_divide_hidden and model.hidden_size % model.num_attention_heads:
-        found.append(f"model.num_attention_heads={model.num_attention_heads} (it must divide the hidden size)")
-    if "moe_router" in family.options and not model.moe_layers:
-        found.append("model.num_moe_experts=1 (it is an MoE model)")
-    return found
+        problems.append(f"model.num_attention_heads={model.num_attention_heads} (it must divide the hidden size)")
+    if "moe_router" in family.options and not moe_layers(model):
+        problems.append("model.num_moe_experts=1 (it is an MoE model)")
+    return problems
+
+
+def _rope_scaling_type(model: ModelConfig) -> str | None:
+    return model.rotary_scaling_type if model.rotary_scaling_factor else None
+
+
+def can_express(model: ModelConfig, families: Iterable[Family]) -> bool:
+    """Tell whether any of the families computes what `model` does."""
+    return any(not obstacles(model, family) for family in families)
 
 
 def nearest_family(model: ModelConfig, families: Iterable[Family]) -> Family:
-    """The first of those with the fewest obstacles."""
+    """Return the first of the families with the fewest obstacles."""
     return min(families, key=lambda family: len(obstacles(model, family)))
 
 
-def choose_family(model: ModelConfig, families: Iterable[Family], target: str) -> Family:
-    """The first that computes what `model` does."""
+def choose_family(model: ModelConfig, families: Iterable[Family], format_name: str) -> Family:
+    """Return the first family that computes what `model` does, or refuse with the nearest one's obstacles."""
     family = nearest_family(model, families)
     refuse(
-        f"{target} cannot express this model, which `generate` and `evaluate` run as it is. For the nearest "
+        f"{format_name} cannot express this model, which `generate` and `evaluate` run as it is. For the nearest "
         f"architecture, {family.name}, these options are in the way",
         obstacles(model, family),
     )

@@ -1,22 +1,23 @@
-"""The weights of a Hugging Face folder: which files hold them, and the index of those."""
+"""Reading and writing the weights of a Hugging Face folder, which are one file, or shards and their index."""
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from shardwright.convert.hf_config import CONFIG
-from shardwright.convert.quantized import dequantized
-from shardwright.convert.safetensors_file import read_safetensors, write_safetensors
-from shardwright.convert.tensors import Lazy, first_few
-from shardwright.convert.torch_pickle import read_pickle
+from shardwright.convert.pickles import Placeholder, SavedTensor, read_torch_save
+from shardwright.convert.quantized import dequantize
+from shardwright.convert.safetensors_file import DTYPES, read_safetensors, write_safetensors
+from shardwright.convert.tensors import Lazy, dtype_name, first_few, map_saved_tensor
 from shardwright.errors import UserError, refuse
-from shardwright.files import read_json, refuse_pointer_at, write_json
+from shardwright.files import read_json, write_json
 
 SHARD_BYTES = 5 * 10**9
-# The first of these that any file matches says where the weights are.
-_LAYOUTS = (
+# The weights are in the files that match the first of these patterns that any file matches.
+_WEIGHT_FILE_PATTERNS = (
     r"model\.safetensors",
     r"model\.safetensors\.index\.json",
     r"pytorch_model\.bin",
@@ -25,83 +26,131 @@ _LAYOUTS = (
     r"pytorch_model.*\.bin",
     r"[^.].*\.safetensors",
 )
+_SHARD_NAME = re.compile(r"(?P<prefix>.*-)\d{5}(?P<suffix>-of-(?P<count>\d{5})\.\w+)")
+_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES.values()}
 
 
 def read_weights(folder: Path) -> dict[str, Lazy]:
-    """Check the files against each other, and load no data."""
-    return dequantized(_as_stored(folder), folder / CONFIG)
+    """Return a folder's tensors, dequantized. Its files are checked against one another, and no data is loaded."""
+    file_names = _find_weight_files(folder)
+    if file_names[0].lower().endswith(".json"):
+        tensors = _read_indexed_shards(folder / file_names[0])
+    else:
+        tensors, _ = _read_files(folder, {*file_names, *_sibling_shards(file_names[0])})
+    return dequantize(tensors, folder / CONFIG)
 
 
-def _as_stored(folder: Path) -> dict[str, Lazy]:
+def _find_weight_files(folder: Path) -> list[str]:
+    """Return the sorted names of the files that hold the weights, or the name of their index."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the one that holds the model's weights and config.json.")
     names = sorted(path.name for path in folder.iterdir())
-    for layout in _LAYOUTS:
-        if found := [name for name in names if re.fullmatch(layout, name, re.IGNORECASE)]:
-            break
-    else:
-        raise UserError(f"{folder} has no .safetensors or pytorch_model*.bin file. Give the folder that has them.")
-    if found[0].lower().endswith(".json"):
-        return _read_indexed(folder / found[0])
-    if numbered := re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.\w+)", found[0]):
-        found += [f"{numbered[1]}{number:05}{numbered[2]}" for number in range(1, int(numbered[3]) + 1)]
-    return _read_files(folder, set(found))[0]
+    for pattern in _WEIGHT_FILE_PATTERNS:
+        matching = [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)]
+        if matching:
+            return matching
+    raise UserError(f"{folder} has no .safetensors or pytorch_model*.bin file. Give the folder that has them.")
 
 
-def _read_indexed(index: Path) -> dict[str, Lazy]:
-    listed = read_json(index).get("weight_map")
-    if not isinstance(listed, dict) or not listed or not all(isinstance(file, str) for file in listed.values()):
+def _sibling_shards(file_name: str) -> list[str]:
+    """List all the shards that a name like model-00001-of-00003.safetensors implies, so that none goes missing."""
+    shard = _SHARD_NAME.fullmatch(file_name)
+    if not shard:
+        return []
+    return [f"{shard['prefix']}{number:05}{shard['suffix']}" for number in range(1, int(shard["count"]) + 1)]
+
+
+def _read_indexed_shards(index: Path) -> dict[str, Lazy]:
+    """Read the shards that an index lists, and check that they hold what it says."""
+    listed_in = read_json(index).get("weight_map")
+    maps_to_names = isinstance(listed_in, dict) and all(isinstance(name, str) for name in listed_in.values())
+    if not listed_in or not maps_to_names:
         raise UserError(f"{index} has no weight_map from tensors to file names. Download it again.")
-    for file in listed.values():
-        # By the name alone: in Hugging Face's cache, each file is a link that leaves the folder.
-        if Path(file).is_absolute() or ".." in Path(file).parts:
-            raise UserError(f"{index} names {file}, which is outside its folder. Keep the shards beside the index.")
-    tensors, homes = _read_files(index.parent, set(listed.values()))
+    for file_name in listed_in.values():
+        # Only the name is checked, because in Hugging Face's cache every file is a link that leaves the folder.
+        if Path(file_name).is_absolute() or ".." in Path(file_name).parts:
+            raise UserError(
+                f"{index} names {file_name}, which is outside its folder. Keep the shards beside the index."
+            )
+    tensors, found_in = _read_files(index.parent, set(listed_in.values()))
     problems = [
-        f"{name} is listed in {listed.get(name, 'no file')}, and found in {homes.get(name, 'none')}"
-        for name in listed | homes
-        if listed.get(name) != homes.get(name)
+        f"{name} is listed in {listed_in.get(name, 'no file')}, and found in {found_in.get(name, 'none')}"
+        for name in listed_in | found_in
+        if listed_in.get(name) != found_in.get(name)
     ]
     refuse(f"{index} disagrees with its shards. Download them all from one revision", first_few(problems))
     return tensors
 
 
-def _read_files(folder: Path, files: set[str]) -> tuple[dict[str, Lazy], dict[str, str]]:
-    """The tensors, and the file of each."""
-    missing = [file for file in sorted(files) if not (folder / file).is_file()]
+def _read_files(folder: Path, file_names: set[str]) -> tuple[dict[str, Lazy], dict[str, str]]:
+    """Return the tensors in these files, and the name of the file that each is in."""
+    missing = [file_name for file_name in sorted(file_names) if not (folder / file_name).is_file()]
     refuse(f"{folder} lacks some of its weights. Download or copy these", first_few(missing))
     tensors: dict[str, Lazy] = {}
-    homes: dict[str, str] = {}
-    for file in sorted(files):
-        path = folder / file
-        refuse_pointer_at(path)
-        for name, lazy in (read_safetensors if path.suffix.lower() == ".safetensors" else read_pickle)(path).items():
-            if name in homes:
-                raise UserError(f"{name} is in both {homes[name]} and {file}. Keep only one model in {folder}.")
-            tensors[name], homes[name] = lazy, file
-    return tensors, homes
+    found_in: dict[str, str] = {}
+    for file_name in sorted(file_names):
+        path = folder / file_name
+        read_file = read_safetensors if path.suffix.lower() == ".safetensors" else _read_state_dict
+        for name, lazy in read_file(path).items():
+            if name in found_in:
+                raise UserError(f"{name} is in both {found_in[name]} and {file_name}. Keep only one model in {folder}.")
+            tensors[name] = lazy
+            found_in[name] = file_name
+    return tensors, found_in
+
+
+def _read_state_dict(path: Path) -> dict[str, Lazy]:
+    """Return the tensors of a pytorch_model*.bin file."""
+    state = read_torch_save(path)
+    values = list(state.values()) if isinstance(state, dict) else [state]
+    if any(isinstance(value, Placeholder) and not _is_tensor(value) for value in values):
+        raise UserError(
+            f"{path} holds objects other than tensors, and loading those could run code. "
+            "Use the model's safetensors files, or save its state_dict() alone."
+        )
+    if not isinstance(state, dict) or not all(isinstance(name, str) and _is_tensor(state[name]) for name in state):
+        raise UserError(f"{path} does not map names to tensors. Save the model's state_dict() alone.")
+    tensors = {}
+    for name, saved in state.items():
+        if not isinstance(saved, SavedTensor) or saved.dtype_name not in _DTYPES_BY_NAME:
+            raise UserError(f"{name} in {path} is quantized, sparse or without data. Use the plain weights.")
+        dtype = _DTYPES_BY_NAME[saved.dtype_name]
+        tensors[name] = Lazy(saved.shape, dtype, partial(map_saved_tensor, saved, dtype))
+    return tensors
+
+
+def _is_tensor(value: object) -> bool:
+    """Tell whether a value of a pickle is a tensor. A special one is the placeholder of a `_rebuild_*` function."""
+    return isinstance(value, SavedTensor) or type(value).__name__.startswith("_rebuild_")
 
 
 def write_weights(
     folder: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
 ) -> None:
     """Write model.safetensors, or shards and their index. A tensor above `shard_bytes` gets a shard of its own."""
-    shards: list[dict[str, Lazy]] = [{}]
-    room = shard_bytes
-    for name, lazy in tensors.items():
-        if shards[-1] and lazy.size(dtype) > room:
-            shards.append({})
-            room = shard_bytes
-        shards[-1][name] = lazy
-        room -= lazy.size(dtype)
+    shards = _split_into_shards(tensors, dtype, shard_bytes)
     folder.mkdir(exist_ok=True)
     if len(shards) == 1:
         write_safetensors(folder / "model.safetensors", tensors, dtype)
         return
-    homes: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_safetensors(folder / file, shard, dtype)
-        homes |= dict.fromkeys(shard, file)
-    total = sum(lazy.size(dtype) for lazy in tensors.values())
-    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": homes})
+        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_safetensors(folder / file_name, shard, dtype)
+        weight_map |= dict.fromkeys(shard, file_name)
+    metadata = {"total_size": sum(lazy.nbytes(dtype) for lazy in tensors.values())}
+    write_json(folder / "model.safetensors.index.json", {"metadata": metadata, "weight_map": weight_map})
+
+
+def _split_into_shards(
+    tensors: Mapping[str, Lazy], dtype: torch.dtype | None, shard_bytes: int
+) -> list[dict[str, Lazy]]:
+    shards: list[dict[str, Lazy]] = [{}]
+    free_bytes = shard_bytes
+    for name, lazy in tensors.items():
+        if shards[-1] and lazy.nbytes(dtype) > free_bytes:
+            shards.append({})
+            free_bytes = shard_bytes
+        shards[-1][name] = lazy
+        free_bytes -= lazy.nbytes(dtype)
+    return shards

@@ -1,4 +1,4 @@
-"""A stored model, whole on one device."""
+"""Loading a stored model whole onto one device."""
 
 import torch
 
@@ -14,7 +14,10 @@ def best_device() -> torch.device:
 
 
 def load_model(stored: StoredModel, device: torch.device, precision: str = "fp32") -> LanguageModel:
-    """In evaluation mode. How its run chose to compute it, on its own layout and kernels, is left behind."""
+    """Build the model in evaluation mode, and fill it with the stored weights.
+
+    The options that chose how its run computed it, on that run's layout and kernels, are reset to their defaults.
+    """
     stored = stored.without_mtp()
     config = ModelParallelConfig(params_dtype=DTYPES[precision], perform_initialization=False)
     with device:

@@ -1,4 +1,4 @@
-"""The README.md of a release."""
+"""Writing the model card, which is the README.md of a release."""
 
 import math
 import re
@@ -9,111 +9,134 @@ import yaml
 
 from shardwright.conf.parse import defaults
 from shardwright.conf.schema import Config, as_list
-from shardwright.convert.lineage import begun_stages, parent_of, public_name, trained_sources
+from shardwright.convert.lineage import begun_stages, parent_of, public_name, run_folder_of, trained_sources
 from shardwright.convert.source import StoredModel
 from shardwright.progress import quantity
-from shardwright.stored.checkpoint import FOLDER, Checkpoint
+from shardwright.stored.checkpoint import Checkpoint
 from shardwright.stored.metrics import read_metrics
 
-_MOST_ROWS = 20
+_MAX_LOSS_ROWS = 20
 
 
 def model_card(
     stored: StoredModel, architecture: str, name: str, dtype: str, warnings: list[str], library: str = "transformers"
 ) -> str:
-    checkpoint, counters = stored.checkpoint, stored.checkpoint.counters
+    """Return the Markdown of the card for a release whose folder is called `name`."""
+    checkpoint = stored.checkpoint
+    if name == "hf":  # A finished run suggests RUN/hf as the destination, which would be a poor title.
+        run_folder = run_folder_of(checkpoint)
+        name = run_folder.name if run_folder else architecture
+    metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["shardwright"]}
+    if stored.extras.base_model and checkpoint.counters.step:
+        metadata["base_model"] = stored.extras.base_model
     parameters = quantity(sum(math.prod(lazy.shape) for lazy in stored.tensors.values()))
-    if name == "hf":  # RUN/hf, as a finished run suggests
-        name = checkpoint.path.parents[1].name if checkpoint.path.parent.name == FOLDER else architecture
-    head = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["shardwright"]}
-    base = stored.extras.base_model
-    head |= {"base_model": base} if base and counters.step else {}
-    parts = [
-        f"---\n{yaml.safe_dump(head, sort_keys=False, allow_unicode=True)}---",
-        f"# {_as_text(name)}",
+    paragraphs = [
+        f"---\n{_as_yaml(metadata)}---",
+        f"# {_escape_markdown(name)}",
         f"A `{architecture}` of {parameters} parameters in {dtype}, for up to {stored.context:,} tokens.",
         *warnings,
     ]
     if stored.extras.is_average:
         parents = checkpoint.extras.parents
-        parts += [f"It is the mean of the weights of {len(parents)} models:", _block({"average_of": parents})]
-    elif not counters.step:
-        parts += ["It was converted by shardwright, without training, from:", _block(_origins(checkpoint.config))]
+        paragraphs.append(f"It is the mean of the weights of {len(parents)} models:")
+        paragraphs.append(_code_block({"average_of": parents}))
+    elif not checkpoint.counters.step:
+        paragraphs.append("It was converted by shardwright, without training, from:")
+        paragraphs.append(_code_block(_origins(checkpoint.config)))
     else:
-        origin = checkpoint.config.init_from
-        what = "It was trained"
-        if origin or base:
-            what = (
-                f"It started from the weights of {_as_text(public_name(str(origin or base)))}, and was trained further"
-            )
-        parts += [
-            f"{what} with shardwright for {counters.step:,} steps, on {counters.tokens:,} tokens.",
-            "## Losses",
-            _losses(checkpoint),
-            "## Data",
-            _block(_data(checkpoint)),
-            "## Recipe",
-            "Settings that are not listed have their defaults.",
-            _block(_origins(checkpoint.config) | _recipe(checkpoint)),
-        ]
-        if parent := parent_of(checkpoint):
-            parts += ["## Lineage", _block({"started_from": parent})]
-    return "\n\n".join(parts) + "\n"
+        paragraphs += _training_paragraphs(checkpoint, stored.extras.base_model)
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _as_text(name: str) -> str:
-    return re.sub(r"[^\w ./-]|(?<!\w)_", lambda match: f"&#{ord(match[0])};", name)
+def _training_paragraphs(checkpoint: Checkpoint, base_model: str | None) -> list[str]:
+    """Describe the training of a checkpoint: its length, losses, data, settings and lineage."""
+    origin = checkpoint.config.init_from or base_model
+    if origin:
+        opening = f"It started from the weights of {_escape_markdown(public_name(origin))}, and was trained further"
+    else:
+        opening = "It was trained"
+    paragraphs = [
+        f"{opening} with shardwright for {checkpoint.counters.step:,} steps, on {checkpoint.counters.tokens:,} tokens.",
+        "## Losses",
+        _loss_table(checkpoint),
+        "## Data",
+        _code_block(_data_settings(checkpoint)),
+        "## Recipe",
+        "Settings that are not listed have their defaults.",
+        _code_block(_origins(checkpoint.config) | _recipe_settings(checkpoint)),
+    ]
+    if parent := parent_of(checkpoint):
+        paragraphs += ["## Lineage", _code_block({"started_from": parent})]
+    return paragraphs
 
 
-def _block(values: dict[str, Any]) -> str:
-    """Indented, so that nothing in a user's text can end it."""
-    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-    return "\n".join(f"    {line}" for line in text.splitlines())
+def _escape_markdown(text: str) -> str:
+    return re.sub(r"[^\w ./-]|(?<!\w)_", lambda match: f"&#{ord(match[0])};", text)
+
+
+def _as_yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _code_block(values: dict[str, Any]) -> str:
+    """Format values as a block of YAML. It is indented and not fenced, so that nothing in a user's text can end it."""
+    return "\n".join(f"    {line}" for line in _as_yaml(values).splitlines())
 
 
 def _origins(config: Config) -> dict[str, Any]:
-    return {key: public_name(value) for key in ("init_from", "resume_from") if (value := getattr(config, key))}
+    origins = {"init_from": config.init_from, "resume_from": config.resume_from}
+    return {key: public_name(origin) for key, origin in origins.items() if origin}
 
 
-def _data(checkpoint: Checkpoint) -> dict[str, Any]:
+def _data_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     data = checkpoint.config.data
     sources = trained_sources(checkpoint)
-    has_one_blend = not checkpoint.config.stages and len(sources) == len(data.weights or ())
+    settings: dict[str, Any] = {"training": sources}
+    had_one_blend = not checkpoint.config.stages and len(sources) == len(data.weights or ())
+    if had_one_blend:
+        settings["weights"] = data.weights
     held_out = f"held out of those, up to about {data.val_fraction:.1%}" if data.val_fraction else "none"
-    return {
-        "training": sources,
-        **({"weights": data.weights} if has_one_blend else {}),
-        "validation": [public_name(path) for path in as_list(data.val_path)] or held_out,
-        "identity": checkpoint.data,
-    }
+    settings["validation"] = [public_name(path) for path in as_list(data.val_path)] or held_out
+    settings["identity"] = checkpoint.data
+    return settings
 
 
-def _recipe(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What a stage may change is listed under each stage, and not for the run."""
-    config, stages = checkpoint.config, begun_stages(checkpoint)
-    values, usual = asdict(config), defaults(Config)
-    recipe: dict[str, Any] = {"recipe": config.recipe, "seed": config.seed}
+def _recipe_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the settings of the run. Those that a stage may change are listed under every stage instead."""
+    config = checkpoint.config
+    stages = begun_stages(checkpoint)
+    values = asdict(config)
+    default_values = defaults(Config)
+
+    def without_defaults(section: str, section_values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in section_values.items() if value != default_values[section][key]}
+
+    settings: dict[str, Any] = {"recipe": config.recipe, "seed": config.seed}
     for section in ("model", "parallel", "train", "optim"):
-        staged = stages[0].get(section, {}) if stages else {}
-        recipe[section] = {
-            key: value
-            for key, value in values[section].items()
-            if key not in staged and (section in ("train", "optim") or value != usual[section][key])
-        }
-    for stage in stages:
-        stage["model"] = {key: value for key, value in stage["model"].items() if value != usual["model"][key]}
-    return recipe | ({"stages": stages} if stages else {})
+        staged_keys = stages[0].get(section, {}) if stages else {}
+        settings[section] = {key: value for key, value in values[section].items() if key not in staged_keys}
+    for section in ("model", "parallel"):
+        settings[section] = without_defaults(section, settings[section])
+    if stages:
+        settings["stages"] = [stage | {"model": without_defaults("model", stage["model"])} for stage in stages]
+    return settings
 
 
-def _losses(checkpoint: Checkpoint) -> str:
+def _loss_table(checkpoint: Checkpoint) -> str:
+    """Tabulate the losses at the checkpoint's step and at evenly spaced evaluations before it."""
     step = checkpoint.counters.step
-    rows = read_metrics(checkpoint.path.parents[1]) if checkpoint.path.parent.name == FOLDER else []
+    run_folder = run_folder_of(checkpoint)
+    rows = read_metrics(run_folder) if run_folder else []
     rows = [row for row in rows if row["step"] == step or (row["step"] < step and "val_loss" in row)]
     if not rows:
         return "They are not known: the checkpoint was exported apart from its run folder."
+    stride = math.ceil(len(rows) / _MAX_LOSS_ROWS)
+    shown = rows[(len(rows) - 1) % stride :: stride]  # This always includes the last row.
+    baseline = rows[0]
+    if baseline["step"] == 0 and shown[0] is not baseline:
+        shown.insert(0, baseline)
     lines = ["In nats a token.", "", "| Step | Training batch | Validation |", "|---|---|---|"]
-    shown = rows[:: -math.ceil(len(rows) / _MOST_ROWS)][::-1]
-    for row in rows[:1] * (rows[0]["step"] == 0 and shown[0] is not rows[0]) + shown:  # with the baseline
+    for row in shown:
         losses = ("" if row.get(key) is None else f"{row[key]:.4f}" for key in ("loss", "val_loss"))
         lines.append(f"| {row['step']:,} | {' | '.join(losses)} |")
     return "\n".join(lines)

@@ -16,11 +16,12 @@ def published(path: Path, overwrite: bool = False) -> Iterator[Path]:
 
     `overwrite` replaces a file with a file, or a folder and all in it with a folder.
     """
-    path = path.resolve()  # so that the work is done on the file system that a link leads to
+    path = path.resolve()  # The work must be done on the file system that a link leads to.
     _check_free(path, overwrite)
     with ExitStack() as cleanup:
-        # A scheduler's SIGTERM would leave gigabytes in a hidden folder.
-        cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        # SIGTERM is treated like Ctrl-C, since a scheduler's would otherwise leave gigabytes in a hidden folder.
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        cleanup.callback(signal.signal, signal.SIGTERM, previous_handler)
         for folder in reversed(path.parents):
             if not folder.exists():
                 folder.mkdir(exist_ok=True)
@@ -28,10 +29,10 @@ def published(path: Path, overwrite: bool = False) -> Iterator[Path]:
             elif not folder.is_dir():
                 raise UserError(f"{folder} is a file, so it cannot hold {path.name}. Choose another name.")
         new, old = cleanup.enter_context(_scratch(path))
-        _check_free(path, overwrite)  # which may have just got back what a killed process had moved away
+        _check_free(path, overwrite)  # `_scratch` may have restored what a killed process had moved away.
         yield new
-        for each in (*new.rglob("*"), new):
-            sync(each)
+        for written in (*new.rglob("*"), new):
+            sync(written)
         _check_free(path, overwrite)
         if path.exists() and path.is_dir() != new.is_dir():
             raise UserError(f"{path} is a {'folder' if path.is_dir() else 'file'}. Choose another name.")
@@ -48,9 +49,12 @@ def _scratch(path: Path) -> Iterator[tuple[Path, Path]]:
     They are the same each time, so what a killed process has left there is cleared by the next.
     """
     folder = path.with_name(f".{path.name}.partial")
-    new, old, lock = folder / path.name, folder / f"{path.name}.old", folder / f"{path.name}.lock"
+    new = folder / path.name
+    old = folder / f"{path.name}.old"
+    lock = folder / f"{path.name}.lock"
 
     def clear() -> None:
+        """Put the old version back unless it has been replaced, and remove whatever else is left."""
         if old.exists() and not path.exists():
             old.rename(path)
         for leftover in (new, old):
@@ -58,18 +62,24 @@ def _scratch(path: Path) -> Iterator[tuple[Path, Path]]:
                 shutil.rmtree(leftover)
             leftover.unlink(missing_ok=True)
 
-    with ExitStack() as cleanup, ExitStack() as held:
-        held.enter_context(locked(lock, f"another process is writing {path}. Wait for it, or choose another name."))
-        # Once the lock's file is closed, since NFS would keep it in the folder until then.
-        cleanup.callback(_remove_if_empty, folder)
-        cleanup.callback(lock.unlink, missing_ok=True)
-        held.callback(clear)
+    with ExitStack() as after_unlock, ExitStack() as while_locked:
+        busy = f"another process is writing {path}. Wait for it, or choose another name."
+        while_locked.enter_context(locked(lock, busy))
+        # These two run once the lock file is closed, since NFS would keep it in the folder until then.
+        after_unlock.callback(_remove_if_empty, folder)
+        after_unlock.callback(lock.unlink, missing_ok=True)
+        while_locked.callback(clear)
         clear()
         yield new, old
 
 
+def is_occupied(path: Path) -> bool:
+    """Tell whether `path` is a file, or a folder that is not empty."""
+    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+
+
 def _check_free(path: Path, overwrite: bool) -> None:
-    if not overwrite and path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if not overwrite and is_occupied(path):
         raise UserError(f"{path} exists already. Move it away, or choose another name.")
 
 

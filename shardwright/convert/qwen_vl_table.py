@@ -1,93 +1,110 @@
-"""Qwen-VL's tensors, under Hugging Face's names and under MindFormers', in the order of a .ckpt."""
+"""The table of Qwen-VL's tensors, under Hugging Face's names and under MindFormers', in the order of a .ckpt."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Row:
-    source: str  # Hugging Face's name
-    target: str  # MindFormers' name. With `parts`, each of those goes in its {}.
-    shape: str  # of a target, as names of sizes
-    parts: tuple[str, ...] = ()  # the source's rows are these, one after another
-    by_head: bool = False  # or, rather, one after another within each head
+class NameMapping:
+    """Maps one tensor of Hugging Face's to one or more of MindFormers'."""
+
+    source: str
+    """The name in Hugging Face."""
+    target: str
+    """The name in MindFormers. If there are `parts`, the name of a part replaces its `{}`."""
+    shape: str
+    """The shape of a target, as the names of sizes with optional factors, such as `3*hidden hidden`."""
+    parts: tuple[str, ...] = ()
+    """The targets into which the source's rows are split, in their order."""
+    by_head: bool = False
+    """True if the source has the parts one after another within every attention head, and not as three blocks."""
     transposed: bool = False
 
     @property
     def targets(self) -> list[str]:
         return [self.target.format(part) for part in self.parts] or [self.target]
 
-
-def _under(source: str, target: str, rows: list[Row]) -> list[Row]:
-    return [replace(row, source=source + row.source, target=target + row.target) for row in rows]
-
-
-def _same(name: str, shape: str) -> Row:
-    return Row(name, name, shape)
+    @property
+    def has_vocab_rows(self) -> bool:
+        return self.shape.startswith("vocab")
 
 
-def _norm(name: str, size: str) -> list[Row]:
-    return [Row(f"{name}.weight", f"{name}.gamma", size), Row(f"{name}.bias", f"{name}.beta", size)]
-
-
-def _vision_attention(in_proj: str, size: str, by_head: bool) -> list[Row]:
+def _prefixed(source_prefix: str, target_prefix: str, mappings: list[NameMapping]) -> list[NameMapping]:
     return [
-        Row(f"attn.{in_proj}weight", "attn.dense{}.weight", f"{size} {size}", ("1", "2", "3"), by_head),
-        Row(f"attn.{in_proj}bias", "attn.dense{}.bias", size, ("1", "2", "3"), by_head),
-        Row("attn.out_proj.weight", "attn.projection.weight", f"{size} {size}", transposed=True),
-        Row("attn.out_proj.bias", "attn.projection.bias", size),
+        replace(mapping, source=source_prefix + mapping.source, target=target_prefix + mapping.target)
+        for mapping in mappings
     ]
 
 
-def language_rows(layers: int, fused: bool = False) -> list[Row]:
-    """Qwen's language model, which needs none of the vision rows. The output layer is last."""
-    qkv, rows, parts = ("w", "3*hidden", ()) if fused else ("w{}", "hidden", ("q", "k", "v"))
+def _same_name(name: str, shape: str) -> NameMapping:
+    return NameMapping(name, name, shape)
+
+
+def _norm(name: str, size: str) -> list[NameMapping]:
+    return [NameMapping(f"{name}.weight", f"{name}.gamma", size), NameMapping(f"{name}.bias", f"{name}.beta", size)]
+
+
+def _vision_attention(in_proj: str, size: str, by_head: bool) -> list[NameMapping]:
+    return [
+        NameMapping(f"attn.{in_proj}weight", "attn.dense{}.weight", f"{size} {size}", ("1", "2", "3"), by_head),
+        NameMapping(f"attn.{in_proj}bias", "attn.dense{}.bias", size, ("1", "2", "3"), by_head),
+        NameMapping("attn.out_proj.weight", "attn.projection.weight", f"{size} {size}", transposed=True),
+        NameMapping("attn.out_proj.bias", "attn.projection.bias", size),
+    ]
+
+
+def language_mappings(num_layers: int, fused_qkv: bool = False) -> list[NameMapping]:
+    """Return the table of Qwen's language model, which can stand alone. The output layer is last."""
+    qkv_name = "w" if fused_qkv else "w{}"
+    qkv_rows = "3*hidden" if fused_qkv else "hidden"
+    parts = () if fused_qkv else ("q", "k", "v")
     layer = [
-        Row("ln_1.weight", "attention_norm.weight", "hidden"),
-        Row("attn.c_attn.weight", f"attention.{qkv}.weight", f"{rows} hidden", parts),
-        Row("attn.c_attn.bias", f"attention.{qkv}.bias", rows, parts),
-        Row("attn.c_proj.weight", "attention.wo.weight", "hidden hidden"),
-        Row("ln_2.weight", "ffn_norm.weight", "hidden"),
+        NameMapping("ln_1.weight", "attention_norm.weight", "hidden"),
+        NameMapping("attn.c_attn.weight", f"attention.{qkv_name}.weight", f"{qkv_rows} hidden", parts),
+        NameMapping("attn.c_attn.bias", f"attention.{qkv_name}.bias", qkv_rows, parts),
+        NameMapping("attn.c_proj.weight", "attention.wo.weight", "hidden hidden"),
+        NameMapping("ln_2.weight", "ffn_norm.weight", "hidden"),
         # Qwen applies SiLU to w2, and MindFormers' Qwen to w3. In LLaMA it is w1.
-        Row("mlp.w1.weight", "feed_forward.w1.weight", "ffn hidden"),
-        Row("mlp.w2.weight", "feed_forward.w3.weight", "ffn hidden"),
-        Row("mlp.c_proj.weight", "feed_forward.w2.weight", "hidden ffn"),
+        NameMapping("mlp.w1.weight", "feed_forward.w1.weight", "ffn hidden"),
+        NameMapping("mlp.w2.weight", "feed_forward.w3.weight", "ffn hidden"),
+        NameMapping("mlp.c_proj.weight", "feed_forward.w2.weight", "hidden ffn"),
     ]
-    model = [
-        Row("transformer.wte.weight", "transformer.wte.embedding_weight", "vocab hidden"),
-        *(row for n in range(layers) for row in _under(f"transformer.h.{n}.", f"transformer.layers.{n}.", layer)),
-        _same("transformer.ln_f.weight", "hidden"),
-        _same("lm_head.weight", "vocab hidden"),
-    ]
-    return _under("", "llm_model.", model)
+    model = [NameMapping("transformer.wte.weight", "transformer.wte.embedding_weight", "vocab hidden")]
+    for number in range(num_layers):
+        model += _prefixed(f"transformer.h.{number}.", f"transformer.layers.{number}.", layer)
+    model += [_same_name("transformer.ln_f.weight", "hidden"), _same_name("lm_head.weight", "vocab hidden")]
+    return _prefixed("", "llm_model.", model)
 
 
-def vision_rows(layers: int, projected: bool) -> list[Row]:
-    """The vision encoder. It is `projected` where its width differs from that of its output."""
+def vision_mappings(num_blocks: int, projected: bool) -> list[NameMapping]:
+    """Return the table of the vision encoder. It is `projected` if its width differs from that of its output."""
     block = [
         *_norm("ln_1", "width"),
         *_norm("ln_2", "width"),
         *_vision_attention("in_proj.", "width", by_head=True),
-        _same("mlp.c_fc.weight", "mlp width"),
-        _same("mlp.c_fc.bias", "mlp"),
-        _same("mlp.c_proj.weight", "width mlp"),
-        _same("mlp.c_proj.bias", "width"),
+        _same_name("mlp.c_fc.weight", "mlp width"),
+        _same_name("mlp.c_fc.bias", "mlp"),
+        _same_name("mlp.c_proj.weight", "width mlp"),
+        _same_name("mlp.c_proj.bias", "width"),
     ]
     pool = [
-        _same("pos_embed", "queries output"),
-        _same("query", "queries output"),
-        *([_same("kv_proj.weight", "output width")] if projected else []),
+        _same_name("pos_embed", "queries output"),
+        _same_name("query", "queries output"),
+        *([_same_name("kv_proj.weight", "output width")] if projected else []),
         *_vision_attention("in_proj_", "output", by_head=False),
         *_norm("ln_q", "output"),
         *_norm("ln_kv", "output"),
     ]
-    blocks = [f"transformer.resblocks.{n}." for n in range(layers)]
+    blocks = []
+    for number in range(num_blocks):
+        prefix = f"transformer.resblocks.{number}."
+        blocks += _prefixed(prefix, prefix, block)
     model = [
-        _same("positional_embedding", "positions width"),
-        _same("proj", "output output"),
-        _same("conv1.weight", "width colours patch patch"),
+        _same_name("positional_embedding", "positions width"),
+        _same_name("proj", "output output"),
+        _same_name("conv1.weight", "width colours patch patch"),
         *_norm("ln_pre", "width"),
-        *(row for prefix in blocks for row in _under(prefix, prefix, block)),
-        *_under("attn_pool.", "attn_pool.", pool),
+        *blocks,
+        *_prefixed("attn_pool.", "attn_pool.", pool),
         *_norm("ln_post", "output"),
     ]
-    return _under("transformer.visual.", "vision_encoder.", model)
+    return _prefixed("transformer.visual.", "vision_encoder.", model)

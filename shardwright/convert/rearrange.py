@@ -1,4 +1,4 @@
-"""Tensors from our names to a family's, and back. No data moves until rows are read."""
+"""Renaming and rearranging tensors between our model and a family's. No data moves until rows are read."""
 
 import re
 from collections import defaultdict
@@ -11,85 +11,104 @@ import torch
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families import Family
-from shardwright.convert.layout import Layout, Run, Shape, lay_out
-from shardwright.convert.tensors import Lazy, first_few
-from shardwright.errors import UserError, refuse
+from shardwright.convert.layout import RowCopy, RowLayout, lay_out
+from shardwright.convert.tensors import Lazy, Shape, check_tensors
+from shardwright.errors import UserError
 
-_ROWS_COMPARED = 1024
+_ROWS_COMPARED_AT_ONCE = 1024
 
 
 def to_family(ours: Mapping[str, Lazy], model: ModelConfig, family: Family, where: Path) -> dict[str, Lazy]:
+    """Turn our tensors into those that the family's files hold. Errors name `where` as their source."""
     layout = lay_out(model, family.links)
-    check_tensors(ours, layout.ours, f"{where} does not hold the model that it describes. Copy it again")
-    backwards = [Run(run.theirs, run.their_at, run.ours, run.at, run.length) for run in layout.runs]
-    theirs = _gathered(layout.theirs, backwards, ours, {run.theirs for run in layout.runs if run.ours in layout.exact})
-    return family.packing(_turned(theirs, layout), model)
-
-
-def _turned(tensors: Mapping[str, Lazy], layout: Layout) -> dict[str, Lazy]:
-    return {name: lazy.transposed() if name in layout.transposed else lazy for name, lazy in tensors.items()}
+    check_tensors(ours, layout.our_shapes, f"{where} does not hold the model that it describes. Copy it again")
+    copies = [copy.reversed() for copy in layout.copies]
+    their_buffers = {copy.target for copy in copies if copy.source in layout.our_buffers}
+    theirs = _assemble(layout.their_shapes, copies, ours, their_buffers)
+    return family.packing(_apply_transposes(theirs, layout), model)
 
 
 def from_family(
-    theirs: Mapping[str, Lazy], model: ModelConfig, family: Family, where: Path, settings: str = "config.json"
+    theirs: Mapping[str, Lazy], model: ModelConfig, family: Family, where: Path, config_name: str = "config.json"
 ) -> dict[str, Lazy]:
+    """Turn the tensors of a family's files into ours. Errors name `where` and the `config_name` that it has."""
     layout = lay_out(model, family.links)
-    head, words = (
-        f"{link.theirs}.weight" for ours in ("output", "embedding.words") for link in family.links if link.ours == ours
+    output_name = _their_weight_name("output", family)
+    embedding_name = _their_weight_name("embedding.words", family)
+    if not any(name.startswith(family.prefix) for name in theirs):
+        theirs = {name if name == output_name else family.prefix + name: lazy for name, lazy in theirs.items()}
+    theirs = _without_ignored(theirs, family)
+    tied_output = theirs.pop(output_name, None) if model.share_embeddings_and_output_weights else None
+    check_tensors(
+        theirs,
+        _shapes_in_files(layout, model, family),
+        f"the weights in {where} do not fit its {config_name}. Give a whole, unquantized model",
     )
-    prefix = "" if any(name.startswith(family.prefix) for name in theirs) else family.prefix
-    theirs = {name if name == head else prefix + name: lazy for name, lazy in theirs.items()}
-    theirs = {name: lazy for name, lazy in theirs.items() if not re.fullmatch(family.buffers, name)}
-    copy = theirs.pop(head, None) if model.share_embeddings_and_output_weights else None
-    blanks = {name: Lazy(shape, torch.float32, partial(torch.empty, shape)) for name, shape in layout.theirs.items()}
-    blanks = family.packing(_turned(blanks, layout), model)
-    shapes = {name: lazy.shape for name, lazy in blanks.items() if not re.fullmatch(family.buffers, name)}
-    check_tensors(theirs, shapes, f"the weights in {where} do not fit its {settings}. Give a whole, unquantized model")
-    if copy is not None and not _are_equal(copy, theirs[words]):
+    if tied_output is not None and not _are_equal(tied_output, theirs[embedding_name]):
         raise UserError(
-            f"{head} in {where} differs from {words}, to which config.json ties it. Set tie_word_embeddings to "
-            "false there, or remove the tensor."
+            f"{output_name} in {where} differs from {embedding_name}, to which config.json ties it. Set "
+            "tie_word_embeddings to false there, or remove the tensor."
         )
-    return _gathered(layout.ours, layout.runs, _turned(family.unpacking(theirs, model), layout), layout.exact)
+    theirs = _apply_transposes(family.unpacking(theirs, model), layout)
+    return _assemble(layout.our_shapes, layout.copies, theirs, layout.our_buffers)
 
 
-def check_tensors(tensors: Mapping[str, Lazy], shapes: Mapping[str, Shape], heading: str) -> None:
-    misfits = []
-    for name, lazy in tensors.items():
-        if lazy.shape != shapes.get(name, lazy.shape):
-            misfits.append(f"{name} has shape {list(lazy.shape)}, not {list(shapes[name])}")
-        elif name in shapes and not lazy.dtype.is_floating_point:
-            misfits.append(f"{name} is {lazy.dtype}, not floating-point")
-    missing = [f"{name} is missing" for name in shapes if name not in tensors]
-    unknown = [f"{name} is unknown" for name in tensors if name not in shapes]
-    refuse(heading, first_few(missing) + first_few(unknown) + first_few(misfits))
+def _their_weight_name(our_module: str, family: Family) -> str:
+    return next(f"{link.theirs}.weight" for link in family.links if link.ours == our_module)
 
 
-def _are_equal(one: Lazy, other: Lazy) -> bool:
-    parts = [slice(first, first + _ROWS_COMPARED) for first in range(0, other.shape[0], _ROWS_COMPARED)]
-    return one.shape == other.shape and all(torch.equal(one.load()[part], other.load()[part]) for part in parts)
+def _without_ignored(tensors: Mapping[str, Lazy], family: Family) -> dict[str, Lazy]:
+    return {name: lazy for name, lazy in tensors.items() if not re.fullmatch(family.buffers, name)}
 
 
-def _gathered(
-    shapes: Mapping[str, Shape], runs: list[Run], sources: Mapping[str, Lazy], exact: set[str]
+def _apply_transposes(tensors: Mapping[str, Lazy], layout: RowLayout) -> dict[str, Lazy]:
+    """Transpose those of the family's tensors that it stores transposed. Doing so again undoes it."""
+    return {name: lazy.transposed() if name in layout.their_transposed else lazy for name, lazy in tensors.items()}
+
+
+def _shapes_in_files(layout: RowLayout, model: ModelConfig, family: Family) -> dict[str, Shape]:
+    """Return the shapes that the family's files must hold, found by exporting tensors that are never loaded."""
+    blanks = {
+        name: Lazy(shape, torch.float32, partial(torch.empty, shape)) for name, shape in layout.their_shapes.items()
+    }
+    packed = family.packing(_apply_transposes(blanks, layout), model)
+    return {name: lazy.shape for name, lazy in _without_ignored(packed, family).items()}
+
+
+def _are_equal(first: Lazy, second: Lazy) -> bool:
+    """Compare two tensors. They are mapped anew for every block of rows, so that little of them is in memory."""
+    if first.shape != second.shape:
+        return False
+    for start in range(0, first.shape[0], _ROWS_COMPARED_AT_ONCE):
+        rows = slice(start, start + _ROWS_COMPARED_AT_ONCE)
+        if not torch.equal(first.load()[rows], second.load()[rows]):
+            return False
+    return True
+
+
+def _assemble(
+    shapes: Mapping[str, Shape], copies: list[RowCopy], sources: Mapping[str, Lazy], buffers: set[str]
 ) -> dict[str, Lazy]:
-    """The first side of `runs`, from the second."""
-    by_name: dict[str, list[Run]] = defaultdict(list)
-    for run in sorted(runs):
-        by_name[run.ours].append(run)
-    tensors = {}
+    """Build the targets of `copies`, which have these `shapes`, from their sources. `buffers` keep their dtype."""
+    copies_by_target: dict[str, list[RowCopy]] = defaultdict(list)
+    for copy in sorted(copies, key=lambda copy: copy.target_row):
+        copies_by_target[copy.target].append(copy)
+    targets = {}
     for name, shape in shapes.items():
-        dtype = reduce(torch.promote_types, {sources[run.theirs].dtype for run in by_name[name]})
-        tensors[name] = replace(
-            Lazy.of_rows(shape, dtype, partial(_rows, by_name[name], sources, dtype)), is_exact=name in exact
-        )
-    return tensors
+        dtype = reduce(torch.promote_types, {sources[copy.source].dtype for copy in copies_by_target[name]})
+        lazy = Lazy.of_rows(shape, dtype, partial(_read_rows, copies_by_target[name], sources, dtype))
+        targets[name] = replace(lazy, keeps_dtype=name in buffers)
+    return targets
 
 
-def _rows(
-    runs: list[Run], sources: Mapping[str, Lazy], dtype: torch.dtype, start: int, stop: int
+def _read_rows(
+    copies: list[RowCopy], sources: Mapping[str, Lazy], dtype: torch.dtype, start: int, stop: int
 ) -> Iterator[torch.Tensor]:
-    for run in runs:
-        first, last, shift = max(start, run.at), min(stop, run.at + run.length), run.their_at - run.at
-        if first < last:
-            yield from (block.to(dtype) for block in sources[run.theirs].rows(first + shift, last + shift))
+    """Yield the rows from `start` to `stop` of the tensor that `copies` fill, in that order."""
+    for copy in copies:
+        overlap_start = max(start, copy.target_row)
+        overlap_stop = min(stop, copy.target_row + copy.length)
+        shift = copy.source_row - copy.target_row
+        if overlap_start < overlap_stop:
+            for block in sources[copy.source].rows(overlap_start + shift, overlap_stop + shift):
+                yield block.to(dtype)

@@ -1,4 +1,7 @@
-"""A retrieval model as safetensors under our own names. No other library has this architecture. No torch here."""
+"""The config.json of a released retrieval model. This module does not import torch.
+
+No other library has this architecture, so the release holds safetensors under our own names.
+"""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -11,15 +14,17 @@ from shardwright.files import parse_versioned, read_json
 from shardwright.models.checks import model_problems
 from shardwright.registry import require_plugins
 
-MODEL_TYPE, FORMAT, VERSION = "shardwright-retro", "shardwright retrieval model", 1
+MODEL_TYPE = "shardwright-retro"
+FORMAT = "shardwright retrieval model"
+VERSION = 1
 
 
-def is_retro_release(path: Path) -> bool:
-    return read_json(path).get("model_type") == MODEL_TYPE
+def is_retro_release(config_path: Path) -> bool:
+    return read_json(config_path).get("model_type") == MODEL_TYPE
 
 
 def release_config(config: Config) -> dict[str, Any]:
-    """All that the weights need, and nothing of the machine that trained them."""
+    """Build the release's config.json, with all that the weights need and nothing of the machine that trained them."""
     kept = {
         "plugins": config.plugins,
         "model": asdict(config.model),
@@ -30,6 +35,7 @@ def release_config(config: Config) -> dict[str, Any]:
 
 
 def read_release_config(path: Path) -> Config:
+    """Read and check the config.json of a release."""
     stored = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
     try:
         config = parse(Config, stored["config"])

@@ -1,4 +1,7 @@
-"""One .safetensors file. The library reads it; we write it, since the library needs all tensors at once."""
+"""Reading and writing one .safetensors file.
+
+The safetensors library does the reading. The writer is our own, because the library's needs all tensors in memory.
+"""
 
 import json
 from collections.abc import Mapping
@@ -8,6 +11,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from shardwright.convert.binary_files import open_to_read, open_to_write
 from shardwright.convert.tensors import Lazy, byte_chunks
 from shardwright.errors import UserError
 
@@ -27,41 +31,48 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def read_safetensors(path: Path) -> dict[str, Lazy]:
+    """Return the tensors of a file, of which only the header is read."""
     tensors = {}
     try:
-        with safe_open(path, "pt") as file:
+        # The library opens the file by its name, and would call a Git LFS pointer a damaged header.
+        with open_to_read(path), safe_open(path, "pt") as file:
             for name in file.offset_keys():
-                entry = file.get_slice(name)
-                if entry.get_dtype() not in DTYPES:
-                    raise UserError(f"{name} in {path} is of type {entry.get_dtype()}. Use unquantized weights.")
-                tensors[name] = Lazy(tuple(entry.get_shape()), DTYPES[entry.get_dtype()], partial(_load, path, name))
+                header = file.get_slice(name)
+                if header.get_dtype() not in DTYPES:
+                    raise UserError(f"{name} in {path} is of type {header.get_dtype()}. Use unquantized weights.")
+                tensors[name] = Lazy(tuple(header.get_shape()), DTYPES[header.get_dtype()], partial(_load, path, name))
     except SafetensorError as error:
         raise UserError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from None
     return tensors
 
 
 def _load(path: Path, name: str) -> torch.Tensor:
-    # A mapping for each tensor, so that its pages leave memory with it.
+    # Every tensor gets a mapping of its own, so that its pages leave memory with it.
     with safe_open(path, "pt") as file:
         return file.get_tensor(name)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None) -> None:
-    # Wide types first, after a header of a multiple of 8 bytes, so that each tensor is aligned.
-    names = sorted(tensors, key=lambda name: -tensors[name].written_as(dtype).itemsize)
+    """Write the tensors in `dtype`, loading one at a time."""
+    # Wide dtypes come first, after a header that is padded to a multiple of 8 bytes, so that every tensor is aligned.
+    names = sorted(tensors, key=lambda name: -tensors[name].written_dtype(dtype).itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
+    offset = 0
     for name in names:
         lazy = tensors[name]
-        start, end = end, end + lazy.size(dtype)
-        header[name] = {"dtype": _NAMES[lazy.written_as(dtype)], "shape": lazy.shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        header[name] = {
+            "dtype": _DTYPE_NAMES[lazy.written_dtype(dtype)],
+            "shape": lazy.shape,
+            "data_offsets": [offset, offset + lazy.nbytes(dtype)],
+        }
+        offset += lazy.nbytes(dtype)
+    header_bytes = json.dumps(header, separators=(",", ":")).encode()
+    header_bytes += b" " * (-len(header_bytes) % 8)
+    with open_to_write(path) as file:
+        file.write(len(header_bytes).to_bytes(8, "little") + header_bytes)
         for name in names:
             file.writelines(byte_chunks(name, tensors[name], dtype))

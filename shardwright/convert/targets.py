@@ -1,40 +1,45 @@
-"""Writing a model in each format. A function returns what to tell, and its output appears whole or not at all."""
+"""Converting a model to one of the target formats. The output appears whole or not at all."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from shardwright.convert.average import averaged, with_chat_template
 from shardwright.convert.destination import check_destination, check_replaceable
-from shardwright.convert.extras import IDS, chat_templates, described, stop_ids, usable
+from shardwright.convert.extras import TOKEN_ID_KEYS, informative_settings, stop_ids, unusable_tokens
 from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.qwen import QWEN
-from shardwright.convert.hf_config import choose_family, obstacles
+from shardwright.convert.hf_config import can_express, choose_family
 from shardwright.convert.hf_folder import SHARD_BYTES
+from shardwright.convert.layer_queries import is_retro
 from shardwright.convert.megatron.write import write_megatron
 from shardwright.convert.mindspore_ckpt import write_ckpt
 from shardwright.convert.publish import published
 from shardwright.convert.qwen_vl import to_mindspore
-from shardwright.convert.qwen_vl_table import language_rows
+from shardwright.convert.qwen_vl_table import language_mappings
 from shardwright.convert.rearrange import to_family
 from shardwright.convert.source import StoredModel, open_model
 from shardwright.convert.tensors import with_progress
-from shardwright.convert.to_hf import as_released, tokenizer_warnings, write_release, write_retro_release
-from shardwright.convert.weight_store import write_store
+from shardwright.convert.to_hf import plan_release, tokenizer_warnings, write_release, write_retro_release
+from shardwright.convert.to_shardwright import write_weights_checkpoint
 from shardwright.errors import UserError, missing_extra
-from shardwright.stored.checkpoint import describe
+
+_FOLDER_TARGETS = ("hf", "megatron", "shardwright")
+_RETRO_TARGETS = ("hf", "shardwright")
 
 
 @dataclass(frozen=True)
-class Options:
-    dtype: str | None = None  # by default as stored, or float16 where a format's readers expect it
+class ConvertOptions:
+    """The flags of the convert command."""
+
+    dtype: str | None = None  # None means as stored, or float16 where a format's readers expect that
     shard_bytes: int = SHARD_BYTES
     verify: bool = True
     overwrite: bool = False
-    base: bool = False  # of a retrieval model
+    base: bool = False  # true to convert only the base transformer of a retrieval model
     context: int | None = None
 
     @property
@@ -42,114 +47,116 @@ class Options:
         return getattr(torch, self.dtype) if self.dtype else None
 
 
-def convert(source: str, destination: Path, target: str, options: Options) -> list[str]:
-    check_destination(destination, target in ("hf", "megatron", "shardwright"), options.overwrite)
-    stored = open_model(source, options.base)  # before a new folder can make a name look like a path
-    if stored.model.arch == "retro" and target in ("gguf", "megatron", "mindspore"):
+class _ExportSummary(NamedTuple):
+    """What the writer of a format tells the user."""
+
+    description: str  # follows "Wrote DEST: "
+    notes: list[str]
+
+
+def convert(source: str, destination: Path, target: str, options: ConvertOptions) -> list[str]:
+    """Write the model at `source` to `destination` in the format `target`, and return the lines to print."""
+    check_destination(destination, target in _FOLDER_TARGETS, options.overwrite)
+    # The source is opened first, because a new folder could make a Hugging Face name look like a path.
+    stored = open_model(source, options.base)
+    if is_retro(stored.model) and target not in _RETRO_TARGETS:
         raise UserError(f"--to {target} cannot express model.arch=retro. Add --base for its transformer alone.")
-    notes, has_family = [], any(not obstacles(stored.model, family) for family in FAMILIES.values())
-    if stored.model.mtp_num_layers and target != "shardwright" and not (target == "hf" and has_family):
-        stored, notes = (
-            stored.without_mtp(),
-            ["The layers of multi-token prediction are left out, because this format has no MTP"],
-        )
+    notes = []
+    if stored.model.mtp_num_layers and not _keeps_mtp(stored, target):
+        stored = stored.without_mtp()
+        notes.append("The layers of multi-token prediction are left out, because this format has no MTP")
     if options.context:
         stored = stored.with_context(options.context)
     if options.overwrite:
         check_replaceable(destination, stored.checkpoint.path)
-    with published(destination, options.overwrite) as partial:
-        kind, *lines = _WRITERS[target](stored, partial, options)
-    return [*lines, *notes, f"Wrote {destination}: {kind}"]
+    with published(destination, options.overwrite) as partial_path:
+        summary = _WRITERS[target](stored, partial_path, options)
+    return [*summary.notes, *notes, f"Wrote {destination}: {summary.description}"]
 
 
-def write_average(sources: Sequence[str], destination: Path) -> list[str]:
-    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
-        raise UserError(f"{destination} exists already. Choose another name.")
-    models = [open_model(source) for source in sources]
-    stored = averaged(models)
-    with published(destination, False) as partial:
-        _to_shardwright(stored, partial, Options())
-    notes = []
-    if any(chat_templates(model.extras) != chat_templates(stored.extras) for model in models):
-        giver = with_chat_template(models).checkpoint.path
-        notes.append(f"The sources differ in their chat templates. It has the template and stop tokens of {giver}")
-    return [*notes, f"Wrote {destination}: the mean of {len(models)} models, as a checkpoint of weights"]
+def _keeps_mtp(stored: StoredModel, target: str) -> bool:
+    """Tell whether the format can hold the model together with its layers of multi-token prediction."""
+    return target == "shardwright" or (target == "hf" and can_express(stored.model, FAMILIES.values()))
 
 
-def _context_line(stored: StoredModel) -> str:
-    advice = "" if stored.chosen_context or stored.model.max_position_embeddings else "; --context states another"
-    return f"It states a context of {stored.context:,} tokens{advice}"
+def _context_note(stored: StoredModel) -> str:
+    note = f"It states a context of {stored.context:,} tokens"
+    if not stored.chosen_context and not stored.model.max_position_embeddings:
+        note += "; --context states another"
+    return note
 
 
-def _dropped(stored: StoredModel, kept: Collection[str] = ()) -> list[str]:
-    names = [name for name in described(stored.extras, stored.tokenizer) if name not in kept]
-    return [f"Only --to hf keeps the source's {', '.join(names)}"] if names else []
+def _lost_settings_notes(stored: StoredModel, kept: Collection[str] = ()) -> list[str]:
+    """Return a note on the source's settings that a format loses, if there are any besides those that are `kept`."""
+    lost = [name for name in informative_settings(stored.extras, stored.tokenizer) if name not in kept]
+    return [f"Only --to hf keeps the source's {', '.join(lost)}"] if lost else []
 
 
-def _to_hf(stored: StoredModel, folder: Path, options: Options) -> list[str]:
-    if stored.model.arch == "retro":
+def _to_hf(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
+    if is_retro(stored.model):
         write_retro_release(stored, folder, options.torch_dtype, options.shard_bytes)
-        return [
-            "a retrieval model for shardwright. transformers has no such architecture; --base gives it a transformer"
-        ]
-    written, family, notes = as_released(stored)
+        return _ExportSummary(
+            "a retrieval model for shardwright. transformers has no such architecture; --base gives it a transformer",
+            notes=[],
+        )
+    release = plan_release(stored)
     if options.verify and not find_spec("transformers"):
         raise missing_extra("an export without --no-verify", "transformers", "transformers")
-    write_release(written, family, folder, options.torch_dtype, options.shard_bytes)
-    warnings = tokenizer_warnings(stored, family)
-    notes += [_context_line(stored), *usable(stored.extras, stored.tokenizer)[1], *warnings]
+    write_release(release.stored, release.family, folder, options.torch_dtype, options.shard_bytes)
+    warnings = tokenizer_warnings(stored, release.family)
+    notes = [*release.notes, _context_note(stored)]
+    for key, token in unusable_tokens(stored.extras, stored.tokenizer).items():
+        notes.append(f"The source's {key} {token!r} is dropped: it is no added token of tokenizer.json")
+    notes += warnings
     if not options.verify:
-        return [f"{family.architecture}, not verified", *notes]
-    from shardwright.convert.verification import verify
+        return _ExportSummary(f"{release.family.architecture}, not verified", notes)
+    from shardwright.convert.verification import verify  # This imports transformers, which is optional.
 
-    return [family.architecture, *verify(stored, folder, options.torch_dtype, auto_tokenizer=not warnings), *notes]
+    results = verify(stored, folder, options.torch_dtype, auto_tokenizer=not warnings)
+    return _ExportSummary(release.family.architecture, [*results, *notes])
 
 
-def _to_gguf(stored: StoredModel, path: Path, options: Options) -> list[str]:
+def _to_gguf(stored: StoredModel, path: Path, options: ConvertOptions) -> _ExportSummary:
     if not find_spec("gguf"):
         raise missing_extra("--to gguf", "gguf", "gguf")
-    from shardwright.convert.gguf_tokenizer import MOST_STOP_TOKENS
+    from shardwright.convert.gguf_tokenizer import MAX_STOP_TOKENS
     from shardwright.convert.to_gguf import write_gguf
 
     dtype = options.dtype or "float16"
-    kept = [*IDS, "pad_token", "chat template"]
-    if len(stop_ids(stored.extras, stored.tokenizer)) > MOST_STOP_TOKENS:
+    architecture = write_gguf(stored, path, dtype)
+    kept = [*TOKEN_ID_KEYS, "pad_token", "chat template"]
+    if len(stop_ids(stored.extras, stored.tokenizer)) > MAX_STOP_TOKENS:
         kept.remove("eos_token_id")
-    return [f"{write_gguf(stored, path, dtype)} in {dtype}", _context_line(stored), *_dropped(stored, kept)]
+    return _ExportSummary(f"{architecture} in {dtype}", [_context_note(stored), *_lost_settings_notes(stored, kept)])
 
 
-def _to_mindspore(stored: StoredModel, path: Path, options: Options) -> list[str]:
+def _to_mindspore(stored: StoredModel, path: Path, options: ConvertOptions) -> _ExportSummary:
     model = stored.model
-    tensors = to_family(stored.tensors, model, choose_family(model, [QWEN], "MindFormers"), stored.checkpoint.path)
-    tensors.setdefault("lm_head.weight", tensors["transformer.wte.weight"])  # Qwen ties nothing
-    with with_progress(to_mindspore(tensors, language_rows(model.num_layers))) as shown:
-        write_ckpt(path, shown, options.torch_dtype or torch.float16)
-    return [
-        "the weights of Qwen's language model",
+    family = choose_family(model, [QWEN], "MindFormers")
+    qwen_tensors = to_family(stored.tensors, model, family, stored.checkpoint.path)
+    # Qwen never ties its output layer to the embedding, so a tied model needs a copy.
+    qwen_tensors.setdefault("lm_head.weight", qwen_tensors["transformer.wte.weight"])
+    with with_progress(to_mindspore(qwen_tensors, language_mappings(model.num_layers))) as tensors:
+        write_ckpt(path, tensors, options.torch_dtype or torch.float16)
+    config_note = (
         f"A .ckpt has no config. This one needs {model.num_attention_heads} heads, a RoPE base of "
-        f"{model.rotary_base:g} and a norm epsilon of {model.layernorm_epsilon:g}.",
-        *_dropped(stored),
-    ]
+        f"{model.rotary_base:g} and a norm epsilon of {model.layernorm_epsilon:g}."
+    )
+    return _ExportSummary("the weights of Qwen's language model", [config_note, *_lost_settings_notes(stored)])
 
 
-def _to_megatron(stored: StoredModel, folder: Path, options: Options) -> list[str]:
+def _to_megatron(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
     flags = write_megatron(stored, folder, options.torch_dtype)
-    return [
-        "a torch_dist checkpoint of weights, for Megatron-LM's --load",
-        f"Its flags: --finetune {flags}",
-        *_dropped(stored),
-    ]
+    notes = [f"Its flags: --finetune {flags}", *_lost_settings_notes(stored)]
+    return _ExportSummary("a torch_dist checkpoint of weights, for Megatron-LM's --load", notes)
 
 
-def _to_shardwright(stored: StoredModel, folder: Path, options: Options) -> list[str]:
-    folder.mkdir()
-    with with_progress(stored.tensors) as shown:
-        write_store(folder, shown, options.torch_dtype)
-    describe(replace(stored.checkpoint, has_optimizer=False, extras=stored.extras), stored.tokenizer, folder)
-    return ["a checkpoint of weights, for init_from="]
+def _to_shardwright(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
+    write_weights_checkpoint(stored, folder, options.torch_dtype)
+    return _ExportSummary("a checkpoint of weights, for init_from=", notes=[])
 
 
-_WRITERS: dict[str, Callable[[StoredModel, Path, Options], list[str]]] = {
+_WRITERS: dict[str, Callable[[StoredModel, Path, ConvertOptions], _ExportSummary]] = {
     "hf": _to_hf,
     "gguf": _to_gguf,
     "megatron": _to_megatron,

@@ -1,4 +1,7 @@
-"""A checkpoint's weights in one process, a piece at a time. Ranks use `training/tensor_store.py` on the same files."""
+"""Reading and writing a `torch.distributed.checkpoint` folder in one process, a piece at a time.
+
+The ranks of a run use `training/tensor_store.py` on the same files.
+"""
 
 import io
 import math
@@ -15,124 +18,166 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
-from shardwright.convert.pickles import SavedTensor, Storage, read_saved
+from shardwright.convert.binary_files import open_to_read, open_to_write
+from shardwright.convert.pickles import SavedStorage, SavedTensor, read_torch_save
 from shardwright.convert.tensors import Lazy, cast
-from shardwright.data.storage import size_of
 from shardwright.errors import UserError
-from shardwright.files import refuse_pointer_at
 from shardwright.parallel.placement import PIECE_ELEMENTS
 from shardwright.stored.tensor_index import INDEX, read_index
 
-_KIND, _FILE = "weight/", "__0_0.distcp"
+_WEIGHT_PREFIX = "weight/"
+_DATA_FILE = "__0_0.distcp"
 
 
 @dataclass
 class _StoredPiece:
-    """A zip file from `torch.save`, within `path`."""
+    """A rectangle of a tensor, which `torch.save` has written to a range of bytes in `path`."""
 
     path: Path
-    place: _StorageInfo
+    location: _StorageInfo
     chunk: dcp.ChunkStorageMetadata
     dtype: torch.dtype
 
     @property
     def rows(self) -> range:
+        """The rows of the whole tensor that the piece covers."""
         return range(self.chunk.offsets[0], self.chunk.offsets[0] + self.chunk.sizes[0])
 
-    def load(self) -> torch.Tensor:
-        return torch.frombuffer(self._storage.mapped(), dtype=self.dtype).view(self.chunk.sizes)
+    def load_rows(self, start: int, stop: int) -> torch.Tensor:
+        """Load the piece's part of the rows from `start` to `stop` of the whole tensor."""
+        values = torch.frombuffer(self._storage.memory_map(), dtype=self.dtype).view(self.chunk.sizes)
+        return values[start - self.rows.start : stop - self.rows.start]
 
     @cached_property
-    def _storage(self) -> Storage:
-        saved = read_saved(self.path, self.place.offset, self.place.length)
+    def _storage(self) -> SavedStorage:
+        """The place of the piece's values, whose size and checksum are verified on first use."""
+        saved = read_torch_save(self.path, self.location.offset, self.location.length)
         if not isinstance(saved, SavedTensor) or saved.storage.size != self.chunk.sizes.numel() * self.dtype.itemsize:
-            raise UserError(f"{self.path} is damaged after byte {self.place.offset:,}. Copy it again.")
-        saved.storage.check()
+            raise UserError(f"{self.path} is damaged after byte {self.location.offset:,}. Copy it again.")
+        saved.storage.verify_checksum()
         return saved.storage
 
 
 def read_store(folder: Path) -> dict[str, Lazy]:
-    """Check that all is there, and load no data."""
+    """Return the weights of one of our checkpoints. All their pieces must be there, and no data is loaded."""
     try:
         index = read_index(folder)
     except (UserError, OSError) as error:
         raise UserError(f"could not load {folder}: {error}. Copy it again.") from None
-    tensors, size_of_file = {}, cache(size_of)  # a file holds many pieces
-    for key, stored in index.state_dict_metadata.items():
-        if key.startswith(_KIND) and isinstance(stored, dcp.TensorStorageMetadata):
-            name, shape, dtype, pieces = key.removeprefix(_KIND), tuple(stored.size), stored.properties.dtype, []
-            for chunk in stored.chunks:
-                place = index.storage_data[MetadataIndex(key, chunk.offsets)]
-                path = folder / place.relative_path
-                if (size_of_file(str(path)) or 0) < place.offset + place.length:
-                    refuse_pointer_at(path)
-                    raise UserError(f"{path} is missing or truncated, and holds a part of {name}. Copy it again.")
-                pieces.append(_StoredPiece(path, place, chunk, dtype))
-            if sum(chunk.sizes.numel() for chunk in stored.chunks) != stored.size.numel():
-                raise UserError(f"{folder} holds only a part of {name}. Copy it again.")
-            tensors[name] = Lazy.of_rows(shape, dtype, partial(_rows, pieces))
+    file_size = cache(_file_size)  # A file holds many pieces.
+    tensors = {}
+    for key, metadata in index.state_dict_metadata.items():
+        if not key.startswith(_WEIGHT_PREFIX) or not isinstance(metadata, dcp.TensorStorageMetadata):
+            continue
+        name = key.removeprefix(_WEIGHT_PREFIX)
+        dtype = metadata.properties.dtype
+        pieces = []
+        for chunk in metadata.chunks:
+            location = index.storage_data[MetadataIndex(key, chunk.offsets)]
+            path = folder / location.relative_path
+            if file_size(path) < location.offset + location.length:
+                raise UserError(f"{path} is missing or truncated, and holds a part of {name}. Copy it again.")
+            pieces.append(_StoredPiece(path, location, chunk, dtype))
+        if sum(chunk.sizes.numel() for chunk in metadata.chunks) != metadata.size.numel():
+            raise UserError(f"{folder} holds only a part of {name}. Copy it again.")
+        tensors[name] = Lazy.of_rows(tuple(metadata.size), dtype, partial(_read_rows, pieces))
     return tensors
 
 
-def _rows(pieces: list[_StoredPiece], start: int, stop: int) -> Iterator[torch.Tensor]:
-    """In bands within which no piece begins or ends."""
+def _file_size(path: Path) -> int:
+    """Return the size of a data file in bytes, or 0 if it is missing."""
+    if not path.is_file():
+        return 0
+    with open_to_read(path) as file:
+        return file.seek(0, io.SEEK_END)
+
+
+def _read_rows(pieces: list[_StoredPiece], start: int, stop: int) -> Iterator[torch.Tensor]:
+    """Yield a tensor's rows from `start` to `stop`, in blocks within which no piece begins or ends."""
     pieces = [piece for piece in pieces if piece.rows.start < stop and start < piece.rows.stop]
     pieces.sort(key=lambda piece: piece.chunk.offsets[1:])
-    edges = {start, stop, *(piece.rows.start for piece in pieces if piece.rows.start > start)}
-    for top, bottom in pairwise(sorted(edges)):
-        parts = [each.load()[top - each.rows.start : bottom - each.rows.start] for each in pieces if top in each.rows]
-        yield parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    boundaries = {start, stop, *(piece.rows.start for piece in pieces if piece.rows.start > start)}
+    for top, bottom in pairwise(sorted(boundaries)):
+        column_blocks = [piece.load_rows(top, bottom) for piece in pieces if top in piece.rows]
+        yield column_blocks[0] if len(column_blocks) == 1 else torch.cat(column_blocks, 1)
 
 
 class StoreWriter:
-    """PyTorch's own writer would keep a piece of every tensor in memory."""
+    """Writes a distributed checkpoint piece by piece. PyTorch's writer would keep a piece of every tensor in memory."""
 
     def __init__(self, file: io.BufferedWriter) -> None:
-        self._file, self._index = file, dcp.Metadata({}, storage_data={})
+        self._file = file
+        self._index = dcp.Metadata({}, storage_data={})
 
     @classmethod
     @contextmanager
     def into(cls, folder: Path) -> Iterator["StoreWriter"]:
-        with (folder / _FILE).open("wb") as file:
-            yield (writer := cls(file))
-        (folder / INDEX).write_bytes(pickle.dumps(writer._index))
+        """Yield a writer for a checkpoint in `folder`, and write the index when the block ends."""
+        with open_to_write(folder / _DATA_FILE) as file:
+            writer = cls(file)
+            yield writer
+        with open_to_write(folder / INDEX) as file:
+            file.write(pickle.dumps(writer._index))
 
-    def add(
-        self, key: str, lazy: Lazy, dtype: torch.dtype | None, place: tuple[int, ...] = (), counts: tuple[int, ...] = ()
+    def add_tensor(
+        self,
+        key: str,
+        lazy: Lazy,
+        dtype: torch.dtype | None,
+        stack_index: tuple[int, ...] = (),
+        stack_shape: tuple[int, ...] = (),
     ) -> None:
-        """With `place`, it lies there along the first axes, of lengths `counts`, of the tensor `key`."""
-        written, row = lazy.written_as(dtype), 0
-        empty = dcp.TensorStorageMetadata(TensorProperties(written), torch.Size([*counts, *lazy.shape]), [])
-        chunks = self._index.state_dict_metadata.setdefault(key, empty).chunks  # type: ignore[union-attr]
+        """Write a tensor in `dtype`.
+
+        With `stack_shape`, `key` names a stack of shape `[*stack_shape, *lazy.shape]`, and `lazy` is its element at
+        `stack_index`.
+        """
+        written_dtype = lazy.written_dtype(dtype)
+        shape = torch.Size([*stack_shape, *lazy.shape])
+        metadata = self._index.state_dict_metadata.setdefault(
+            key, dcp.TensorStorageMetadata(TensorProperties(written_dtype), shape, chunks=[])
+        )
+        assert isinstance(metadata, dcp.TensorStorageMetadata)
+        rows_per_piece = max(PIECE_ELEMENTS // math.prod(lazy.shape[1:]), 1)
+        row = 0
         for block in lazy.rows(0, lazy.shape[0]):
-            for values in block.split(max(PIECE_ELEMENTS // math.prod(lazy.shape[1:]), 1)):
-                offsets, start = torch.Size([*place, *[row, 0][: values.ndim]]), self._file.tell()
-                piece = cast(key.removeprefix(_KIND), values, written)[(None,) * len(place)]
-                _save(piece, self._file)
-                chunks.append(dcp.ChunkStorageMetadata(offsets, piece.shape))
-                self._index.storage_data[MetadataIndex(key, offsets)] = self._since(start)
+            for values in block.split(rows_per_piece):
+                offsets = torch.Size([*stack_index, row] if values.ndim == 1 else [*stack_index, row, 0])
+                piece = cast(key.removeprefix(_WEIGHT_PREFIX), values, written_dtype)[(None,) * len(stack_index)]
+                self._index.storage_data[MetadataIndex(key, offsets)] = self._append(_without_base(piece))
+                metadata.chunks.append(dcp.ChunkStorageMetadata(offsets, piece.shape))
                 row += len(values)
 
     def add_object(self, key: str, value: object) -> None:
-        start = self._file.tell()
-        torch.save(value, self._file)
+        """Write a value that is not a tensor."""
         self._index.state_dict_metadata[key] = dcp.BytesStorageMetadata()
-        self._index.storage_data[MetadataIndex(key)] = self._since(start)
+        self._index.storage_data[MetadataIndex(key)] = self._append(value)
 
-    def _since(self, start: int) -> _StorageInfo:
-        return _StorageInfo(_FILE, start, self._file.tell() - start)
+    def _append(self, value: object) -> _StorageInfo:
+        """Save a value at the end of the data file, and return its location."""
+        start = self._file.tell()
+        torch_save(value, self._file)
+        return _StorageInfo(_DATA_FILE, start, self._file.tell() - start)
 
 
 def write_store(folder: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None) -> None:
+    """Write tensors as the weights of one of our checkpoints."""
     with StoreWriter.into(folder) as store:
         for name, lazy in tensors.items():
-            store.add(_KIND + name, lazy, dtype)
+            store.add_tensor(_WEIGHT_PREFIX + name, lazy, dtype)
 
 
-def _save(values: torch.Tensor, file: io.BufferedWriter) -> None:
-    # `torch.save` writes all that a view is a part of. This is the same memory without the rest.
-    alone = torch.frombuffer(values.contiguous().view(-1).view(torch.uint8).numpy().data, dtype=values.dtype)
+def _without_base(view: torch.Tensor) -> torch.Tensor:
+    """Return the same memory as a tensor with a storage of its own, since `torch.save` writes a view's whole base."""
+    memory = view.contiguous().view(-1).view(torch.uint8).numpy().data
+    return torch.frombuffer(memory, dtype=view.dtype).view(view.shape)
+
+
+def torch_save(value: object, file: io.BufferedWriter) -> None:
+    """Call `torch.save`, and raise the OSError of a full disk, which it hides behind a failure of its own clean-up."""
     try:
-        torch.save(alone.view(values.shape), file)
-    except RuntimeError as error:  # it hides a full disk behind a failure of its own clean-up
-        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        torch.save(value, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise

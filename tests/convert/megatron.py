@@ -172,14 +172,14 @@ def _draw(stage):
     """Copies of a tensor get the same values, and the parts of a split one get others."""
     from megatron.core import parallel_state as state
 
-    biases = [(name, each) for name, each in stage.named_buffers() if name.endswith("expert_bias")]
-    for name, each in [*stage.named_parameters(), *biases]:
-        is_split = getattr(each, "tensor_model_parallel", False) or ".experts." in name
-        is_table = each is stage.shared_embedding_or_output_weight() and stage.share_embeddings_and_output_weights
+    biases = [(name, buffer) for name, buffer in stage.named_buffers() if name.endswith("expert_bias")]
+    for name, tensor in [*stage.named_parameters(), *biases]:
+        is_split = getattr(tensor, "tensor_model_parallel", False) or ".experts." in name
+        is_table = tensor is stage.shared_embedding_or_output_weight() and stage.share_embeddings_and_output_weights
         seed = [0, 0] if is_table else [sum(name.encode()), state.get_pipeline_model_parallel_rank()]
         seed += [is_split * state.get_tensor_model_parallel_rank()]
         seed += [(".experts." in name) * state.get_expert_model_parallel_rank()]
-        each.normal_("norm.weight" in name, 0.2, generator=torch.Generator().manual_seed(hash(tuple(seed))))
+        tensor.normal_("norm.weight" in name, 0.2, generator=torch.Generator().manual_seed(hash(tuple(seed))))
 
 
 def _save(world, layout, folder, names):

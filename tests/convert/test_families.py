@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardwright.convert import hf_config, weight_store
-from shardwright.convert.targets import Options, convert
+from shardwright.convert.targets import ConvertOptions, convert
 from tests.convert.families import (
     CASES,
     LLAMA3,
@@ -43,7 +43,7 @@ def test_an_import_gives_the_logits_of_transformers_and_exports_bit_for_bit(case
 
 def test_every_family_gives_those_logits_at_tensor_2_with_and_without_conversion(original, tmp_path):
     for case in CASES:
-        convert(str(original(case)), tmp_path / case, "shardwright", Options())
+        convert(str(original(case)), tmp_path / case, "shardwright", ConvertOptions())
     found = iter(logits_at_tensor_2([source for case in CASES for source in (original(case), tmp_path / case)]))
     for case in CASES:
         wanted = their_logits(original(case))

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from shardwright.convert.hf_folder import read_weights, write_weights
 from shardwright.convert.mindspore_ckpt import read_ckpt, write_ckpt
+from shardwright.convert.safetensors_file import DTYPES
 from shardwright.convert.tensors import Lazy
 from shardwright.errors import UserError
 from tests.convert.support import assert_same, assorted, cut, lazily, loaded
@@ -60,6 +61,16 @@ def test_links_as_in_the_hub_cache_and_safetensors_before_pickles(tmp_path):
 
 def test_pickled_views_and_parameters(tmp_path):
     tensors = assorted() | {"parameter": torch.nn.Parameter(torch.ones(2))}
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    assert_same(loaded(read_weights(tmp_path)), tensors)
+
+
+def test_pickled_tensors_of_every_dtype_and_with_attributes(tmp_path):
+    # fp8 is left out, since it needs its scales. PyTorch saves it as it does the wide unsigned integers.
+    dtypes = [dtype for dtype in DTYPES.values() if dtype != torch.float8_e4m3fn]
+    tensors = {str(dtype): torch.arange(6).to(dtype)[2:] for dtype in dtypes}
+    tensors |= {"marked": torch.ones(2), "marked parameter": torch.nn.Parameter(torch.ones(2))}
+    tensors["marked"].note = tensors["marked parameter"].note = "kept by torch.save"
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     assert_same(loaded(read_weights(tmp_path)), tensors)
 
@@ -134,6 +145,8 @@ def test_quantized_weights_are_refused(tmp_path, kind):
     ("content", "options", "message"),
     [
         ({"a": MakesAFolder()}, {}, "could run code"),
+        (torch.nn.Linear(1, 1), {}, "could run code"),
+        ({"a": torch.ones(2).to_sparse()}, {}, "sparse"),
         ({"model": TENSORS, "step": 1}, {}, "does not map names to tensors"),
         ({"a": torch.ones(1, device="meta")}, {}, "without data"),
         (TENSORS, {"_use_new_zipfile_serialization": False}, "before 1.6"),

@@ -74,8 +74,8 @@ def test_documents_begin_with_the_start_token_in_training_and_evaluation(publish
         assert not re.search(r"<\|endoftext\|>(?!<s>|$)", sample)
         assert "<|endoftext|><s>" in sample
     scores, theirs = json.loads(call(evaluate.main, "run", "--data", text, "--json").out), open_model("run").tokenizer
-    assert scores["tokens"] == sum(len(theirs.encode_prompt(each)) + 1 for each in make_documents(60))
-    size = sum(len(each.encode()) for each in make_documents(60))
+    assert scores["tokens"] == sum(len(theirs.encode_prompt(document)) + 1 for document in make_documents(60))
+    size = sum(len(document.encode()) for document in make_documents(60))
     assert scores["bits_per_byte"] == pytest.approx(scores["loss"] * scores["tokens"] / 0.6931472 / size, rel=1e-6)
 
 

@@ -31,8 +31,8 @@ def saved(tmp_path_factory, tokenizer):
     def saved(names=tuple(MODELS), **layout):
         folder = tmp_path_factory.mktemp("megatron")
         logits = save_models(folder, names, **layout or {"tensor": 2, "pipeline": 2, "data": 1})
-        for each in folder.glob("*/*"):
-            load_tokenizer(str(tokenizer)).save(each)
+        for iteration in folder.glob("*/*"):
+            load_tokenizer(str(tokenizer)).save(iteration)
         return folder, logits
 
     return saved

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -74,3 +76,8 @@ def test_refusals(path, content, message):
     path.write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_ckpt(path)
+
+
+def test_a_full_disk_names_the_file():
+    with pytest.raises(OSError, match="No space left on device: '/dev/full'"):
+        write_ckpt(Path("/dev/full"), lazily({"w": torch.ones(3)}))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardwright.convert import targets
+from shardwright.convert import to_shardwright
 from shardwright.convert.mindspore_ckpt import read_ckpt
 from tests.convert.families import reload, save_model
 from tests.convert.support import assert_same, loaded
@@ -16,8 +16,8 @@ from tests.convert.support import assert_same, loaded
 
 def read_gguf(path):
     tensors = gguf.GGUFReader(path).tensors
-    values = {each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in tensors}
-    return values, {each.name: each.tensor_type.name for each in tensors}
+    values = {tensor.name: torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)) for tensor in tensors}
+    return values, {tensor.name: tensor.tensor_type.name for tensor in tensors}
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("F32", 0), ("F16", 2**-11), ("Q8_0", 1 / 200)])
@@ -89,7 +89,7 @@ def test_ctrl_c_leaves_nothing_and_says_so(original, refused, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(targets, "describe", interrupt)
+    monkeypatch.setattr(to_shardwright, "describe", interrupt)
     assert refused(original("llama")).endswith("Interrupted. Nothing was written to new/out.ckpt.\n")
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from shardwright.convert.mindspore_ckpt import read_ckpt, write_ckpt
 from shardwright.convert.qwen_vl import from_mindspore, to_mindspore
-from shardwright.convert.qwen_vl_table import language_rows, vision_rows
+from shardwright.convert.qwen_vl_table import language_mappings, vision_mappings
 from shardwright.tools.convert_qwen_vl import main
 from tests.convert.support import assert_same, cut, lazily, loaded
 from tests.convert.test_hf_folder import each_kind, save_sharded
@@ -133,19 +133,19 @@ def test_the_inverse_casts_and_drops_padding(convert, reverse, tensors):
     assert_same(load_file("back/model.safetensors"), {name: tensor.bfloat16() for name, tensor in tensors.items()})
 
 
-def test_the_language_rows_stand_alone(convert, tensors):
+def test_the_language_mappings_stand_alone(convert, tensors):
     language = {name: tensor for name, tensor in tensors.items() if ".visual." not in name}
     assert convert("--dtype float32").code == 0
-    result = to_mindspore(lazily(language), language_rows(2))
+    result = to_mindspore(lazily(language), language_mappings(2))
     assert_same(loaded(result), {name: t for name, t in loaded(read_ckpt(OUT)).items() if name.startswith("llm_")})
-    assert_same(loaded(from_mindspore(result, language_rows(2))), language)
+    assert_same(loaded(from_mindspore(result, language_mappings(2))), language)
 
 
 @pytest.mark.parametrize(("fused", "count"), [(False, 1177), (True, 1049)])
 def test_the_table_has_the_real_models_counts(fused, count):
-    rows = language_rows(32, fused) + vision_rows(48, projected=True)
-    assert len({row.source for row in rows}) == 853
-    assert len({name for row in rows for name in row.targets}) == count
+    mappings = language_mappings(32, fused) + vision_mappings(48, projected=True)
+    assert len({mapping.source for mapping in mappings}) == 853
+    assert len({name for mapping in mappings for name in mapping.targets}) == count
 
 
 @pytest.mark.parametrize(

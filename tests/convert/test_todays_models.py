@@ -36,7 +36,7 @@ def our_gradients(folder, **changes):
     fill(pieces_of(module), stored.tensors)
     (loss := module(Batch(TOKENS.T, LABELS.T))).backward()
     shapes = {key: lazy.shape for key, lazy in stored.tensors.items()}
-    return loss.item(), {key: each.grad[: shapes[key][0]] for key, each in module.named_parameters()}, module
+    return loss.item(), {key: weight.grad[: shapes[key][0]] for key, weight in module.named_parameters()}, module
 
 
 def summed_loss(logits, labels):
@@ -143,7 +143,7 @@ def test_a_run_with_mtp_resumes_and_its_release_gives_the_losses_of_transformers
         "mtp_layers.0.proj.weight": mtp.layers[0].eh_proj.weight,
         "mtp_layers.1.decoder.layers.2.mlp.router.weight": mtp.layers[1].mtp_block.mlp.gate.weight,
     }
-    assert_tensors_agree({key: gradients[key] for key in theirs}, {key: each.grad for key, each in theirs.items()})
+    assert_tensors_agree({key: gradients[key] for key in theirs}, {key: weight.grad for key, weight in theirs.items()})
 
 
 def test_a_family_without_mtp_gets_the_model_without_it(train, convert):
@@ -157,7 +157,7 @@ def test_a_family_without_mtp_gets_the_model_without_it(train, convert):
 
 def test_a_routers_bias_is_never_rounded(original, convert):
     convert(original("deepseek_v3"), "release", "hf", "--dtype=bf16")
-    kinds = {key.rpartition(".")[2]: each.dtype for key, each in load_file("release/model.safetensors").items()}
+    kinds = {key.rpartition(".")[2]: tensor.dtype for key, tensor in load_file("release/model.safetensors").items()}
     assert kinds == {"weight": torch.bfloat16, "e_score_correction_bias": torch.float32}
 
 
@@ -167,9 +167,9 @@ def test_block_fp8_is_read_as_its_values(own_copy, convert, refused):
     for key in [key for key in plain if key.endswith("proj.weight")]:
         height, width = plain[key].shape
         scales = torch.rand(-(-height // 5), -(-width // 7)) / 100 + 0.005
-        each = torch.kron(scales, torch.ones(5, 7))[:height, :width]
-        stored |= {key: (plain[key] / each).to(torch.float8_e4m3fn), f"{key}_scale_inv": scales}
-        plain[key] = stored[key].float() * each
+        value_scales = torch.kron(scales, torch.ones(5, 7))[:height, :width]
+        stored |= {key: (plain[key] / value_scales).to(torch.float8_e4m3fn), f"{key}_scale_inv": scales}
+        plain[key] = stored[key].float() * value_scales
     save_file(plain | stored, folder / "model.safetensors")
     assert "_scale_inv with a scale for each block" in refused(folder)
     edit_config(folder, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [5, 7]})

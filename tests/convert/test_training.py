@@ -190,7 +190,7 @@ def test_a_tokenizer_that_transformers_would_replace_is_warned_of_or_else_refuse
     told = convert(folder, "release", "hf")
     assert "PreTrainedTokenizerFast" in told and "but not AutoTokenizer" in told and "Verified" not in told
     assert "PreTrainedTokenizerFast" in Path("release/README.md").read_text()
-    monkeypatch.setattr(to_hf, "splitter_of", lambda _: "qwen2")
+    monkeypatch.setattr(to_hf, "pre_tokenizer_name", lambda _: "qwen2")
     assert "its tokenizer gives other ids" in refused(folder, "hf")
 
 

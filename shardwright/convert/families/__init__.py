@@ -1,4 +1,4 @@
-"""The model families, each as one table that serves import and export. No torch here."""
+"""The built-in model families, which importing this package registers. It does not import torch."""
 
 from shardwright.convert.families.deepseek_v3 import DEEPSEEK_V3
 from shardwright.convert.families.gemma3 import GEMMA3
@@ -13,7 +13,8 @@ from shardwright.registry import FAMILIES
 
 __all__ = ["FAMILIES", "Family"]
 
-# An export takes the first that fits.
+# The order matters, because an export takes the first family that can express the model.
 _DENSE = (LLAMA, MISTRAL, QWEN2, QWEN3, GPT2, GPT_NEOX, SMOLLM3, OLMO2, GEMMA3)
-for _family in (*_DENSE, MIXTRAL, QWEN3_MOE, GPT_OSS, DEEPSEEK_V3):
+_MOE = (MIXTRAL, QWEN3_MOE, GPT_OSS, DEEPSEEK_V3)
+for _family in (*_DENSE, *_MOE):
     FAMILIES.add(_family.name, _family)

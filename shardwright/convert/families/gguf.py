@@ -6,13 +6,20 @@ from typing import Any
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families.llama import LLAMA, MIXTRAL
 from shardwright.convert.families.qwen import QWEN2, QWEN3, QWEN3_MOE
-from shardwright.convert.families.table import GATED, Choice, Family, Link, layer, scaling
+from shardwright.convert.families.table import (
+    GATED_ACTIVATIONS,
+    ChoiceKey,
+    Family,
+    Link,
+    layer_links,
+    rope_scaling_keys,
+)
 
 GGUF_LINKS = (
     Link("embedding.words", "token_embd"),
     Link("decoder.final_norm", "output_norm"),
     Link("output", "output"),
-    *layer(
+    *layer_links(
         "blk.{n}.",
         {
             "attention_norm": "attn_norm",
@@ -31,29 +38,38 @@ GGUF_LINKS = (
 )
 
 
-def _in_llama_cpp(family: Family, *lacking: str, **changes: Any) -> Family:
-    """It has only SiLU, and no window, for these architectures. Its Llama takes a factor for each RoPE frequency."""
-    kept = {key: rule for key, rule in family.keys.items() if not key.startswith(("rope_scaling", *lacking))}
-    keys = {key: rule for key, rule in kept.items() if "window" not in key}
-    keys["hidden_act"] = Choice({"silu": GATED["silu"]}, "silu")
-    is_llama = changes.get("name", family.name) == "llama"
-    return replace(family, keys=keys | (scaling("llama3", "linear") if is_llama else {}), links=GGUF_LINKS, **changes)
+def _as_in_llama_cpp(family: Family, unsupported_keys: tuple[str, ...] = (), **changes: Any) -> Family:
+    """Narrow a family of transformers to what llama.cpp supports, and give it llama.cpp's tensor names.
+
+    For these architectures llama.cpp has only SiLU, and no sliding window. Only its Llama can scale RoPE, for which it
+    takes a factor for every frequency. `changes` replace fields of the family.
+    """
+    keys = {
+        key: rule
+        for key, rule in family.keys.items()
+        if not key.startswith(("rope_scaling", *unsupported_keys)) and "window" not in key
+    }
+    keys["hidden_act"] = ChoiceKey({"silu": GATED_ACTIVATIONS["silu"]}, "silu")
+    if changes.get("name", family.name) == "llama":
+        keys |= rope_scaling_keys("llama3", "linear")
+    return replace(family, keys=keys, links=GGUF_LINKS, **changes)
 
 
 def without_idle_window(model: ModelConfig, context: int) -> ModelConfig:
-    """A window that spans the whole context hides nothing, so these architectures need not have it."""
-    return replace(model, sliding_window=None) if model.sliding_window and model.sliding_window >= context else model
+    """Remove a sliding window that spans the whole context. It hides nothing, so the format need not support it."""
+    if model.sliding_window and model.sliding_window >= context:
+        return replace(model, sliding_window=None)
+    return model
 
 
 GGUF_FAMILIES = (
-    _in_llama_cpp(LLAMA, heads_divide_hidden=False),
-    _in_llama_cpp(QWEN2, "head_dim", heads_divide_hidden=True),
-    _in_llama_cpp(QWEN3),
-    _in_llama_cpp(MIXTRAL, name="llama"),
-    _in_llama_cpp(
+    _as_in_llama_cpp(LLAMA, heads_divide_hidden=False),
+    _as_in_llama_cpp(QWEN2, unsupported_keys=("head_dim",), heads_divide_hidden=True),
+    _as_in_llama_cpp(QWEN3),
+    _as_in_llama_cpp(MIXTRAL, name="llama"),
+    _as_in_llama_cpp(
         QWEN3_MOE,
-        "norm_topk_prob",
-        "decoder_sparse_step",
+        unsupported_keys=("norm_topk_prob", "decoder_sparse_step"),
         name="qwen3moe",
         options={**QWEN3_MOE.options, "moe_renormalize": True},
     ),

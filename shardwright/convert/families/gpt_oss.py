@@ -1,22 +1,22 @@
-"""gpt-oss: attention sinks, alternating windows, YaRN, and experts that its files hold as one tensor a layer."""
+"""gpt-oss: attention sinks, alternating windows, YaRN, and experts that are stacked in one tensor per layer."""
 
 from functools import partial
 from typing import TYPE_CHECKING
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.convert.families.llama import LLAMA_LINKS, LLAMA_STYLE
+from shardwright.convert.families.llama import LLAMA_LINKS, LLAMA_OPTIONS
 from shardwright.convert.families.table import (
+    COMMON_KEYS,
     FULL,
-    SCALING,
-    SIZES,
+    ROPE_SCALING_KEYS,
     Family,
     Json,
-    Key,
+    OptionKey,
     Tensors,
-    layer,
+    fixed,
+    layer_links,
+    layer_period,
     layer_types,
-    only,
-    period,
 )
 
 if TYPE_CHECKING:
@@ -24,95 +24,108 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
-    from shardwright.convert.tensors import Lazy
 
-_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+# This key is not in config.json. `_read_config` adds it, and error messages quote it.
 _PERIOD = "the period of layer_types"
-# Each holds `[experts, inputs, outputs]` or `[experts, outputs]`, with the outputs of its parts taking turns.
-_FUSED = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
+# These are the stacked tensors and the projections in them. A weight is `[experts, inputs, outputs]` and a bias is
+# `[experts, outputs]`, with the outputs of the projections interleaved.
+_STACKED_PROJECTIONS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
-def _reading(config: Json) -> Json:
-    has_rope = config.get("rope_scaling") or config.get("rope_parameters")
-    return (
-        config | {_PERIOD: period(config.get("layer_types"), FULL, 2)} | ({} if has_rope else {"rope_scaling": _YARN})
-    )
+def _read_config(config: Json) -> Json:
+    """Derive the period of the global layers, and fill in transformers' default RoPE scaling."""
+    config = config | {_PERIOD: layer_period(config.get("layer_types"), FULL, 2)}
+    if not (config.get("rope_scaling") or config.get("rope_parameters")):
+        config["rope_scaling"] = _DEFAULT_ROPE
+    return config
 
 
-def _writing(config: Json, model: ModelConfig) -> Json:
-    written = {"layer_types": layer_types(model), "rope_scaling": config["rope_scaling"] or {"rope_type": "default"}}
-    return {key: value for key, value in config.items() if key != _PERIOD} | written
+def _write_config(config: Json, model: ModelConfig) -> Json:
+    """List the layer types, and name plain RoPE explicitly, since transformers would otherwise assume YaRN."""
+    config = {key: value for key, value in config.items() if key != _PERIOD}
+    config["layer_types"] = layer_types(model)
+    config["rope_scaling"] = config["rope_scaling"] or {"rope_type": "default"}
+    return config
 
 
-def _names(model: ModelConfig) -> dict[str, list[list[str]]]:
-    """For each fused tensor, the names in the links of each expert's parts."""
-    return {
-        f"model.layers.{n}.mlp.experts.{fused}{suffix}": [
-            [f"model.layers.{n}.mlp.experts.{expert}.{part}.{kind}" for part in parts]
-            for expert in range(model.num_moe_experts)
-        ]
-        for n in range(model.num_layers)
-        for fused, parts in _FUSED.items()
-        for suffix, kind in (("", "weight"), ("_bias", "bias"))
-    }
+def _stacked_names(model: ModelConfig) -> dict[str, list[list[str]]]:
+    """Map the name of every stacked tensor to the names that `links` gives its parts, by expert and projection."""
+    names = {}
+    for layer in range(model.num_layers):
+        prefix = f"model.layers.{layer}.mlp.experts."
+        for stacked, projections in _STACKED_PROJECTIONS.items():
+            for suffix, parameter in (("", "weight"), ("_bias", "bias")):
+                names[prefix + stacked + suffix] = [
+                    [f"{prefix}{expert}.{projection}.{parameter}" for projection in projections]
+                    for expert in range(model.num_moe_experts)
+                ]
+    return names
 
 
-def _packing(tensors: Tensors, model: ModelConfig) -> Tensors:
+def _stack_experts(tensors: Tensors, model: ModelConfig) -> Tensors:
+    """Replace the tensors of single experts with the stacked ones that the files hold."""
     import torch
 
     from shardwright.convert.tensors import Lazy
 
-    def experts(parts: list[list[Lazy]], start: int, stop: int) -> "Iterator[Tensor]":
-        return (torch.stack([part.load().t() for part in each], -1).flatten(-2)[None] for each in parts[start:stop])
+    def read_experts(experts: list[list[Lazy]], start: int, stop: int) -> "Iterator[Tensor]":
+        for projections in experts[start:stop]:
+            interleaved = torch.stack([projection.load().t() for projection in projections], -1).flatten(-2)
+            yield interleaved[None]
 
     tensors = dict(tensors)
-    for fused, names in _names(model).items():
-        parts = [[tensors.pop(name) for name in each] for each in names]
-        outputs, *inputs = parts[0][0].shape
-        shape = len(parts), *inputs, outputs * len(parts[0])
-        tensors[fused] = Lazy.of_rows(shape, parts[0][0].dtype, partial(experts, parts))
+    for stacked_name, names_by_expert in _stacked_names(model).items():
+        experts = [[tensors.pop(name) for name in names] for names in names_by_expert]
+        projections = experts[0]
+        outputs, *inputs = projections[0].shape
+        shape = (len(experts), *inputs, outputs * len(projections))
+        tensors[stacked_name] = Lazy.of_rows(shape, projections[0].dtype, partial(read_experts, experts))
     return tensors
 
 
-def _unpacking(tensors: Tensors, model: ModelConfig) -> Tensors:
+def _unstack_experts(tensors: Tensors, model: ModelConfig) -> Tensors:
+    """Replace the stacked tensors that the files hold with one for every expert and projection."""
     from shardwright.convert.tensors import Lazy
 
-    def part(whole: "Lazy", expert: int, outputs: slice) -> "Tensor":
-        (block,) = whole.rows(expert, expert + 1)
+    def load_projection(stacked: Lazy, expert: int, outputs: slice) -> "Tensor":
+        (block,) = stacked.rows(expert, expert + 1)
         return block[0, ..., outputs].t()
 
     tensors = dict(tensors)
-    for fused, names in _names(model).items():
-        whole, step = tensors.pop(fused), len(names[0])
-        shape = whole.shape[-1] // step, *whole.shape[1:-1]
-        for expert, each in enumerate(names):
-            for first, name in enumerate(each):
-                tensors[name] = Lazy(shape, whole.dtype, partial(part, whole, expert, slice(first, None, step)))
+    for stacked_name, names_by_expert in _stacked_names(model).items():
+        stacked = tensors.pop(stacked_name)
+        num_projections = len(names_by_expert[0])
+        shape = (stacked.shape[-1] // num_projections, *stacked.shape[1:-1])
+        for expert, names in enumerate(names_by_expert):
+            for projection, name in enumerate(names):
+                outputs = slice(projection, None, num_projections)
+                tensors[name] = Lazy(shape, stacked.dtype, partial(load_projection, stacked, expert, outputs))
     return tensors
 
 
 GPT_OSS = Family(
-    "gpt_oss",
-    "GptOssForCausalLM",
-    "model.",
-    {
-        **SIZES,
-        **SCALING,
-        "num_key_value_heads": Key("num_query_groups", 8),
-        "head_dim": Key("kv_channels", 64),
-        "rms_norm_eps": Key("layernorm_epsilon", 1e-5),
-        "rope_theta": Key("rotary_base", 150000.0),
-        "partial_rotary_factor": only(1.0),
-        "sliding_window": Key("sliding_window", 128),
-        _PERIOD: Key("global_layer_every"),
-        "attention_bias": only(True),
-        "num_local_experts": Key("num_moe_experts", 128),
-        "num_experts_per_tok": Key("moe_top_k", 4),
-        "swiglu_limit": Key("options.swiglu_limit", 7.0),
-        "swiglu_alpha": only(1.702),
+    name="gpt_oss",
+    architecture="GptOssForCausalLM",
+    prefix="model.",
+    keys={
+        **COMMON_KEYS,
+        **ROPE_SCALING_KEYS,
+        "num_key_value_heads": OptionKey("num_query_groups", 8),
+        "head_dim": OptionKey("kv_channels", 64),
+        "rms_norm_eps": OptionKey("layernorm_epsilon", 1e-5),
+        "rope_theta": OptionKey("rotary_base", 150000.0),
+        "partial_rotary_factor": fixed(1.0),
+        "sliding_window": OptionKey("sliding_window", 128),
+        _PERIOD: OptionKey("global_layer_every"),
+        "attention_bias": fixed(True),
+        "num_local_experts": OptionKey("num_moe_experts", 128),
+        "num_experts_per_tok": OptionKey("moe_top_k", 4),
+        "swiglu_limit": OptionKey("options.swiglu_limit", 7.0),
+        "swiglu_alpha": fixed(1.702),
     },
-    LLAMA_LINKS
-    + layer(
+    links=LLAMA_LINKS
+    + layer_links(
         "model.layers.{n}.",
         {
             "attention.sinks": "self_attn.sinks",
@@ -121,12 +134,18 @@ GPT_OSS = Family(
             "mlp.experts.fc2": "mlp.experts.{e}.down",
         },
     ),
-    LLAMA_STYLE
-    | {"bias": True, "activation": "clamped-swiglu", "attention_sinks": True}
-    | {"moe_router": "softmax", "moe_renormalize": True, "moe_router_bias": True},
+    options=LLAMA_OPTIONS
+    | {
+        "bias": True,
+        "activation": "clamped-swiglu",
+        "attention_sinks": True,
+        "moe_router": "softmax",
+        "moe_renormalize": True,
+        "moe_router_bias": True,
+    },
     requires=("sliding_window", "global_layer_every"),
-    reading=_reading,
-    writing=_writing,
-    packing=_packing,
-    unpacking=_unpacking,
+    reading=_read_config,
+    writing=_write_config,
+    packing=_stack_experts,
+    unpacking=_unstack_experts,
 )

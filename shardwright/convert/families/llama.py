@@ -1,23 +1,34 @@
 """Llama, and Mistral and Mixtral, which differ little from it."""
 
-from shardwright.convert.families.table import GATED, SCALING, SIZES, Choice, Family, Key, Link, layer, only
+from shardwright.convert.families.table import (
+    COMMON_KEYS,
+    GATED_ACTIVATIONS,
+    ROPE_SCALING_KEYS,
+    ChoiceKey,
+    ConfigKeys,
+    Family,
+    Link,
+    OptionKey,
+    fixed,
+    layer_links,
+)
 
-LLAMA_STYLE = {"normalization": "rmsnorm", "position_embedding_type": "rope", "bias": False}
-LLAMA_KEYS: dict[str, Key | Choice] = {
-    **SIZES,
-    **SCALING,
-    "num_key_value_heads": Key("num_query_groups"),
-    "head_dim": Key("kv_channels"),
-    "hidden_act": Choice(GATED, "silu"),
-    "rms_norm_eps": Key("layernorm_epsilon", 1e-6),
-    "rope_theta": Key("rotary_base", 10000.0),
-    "partial_rotary_factor": only(1.0),
+LLAMA_OPTIONS = {"normalization": "rmsnorm", "position_embedding_type": "rope", "bias": False}
+LLAMA_KEYS: ConfigKeys = {
+    **COMMON_KEYS,
+    **ROPE_SCALING_KEYS,
+    "num_key_value_heads": OptionKey("num_query_groups"),
+    "head_dim": OptionKey("kv_channels"),
+    "hidden_act": ChoiceKey(GATED_ACTIVATIONS, "silu"),
+    "rms_norm_eps": OptionKey("layernorm_epsilon", 1e-6),
+    "rope_theta": OptionKey("rotary_base", 10000.0),
+    "partial_rotary_factor": fixed(1.0),
 }
 LLAMA_LINKS = (
     Link("embedding.words", "model.embed_tokens"),
     Link("decoder.final_norm", "model.norm"),
     Link("output", "lm_head"),
-    *layer(
+    *layer_links(
         "model.layers.{n}.",
         {
             "attention_norm": "input_layernorm",
@@ -33,36 +44,40 @@ LLAMA_LINKS = (
 )
 
 LLAMA = Family(
-    "llama",
-    "LlamaForCausalLM",
-    "model.",
-    {**LLAMA_KEYS, "attention_bias": Key("bias", False), "mlp_bias": Key("bias", False)},
-    LLAMA_LINKS,
-    LLAMA_STYLE,
+    name="llama",
+    architecture="LlamaForCausalLM",
+    prefix="model.",
+    keys={**LLAMA_KEYS, "attention_bias": OptionKey("bias", False), "mlp_bias": OptionKey("bias", False)},
+    links=LLAMA_LINKS,
+    options=LLAMA_OPTIONS,
     heads_divide_hidden=True,
 )
 MISTRAL = Family(
-    "mistral",
-    "MistralForCausalLM",
-    "model.",
-    {**LLAMA_KEYS, "num_key_value_heads": Key("num_query_groups", 8), "sliding_window": Key("sliding_window", 4096)},
-    LLAMA_LINKS,
-    LLAMA_STYLE,
+    name="mistral",
+    architecture="MistralForCausalLM",
+    prefix="model.",
+    keys={
+        **LLAMA_KEYS,
+        "num_key_value_heads": OptionKey("num_query_groups", 8),
+        "sliding_window": OptionKey("sliding_window", 4096),
+    },
+    links=LLAMA_LINKS,
+    options=LLAMA_OPTIONS,
 )
 MIXTRAL = Family(
-    "mixtral",
-    "MixtralForCausalLM",
-    "model.",
-    {
+    name="mixtral",
+    architecture="MixtralForCausalLM",
+    prefix="model.",
+    keys={
         **MISTRAL.keys,
-        "rms_norm_eps": Key("layernorm_epsilon", 1e-5),
-        "rope_theta": Key("rotary_base", 1e6),
-        "sliding_window": Key("sliding_window"),
-        "num_local_experts": Key("num_moe_experts", 8),
-        "num_experts_per_tok": Key("moe_top_k", 2),
+        "rms_norm_eps": OptionKey("layernorm_epsilon", 1e-5),
+        "rope_theta": OptionKey("rotary_base", 1e6),
+        "sliding_window": OptionKey("sliding_window"),
+        "num_local_experts": OptionKey("num_moe_experts", 8),
+        "num_experts_per_tok": OptionKey("moe_top_k", 2),
     },
-    LLAMA_LINKS
-    + layer(
+    links=LLAMA_LINKS
+    + layer_links(
         "model.layers.{n}.block_sparse_moe.",
         {
             "mlp.router": "gate",
@@ -70,5 +85,5 @@ MIXTRAL = Family(
             "mlp.experts.fc2": "experts.{e}.w2",
         },
     ),
-    LLAMA_STYLE | {"moe_router": "softmax", "moe_renormalize": True},
+    options=LLAMA_OPTIONS | {"moe_router": "softmax", "moe_renormalize": True},
 )

@@ -1,17 +1,18 @@
-"""OLMo 2: norms on what each sublayer adds, and on all heads' queries and keys together."""
+"""OLMo 2: norms on the sublayers' outputs, and a QK norm across all heads."""
 
-from shardwright.convert.families.llama import LLAMA_KEYS, LLAMA_LINKS, LLAMA_STYLE
-from shardwright.convert.families.table import Family, Key, layer, only
+from shardwright.convert.families.llama import LLAMA_KEYS, LLAMA_LINKS, LLAMA_OPTIONS
+from shardwright.convert.families.table import Family, OptionKey, fixed, layer_links
 
-OUTPUT_NORMS = layer(
+OUTPUT_NORM_LINKS = layer_links(
     "model.layers.{n}.",
     {"attention_output_norm": "post_attention_layernorm", "mlp_output_norm": "post_feedforward_layernorm"},
 )
 OLMO2 = Family(
-    "olmo2",
-    "Olmo2ForCausalLM",
-    "model.",
-    {**LLAMA_KEYS, "rms_norm_eps": Key("layernorm_epsilon", 1e-5), "attention_bias": only(False)},
-    LLAMA_LINKS + OUTPUT_NORMS,
-    LLAMA_STYLE | {"transformer_block_type": "reordered_norm", "qk_layernorm": True, "qk_layernorm_across_heads": True},
+    name="olmo2",
+    architecture="Olmo2ForCausalLM",
+    prefix="model.",
+    keys={**LLAMA_KEYS, "rms_norm_eps": OptionKey("layernorm_epsilon", 1e-5), "attention_bias": fixed(False)},
+    links=LLAMA_LINKS + OUTPUT_NORM_LINKS,
+    options=LLAMA_OPTIONS
+    | {"transformer_block_type": "reordered_norm", "qk_layernorm": True, "qk_layernorm_across_heads": True},
 )

@@ -1,61 +1,78 @@
 """Qwen2, Qwen3 and its MoE, and the first Qwen."""
 
 from shardwright.convert.families.gpt2 import GPT2_LAYER
-from shardwright.convert.families.llama import LLAMA_KEYS, LLAMA_LINKS, LLAMA_STYLE, MISTRAL
-from shardwright.convert.families.table import FULL, SIZES, Choice, Family, Json, Key, Link, layer, only
+from shardwright.convert.families.llama import LLAMA_KEYS, LLAMA_LINKS, LLAMA_OPTIONS, MISTRAL
+from shardwright.convert.families.table import (
+    COMMON_KEYS,
+    FULL,
+    ChoiceKey,
+    Family,
+    Json,
+    Link,
+    OptionKey,
+    fixed,
+    layer_links,
+)
 
 
-def _with_one_window(config: Json) -> Json:
-    """A window that would begin after the last layer is none."""
-    layers, first = config.get("num_hidden_layers"), config.get("max_window_layers", 28)
-    if isinstance(kinds := config.get("layer_types"), list):
-        first = kinds.count(FULL)
-    if not config.get("use_sliding_window") or (type(first) is type(layers) is int and first >= layers):
+def _read_window_config(config: Json) -> Json:
+    """Find the first layer with a sliding window, and turn the window off if it would begin after the last layer."""
+    num_layers = config.get("num_hidden_layers")
+    first_windowed = config.get("max_window_layers", 28)
+    if isinstance(config.get("layer_types"), list):
+        first_windowed = config["layer_types"].count(FULL)
+    begins_too_late = type(first_windowed) is int and type(num_layers) is int and first_windowed >= num_layers
+    if not config.get("use_sliding_window") or begins_too_late:
         return config | {"use_sliding_window": False, "max_window_layers": 0}
-    return config | {"max_window_layers": first}
+    return config | {"max_window_layers": first_windowed}
+
+
+def _read_moe_config(config: Json) -> Json:
+    """Treat an empty list of dense layers like an absent one."""
+    return config | {"mlp_only_layers": config.get("mlp_only_layers") or None}
 
 
 QWEN2 = Family(
-    "qwen2",
-    "Qwen2ForCausalLM",
-    "model.",
-    {
+    name="qwen2",
+    architecture="Qwen2ForCausalLM",
+    prefix="model.",
+    keys={
         **MISTRAL.keys,
-        "num_key_value_heads": Key("num_query_groups", 32),
-        "use_sliding_window": Choice({False: {"sliding_window": None}, True: {}}, False),
-        "max_window_layers": Choice({0: {}}, 28),  # the layers before the first that has the window
+        "num_key_value_heads": OptionKey("num_query_groups", 32),
+        "use_sliding_window": ChoiceKey({False: {"sliding_window": None}, True: {}}, False),
+        "max_window_layers": ChoiceKey({0: {}}, 28),  # the number of leading layers without the window
     },
-    LLAMA_LINKS,
-    LLAMA_STYLE | {"qkv_bias": True},
-    reading=_with_one_window,
+    links=LLAMA_LINKS,
+    options=LLAMA_OPTIONS | {"qkv_bias": True},
+    reading=_read_window_config,
 )
 QWEN3 = Family(
-    "qwen3",
-    "Qwen3ForCausalLM",
-    "model.",
-    {**QWEN2.keys, "head_dim": Key("kv_channels", 128), "attention_bias": only(False)},
-    LLAMA_LINKS,
-    LLAMA_STYLE | {"qk_layernorm": True},
-    reading=_with_one_window,
+    name="qwen3",
+    architecture="Qwen3ForCausalLM",
+    prefix="model.",
+    keys={**QWEN2.keys, "head_dim": OptionKey("kv_channels", 128), "attention_bias": fixed(False)},
+    links=LLAMA_LINKS,
+    options=LLAMA_OPTIONS | {"qk_layernorm": True},
+    reading=_read_window_config,
 )
 QWEN3_MOE = Family(
-    "qwen3_moe",
-    "Qwen3MoeForCausalLM",
-    "model.",
-    {
+    name="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    prefix="model.",
+    keys={
         **MISTRAL.keys,
-        "num_key_value_heads": Key("num_query_groups", 4),
+        "num_key_value_heads": OptionKey("num_query_groups", 4),
         "use_sliding_window": QWEN2.keys["use_sliding_window"],
-        "attention_bias": only(False),
-        "num_experts": Key("num_moe_experts", 128),
-        "num_experts_per_tok": Key("moe_top_k", 8),
-        "moe_intermediate_size": Key("moe_ffn_hidden_size", 768),
-        "norm_topk_prob": Key("moe_renormalize", False),
-        "decoder_sparse_step": Key("moe_frequency", 1),
-        "mlp_only_layers": only(None),
+        "attention_bias": fixed(False),
+        "num_experts": OptionKey("num_moe_experts", 128),
+        "num_experts_per_tok": OptionKey("moe_top_k", 8),
+        "moe_intermediate_size": OptionKey("moe_ffn_hidden_size", 768),
+        "norm_topk_prob": OptionKey("moe_renormalize", False),
+        "decoder_sparse_step": OptionKey("moe_frequency", 1),
+        "mlp_only_layers": fixed(None),
     },
-    LLAMA_LINKS
-    + layer(
+    links=LLAMA_LINKS
+    + layer_links(
         "model.layers.{n}.mlp.",
         {
             "mlp.router": "gate",
@@ -63,21 +80,21 @@ QWEN3_MOE = Family(
             "mlp.experts.fc2": "experts.{e}.down_proj",
         },
     ),
-    LLAMA_STYLE | {"qk_layernorm": True, "moe_router": "softmax"},
-    reading=lambda config: config | {"mlp_only_layers": config.get("mlp_only_layers") or None},
+    options=LLAMA_OPTIONS | {"qk_layernorm": True, "moe_router": "softmax"},
+    reading=_read_moe_config,
 )
-# The first Qwen is no stock architecture of transformers. Its names lead to MindFormers'.
+# transformers has no built-in class for the first Qwen. A MindSpore export goes by way of these names.
 QWEN = Family(
-    "qwen",
-    "QWenLMHeadModel",
-    "transformer.",
-    {key: LLAMA_KEYS[key] for key in (*SIZES, "rms_norm_eps", "rope_theta")},
-    (
+    name="qwen",
+    architecture="QWenLMHeadModel",
+    prefix="transformer.",
+    keys={key: LLAMA_KEYS[key] for key in (*COMMON_KEYS, "rms_norm_eps", "rope_theta")},
+    links=(
         Link("embedding.words", "transformer.wte"),
         Link("decoder.final_norm", "transformer.ln_f"),
         Link("output", "lm_head"),
-        *layer("transformer.h.{n}.", GPT2_LAYER | {"mlp.fc1": "mlp.w1 mlp.w2"}),
+        *layer_links("transformer.h.{n}.", GPT2_LAYER | {"mlp.fc1": "mlp.w1 mlp.w2"}),
     ),
-    {**QWEN2.options, "activation": "swiglu"},
+    options={**QWEN2.options, "activation": "swiglu"},
     heads_divide_hidden=True,
 )

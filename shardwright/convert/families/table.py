@@ -1,116 +1,159 @@
-"""What a family's table is made of, and the parts that several share. No torch here."""
+"""The types that a model family's table is made of, and the parts of tables that several families share.
+
+This module does not import torch.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.conf.model_schema import OPTIONS_BY_SCALING, ModelConfig
+from shardwright.convert.layer_queries import has_sliding_window
 
 if TYPE_CHECKING:
     from shardwright.convert.tensors import Lazy
 
 Json = dict[str, Any]
 Tensors = dict[str, "Lazy"]
-FULL, SLIDING = "full_attention", "sliding_attention"
+
+# These are the values in config.json's `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
-class Key(NamedTuple):
-    """A key of config.json that is one of our options, such as `options.kv_lora_rank`, and transformers' default."""
+class OptionKey(NamedTuple):
+    """A key of config.json whose value is that of one of our model options, such as `options.kv_lora_rank`."""
 
     option: str
-    default: Any = None
+    default: Any = None  # what transformers assumes when the key is absent
 
 
-class Choice(NamedTuple):
-    """A key of config.json, each of whose values stands for some of our options."""
+class ChoiceKey(NamedTuple):
+    """A key of config.json with a fixed set of values. `meanings` maps a value to the model options that it sets."""
 
     meanings: Mapping[Any, Mapping[str, Any]]
-    default: Any
+    default: Any  # what transformers assumes when the key is absent
 
 
-def only(value: Any) -> Choice:
-    return Choice({value: {}}, value)
+ConfigKeys = dict[str, OptionKey | ChoiceKey]
+
+
+def fixed(value: Any) -> ChoiceKey:
+    """Describe a key of config.json for which only `value` is supported."""
+    return ChoiceKey({value: {}}, value)
 
 
 @dataclass(frozen=True)
 class Link:
-    """One of our tensors, or a module's weight and bias, and its parts under their names.
+    """Maps one of our tensors, or a module's weight and bias, to the family's names for its parts.
 
-    `{n}` is a layer and `{e}` an expert. The parts are the logical matrices that it declares: in `qkv` the queries,
-    keys and values, and in a gated `fc1` the value and the gate. A name that is repeated holds those parts one after
-    another; a single name holds the rows in our order.
+    In a name, `{n}` stands for the layer number and `{e}` for the expert number. The parts are the logical matrices
+    that our tensor declares: the queries, keys and values in `qkv`, and the value and the gate in a gated `fc1`.
+    If a name is repeated, that tensor holds the parts one after another. A single name holds the rows in our order.
     """
 
     ours: str
-    theirs: str  # names, between spaces
+    theirs: str  # one or more names, separated by spaces
     transposed: bool = False
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # `model_type`
+    """One architecture of another library. The same table serves both import and export."""
+
+    name: str
+    """The `model_type` in config.json."""
     architecture: str
-    prefix: str  # of all tensors but the output layer. A model that was saved without its head lacks it.
-    keys: Mapping[str, Key | Choice]
+    """The name of the model's class."""
+    prefix: str
+    """The start of all tensor names but the output layer's. A model that was saved without its head lacks it."""
+    keys: Mapping[str, OptionKey | ChoiceKey]
+    """How the keys of config.json map to our model options."""
     links: tuple[Link, ...]
-    options: Mapping[str, Any] = field(default_factory=dict)  # that all its models have
-    requires: tuple[str, ...] = ()  # options that none of its models leaves open
-    buffers: str = r".*\.rotary_emb\.inv_freq"  # tensors that an import passes over
+    """How our tensors map to the family's."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The model options that all models of the family have."""
+    requires: tuple[str, ...] = ()
+    """The model options that every model of the family must set."""
+    buffers: str = r".*\.rotary_emb\.inv_freq"
+    """A pattern for the names of the tensors that an import ignores."""
     heads_divide_hidden: bool = False
-    # Its quirks: from config.json to what `keys` can read and back, and from the tensors of `links` to files' and back.
+    """True if the number of attention heads must divide the hidden size."""
     reading: Callable[[Json], Json] = dict
+    """Rewrites config.json into a form that `keys` can read."""
     writing: Callable[[Json, ModelConfig], Json] = lambda config, model: config
+    """Rewrites the values of `keys` into config.json. It is the inverse of `reading`."""
     packing: Callable[[Tensors, ModelConfig], Tensors] = lambda tensors, model: tensors
+    """Turns the tensors that `links` names into those that the family's files hold."""
     unpacking: Callable[[Tensors, ModelConfig], Tensors] = lambda tensors, model: tensors
+    """Turns the tensors of the family's files into those that `links` names."""
 
 
-def layer(theirs: str, names: Mapping[str, str], transposed: bool = False) -> tuple[Link, ...]:
-    return tuple(
-        Link(f"decoder.layers.{{n}}.{ours}", " ".join(theirs + part for part in parts.split()), transposed)
-        for ours, parts in names.items()
-    )
+def layer_links(their_prefix: str, names: Mapping[str, str], transposed: bool = False) -> tuple[Link, ...]:
+    """Build the links of a decoder layer from `names`, which maps our names within the layer to the family's."""
+    links = []
+    for our_name, their_names in names.items():
+        prefixed = " ".join(their_prefix + name for name in their_names.split())
+        links.append(Link("decoder.layers.{n}." + our_name, prefixed, transposed))
+    return tuple(links)
 
 
-def _activations(usual_tanh: str, **names: str) -> dict[str, dict[str, Any]]:
-    """An export takes the first spelling that fits."""
-    tanh = dict.fromkeys((usual_tanh, "gelu_new", "gelu_pytorch_tanh", "gelu_fast"), names["gelu"])
-    return {theirs: {"activation": ours, "openai_gelu": theirs in tanh} for theirs, ours in (names | tanh).items()}
+def _activation_meanings(usual_tanh_gelu: str, **our_names: str) -> dict[str, dict[str, Any]]:
+    """Map transformers' names of activations to our options.
+
+    An export takes the first name that fits, so `usual_tanh_gelu` precedes the other names of GELU's tanh form.
+    """
+    meanings = {name: {"activation": our_name, "openai_gelu": False} for name, our_name in our_names.items()}
+    for name in (usual_tanh_gelu, "gelu_new", "gelu_pytorch_tanh", "gelu_fast"):
+        meanings[name] = {"activation": our_names["gelu"], "openai_gelu": True}
+    return meanings
 
 
-GATED = _activations("gelu_pytorch_tanh", silu="swiglu", swish="swiglu", gelu="geglu", relu="reglu", sigmoid="glu")
-PLAIN = _activations("gelu_new", gelu="gelu", quick_gelu="approx-gelu", relu2="squared-relu")
-SIZES = {
-    "vocab_size": Key("vocab_size"),
-    "hidden_size": Key("hidden_size"),
-    "intermediate_size": Key("ffn_hidden_size"),
-    "num_hidden_layers": Key("num_layers"),
-    "num_attention_heads": Key("num_attention_heads"),
-    "tie_word_embeddings": Key("share_embeddings_and_output_weights", False),
-    "attention_dropout": Key("attention_dropout", 0.0),
-}
-
-
-def scaling(*kinds: str) -> dict[str, Key | Choice]:
-    """The keys of these kinds of RoPE scaling. They are nested in config.json, and `hf_config.py` lifts them out."""
+def rope_scaling_keys(*scaling_types: str) -> ConfigKeys:
+    """Build the keys of these types of RoPE scaling. config.json nests them, and `hf_config.py` flattens them."""
     meanings: dict[str, Json] = {"default": {"rotary_scaling_factor": None}}
-    meanings |= {kind: {"rotary_scaling_type": kind} for kind in kinds}
-    keys: dict[str, Key | Choice] = {"rope_type": Choice(meanings, "default"), "factor": Key("rotary_scaling_factor")}
-    for option in dict.fromkeys(option for kind in kinds for option in OPTIONS_BY_SCALING[kind]):
-        keys[scaling_key(option)] = Key(option, getattr(ModelConfig, option))
-    return {f"rope_scaling.{key}": rule for key, rule in keys.items()}
+    meanings |= {scaling_type: {"rotary_scaling_type": scaling_type} for scaling_type in scaling_types}
+    keys: ConfigKeys = {
+        "rope_scaling.rope_type": ChoiceKey(meanings, "default"),
+        "rope_scaling.factor": OptionKey("rotary_scaling_factor"),
+    }
+    for scaling_type in scaling_types:
+        for option in OPTIONS_BY_SCALING[scaling_type]:
+            keys[f"rope_scaling.{rope_scaling_key(option)}"] = OptionKey(option, getattr(ModelConfig, option))
+    return keys
 
 
-def scaling_key(option: str) -> str:
+def rope_scaling_key(option: str) -> str:
+    """Return the key within config.json's `rope_scaling` that holds one of our options."""
     return option.removeprefix("rotary_").replace("max_positions", "max_position_embeddings")
 
 
 def layer_types(model: ModelConfig) -> list[str]:
-    return [SLIDING if model.sliding_window and not model.is_global(n) else FULL for n in range(model.num_layers)]
+    """Return the model's `layer_types` for config.json."""
+    return [SLIDING if has_sliding_window(model, layer) else FULL for layer in range(model.num_layers)]
 
 
-def period(values: object, marked: object, default: int) -> int:
-    """After how many layers the first `marked` one comes, if `values` lists them."""
-    return [*values, marked].index(marked) + 1 if isinstance(values, list) else default
+def layer_period(per_layer: object, marker: object, default: int) -> int:
+    """Count the layers up to and including the first whose entry in `per_layer` is `marker`.
+
+    The result exceeds the number of layers if none has that entry, and is `default` if `per_layer` is not a list.
+    """
+    if not isinstance(per_layer, list):
+        return default
+    return [*per_layer, marker].index(marker) + 1
 
 
-SCALING = scaling("llama3", "linear", "yarn")
+GATED_ACTIVATIONS = _activation_meanings(
+    "gelu_pytorch_tanh", silu="swiglu", swish="swiglu", gelu="geglu", relu="reglu", sigmoid="glu"
+)
+PLAIN_ACTIVATIONS = _activation_meanings("gelu_new", gelu="gelu", quick_gelu="approx-gelu", relu2="squared-relu")
+COMMON_KEYS = {
+    "vocab_size": OptionKey("vocab_size"),
+    "hidden_size": OptionKey("hidden_size"),
+    "intermediate_size": OptionKey("ffn_hidden_size"),
+    "num_hidden_layers": OptionKey("num_layers"),
+    "num_attention_heads": OptionKey("num_attention_heads"),
+    "tie_word_embeddings": OptionKey("share_embeddings_and_output_weights", False),
+    "attention_dropout": OptionKey("attention_dropout", 0.0),
+}
+ROPE_SCALING_KEYS = rope_scaling_keys("llama3", "linear", "yarn")

@@ -1,1 +1,1 @@
-"""Megatron-LM's checkpoints and launch scripts."""
+"""Reading and writing Megatron-LM's checkpoints, and translating its launch scripts."""

@@ -1,15 +1,15 @@
-"""The values of Megatron-LM's flags, which of them could not be read, and what to say about those that are left."""
+"""The flags of a Megatron-LM run: their values, which could not be read, and advice on those without an equivalent."""
 
 import re
-import shlex
 from contextlib import suppress
 from typing import Any, Self
 
 from shardwright.conf.parse import REQUIRED
 from shardwright.convert.families.table import Json
-from shardwright.convert.megatron.family import NEUTRAL
-from shardwright.convert.megatron.script import CONDITIONAL
+from shardwright.convert.megatron.family import UNSUPPORTED_ARGS
+from shardwright.convert.megatron.script import CONDITIONAL_MARK
 
+# These flags set an argument of another name to False.
 NEGATIONS = {"disable_bias_linear": "add_bias_linear", "no_bias_gelu_fusion": "bias_gelu_fusion"}
 # These choose only how Megatron-LM computes, which we choose ourselves.
 _NEEDLESS = re.compile(
@@ -19,13 +19,13 @@ _NEEDLESS = re.compile(
     r"make_vocab_size_divisible_by|log_(interval|throughput)|ckpt_format|manual_gc.*|no_position_embedding|"
     r"no_create_attention_mask_in_dataloader|apply_query_key_layer_scaling"
 )
-# Flags that take no value, so that a variable after them holds further flags.
+# These flags take no value, so a variable after them holds further flags.
 _SWITCHES = re.compile(
     r"(use|no|disable|add|apply|overlap|reset|untie)_.*|bf16|fp16|swiglu|squared_relu|sequence_parallel|qk_layernorm|"
     r"group_query_attention|fp32_residual_connection|deterministic_mode|recompute_activations|"
     r"moe_router_(pre_softmax|enable_expert_bias)"
 )
-# Flags that do take one. After any other, a variable may be its value or further flags.
+# These flags take a value. After a flag of neither kind, a variable may be its value or further flags.
 _VALUED = re.compile(
     r"(.*_)?(dir|path|file|interval|size|iters|samples|name|project|entity|type|style|format|layers|heads|groups|lr|"
     r"decay|dropout|coeff|std|eps|epsilon|beta\d|fraction|length|embeddings|base|percent|factor|model|impl|backend|"
@@ -33,8 +33,8 @@ _VALUED = re.compile(
     r"save|load|seed|split|clip_grad|normalization|optimizer"
 )
 _VARIABLE = re.compile(r"\$([\w@*]+|\(\.\.\.\))")
-_PATHS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
-_LISTS = (*_PATHS, "iterations_to_skip", "rampup_batch_size")
+_PATH_FLAGS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
+_LIST_FLAGS = (*_PATH_FLAGS, "iterations_to_skip", "rampup_batch_size")
 _ADVICE = {
     "save": "a run is saved in run.dir",
     "load": "a run resumes by itself, and init_from= starts one from Megatron-LM's weights",
@@ -51,7 +51,7 @@ _ADVICE = {
     "exit_duration_in_mins": "a run saves and stops before launcher.time",
 }
 _ABOUT_MUON = "our Muon has Nesterov momentum of 0.95 and scales its updates otherwise, so tune optim.lr again"
-# A printed list has hundreds of defaults. Of what is left of it, only these and those with advice are worth a line.
+# A printed list has hundreds of defaults. Only these, and those with advice, are worth reporting if they remain.
 _CHANGE_TRAINING = re.compile(
     r"eod_mask_loss|reset_position_ids|lr_warmup_init|decoupled_(min_)?lr|weight_decay_incr_style|fim_data|qk_clip|"
     r"init_method_xavier_uniform|embedding_init_method_std|moe_input_jitter_eps|no_weight_decay_cond_type|fp4|"
@@ -60,124 +60,144 @@ _CHANGE_TRAINING = re.compile(
 
 
 class Flags:
-    """Of one run. Those that nothing has taken in the end have no equal."""
+    """The flags of one run, by the names of their arguments.
 
-    def __init__(self) -> None:
-        self.left: Json = {}
-        self.unread: list[str] = []  # for want of a variable
-        self.unknown: dict[str, str] = {}  # the flags among those, with what they depend on
-        self.opaque: list[str] = []  # words that may hold any flags
-        self.changing: list[str] = []
-        self.has_defaults = False  # beside the flags that the user gave
+    The translation takes the flags that it uses. Those that remain in the end have no equivalent in shardwright.
+    """
+
+    def __init__(self, includes_defaults: bool = False) -> None:
+        self.includes_defaults = includes_defaults
+        """True if there are values not only for the flags that the user gave."""
+        self.remaining: Json = {}
+        """The values of the flags that have not been taken yet."""
+        self.unreadable: dict[str, str] = {}
+        """The flags whose values only running the script could tell, each with what it depends on."""
+        self.opaque_words: list[str] = []
+        """The words of the command line that may hold any flags."""
+        self.model_changes: list[str] = []
+        """Notes on the flags that change the model in a way that the translation lacks."""
 
     @classmethod
-    def of_words(cls, words: list[str]) -> Self:
-        """From a command line, in which `training_words` has marked what it could not tell."""
-        flags, listed = cls(), [("", list[str]())]
-        for word in filter(None, words):
+    def from_words(cls, words: list[str]) -> Self:
+        """Parse a command line, in which `training_words` has marked what it could not tell."""
+        flags = cls()
+        flag = ""  # Words before the first flag belong to none.
+        values: list[str] = []
+        for word in words:
             if word.startswith("--"):
-                name, _, value = word[2:].partition("=")
-                listed.append((name.replace("-", "_"), [value] if value else []))
-            else:
-                listed[-1][1].append(word)
-        for name, values in listed:
-            flags._add(name, values)
-        flags.unread = [f"{spelled(name)} {cause}" for name, cause in flags.unknown.items()]
+                flags._add(flag, values)
+                name, _, value = word.removeprefix("--").partition("=")
+                flag = name.replace("-", "_")
+                values = [value] if value else []
+            elif word:
+                values.append(word)
+        flags._add(flag, values)
         return flags
 
     @classmethod
-    def of_printed(cls, values: Json) -> Self:
-        """From the list that Megatron-LM prints, in which a flag that was not given is None, False or empty."""
-        flags = cls()
-        flags.has_defaults = True
+    def from_printed(cls, values: Json) -> Self:
+        """Take over the list that Megatron-LM prints, in which a flag that was not given is None, False or empty."""
+        flags = cls(includes_defaults=True)
         for name, value in values.items():
-            if name in _LISTS and isinstance(value, list):
-                value = [_parsed(str(item)) for item in value]
-            if name in NEGATIONS.values() or not (value is False or value in (None, [])):
-                flags.left[name] = value
+            if name in _LIST_FLAGS and isinstance(value, list):
+                value = [_parse_word(str(item)) for item in value]
+            is_absent = value is False or value in (None, [])
+            if not is_absent or name in NEGATIONS.values():
+                flags.remaining[name] = value
         flags.take_if("weight_decay_incr_style", "constant")
         return flags
 
-    def _add(self, flag: str, values: list[str]) -> None:
-        """As in argparse, a flag that is given again replaces the earlier."""
-        flag, _, variable = flag.partition(CONDITIONAL)
-        count = _count_of_values(flag, values)
-        self.opaque += [word for word in values[count:] if "$" in word] + [f"--{flag}"] * ("$" in flag)
+    def _add(self, flag: str, words: list[str]) -> None:
+        """Record a flag and the words that follow it. As in argparse, a repeated flag replaces the earlier one."""
+        flag, _, conditional_variable = flag.partition(CONDITIONAL_MARK)
+        num_values = _count_values(flag, words)
+        self.opaque_words += [word for word in words[num_values:] if "$" in word]
+        if "$" in flag:
+            self.opaque_words.append(f"--{flag}")
         name = NEGATIONS.get(flag, flag)
-        self.left.pop(name, None)
-        self.unknown.pop(name, None)
-        if variable:
-            self.unknown[name] = f"in ${variable}, which is set under a condition"
-        elif any("$" in value for value in values[:count]):
-            self.unknown[name] = " ".join(values[:count])
+        self.remaining.pop(name, None)
+        self.unreadable.pop(name, None)
+        if conditional_variable:
+            self.unreadable[name] = f"in ${conditional_variable}, which is set under a condition"
+        elif any("$" in word for word in words[:num_values]):
+            self.unreadable[name] = " ".join(words[:num_values])
         elif name:
-            parsed = [_parsed(value) for value in values]
-            self.left[name] = parsed[0] if len(parsed) == 1 else parsed or flag not in NEGATIONS
+            self.remaining[name] = _value_of(flag, words)
 
     def take(self, name: str, default: Any = None) -> Any:
-        return self.left.pop(name, default)
+        """Return a flag's value, and mark the flag as used."""
+        return self.remaining.pop(name, default)
 
     def take_if(self, name: str, *values: Any) -> bool:
-        return self.left.get(name) in values and self.take(name) is not None
+        """Take a flag if it has one of these values, and tell whether it was taken."""
+        return self.remaining.get(name) in values and self.take(name) is not None
 
-    def gap(self, *names: str) -> str | None:
-        """What to write for a key that follows from these flags, if one of them could not be read."""
-        unknown = [name for name in names if name in self.unknown]
-        return to_fill_in(*unknown) if unknown else None
+    def put_back(self, name: str, value: Any = True) -> None:
+        """Have a flag reported as lacking an equivalent, although it has been taken or was not given."""
+        self.remaining[name] = value
 
-    def without_equal(self) -> list[str]:
-        advice = dict(_ADVICE)
-        if has_muon := "muon" in str(self.left.get("optimizer")):
-            advice["optimizer"] = _ABOUT_MUON
-        names = [name for name in self.left if not _NEEDLESS.fullmatch(name)]
-        if self.has_defaults:
-            names = [name for name in names if self.left[name] and (name in advice or _CHANGE_TRAINING.fullmatch(name))]
-            names = [name for name in names if has_muon or name != "muon_momentum"]
-        return [spelled(name) + (f": {advice[name]}" if name in advice else "") for name in names]
+    def placeholder(self, *names: str) -> str | None:
+        """Return what to write for a key that depends on these flags if any is unreadable, and otherwise None."""
+        unreadable = [name for name in names if name in self.unreadable]
+        return to_fill_in(*unreadable) if unreadable else None
+
+    def unreadable_notes(self) -> list[str]:
+        return [f"{as_flag(name)} {cause}" for name, cause in self.unreadable.items()]
+
+    def without_equivalent(self) -> list[str]:
+        """List the remaining flags that matter, with advice where there is some."""
+        uses_muon = "muon" in str(self.remaining.get("optimizer"))
+        advice = _ADVICE | {"optimizer": _ABOUT_MUON} if uses_muon else _ADVICE
+        names = [name for name in self.remaining if not _NEEDLESS.fullmatch(name)]
+        if self.includes_defaults:
+            names = [name for name in names if self.remaining[name]]
+            names = [name for name in names if name in advice or _CHANGE_TRAINING.fullmatch(name)]
+            names = [name for name in names if uses_muon or name != "muon_momentum"]
+        return [f"{as_flag(name)}: {advice[name]}" if name in advice else as_flag(name) for name in names]
 
     def needless(self) -> list[str]:
-        return [] if self.has_defaults else [spelled(name) for name in self.left if _NEEDLESS.fullmatch(name)]
+        """List the remaining flags that the user gave and that only choose how Megatron-LM computes."""
+        if self.includes_defaults:
+            return []
+        return [as_flag(name) for name in self.remaining if _NEEDLESS.fullmatch(name)]
 
 
 def to_fill_in(*names: str) -> str:
-    """A value that a run refuses. Hydra would replace a bare ??? with our default."""
-    return " ".join([REQUIRED, *map(spelled, names)])
+    """Return a value that names these flags and that a run refuses. Hydra would replace a bare ??? with our default."""
+    return " ".join([REQUIRED, *map(as_flag, names)])
 
 
-def _count_of_values(name: str, words: list[str]) -> int:
-    """How many of the words after a flag are certain to be its values."""
-    if not name or NEUTRAL.get(name) is False or _SWITCHES.fullmatch(name):
-        return 0
-    if name == "rampup_batch_size":
-        return 3
-    if name in _LISTS:  # a variable there is the first value, a weight's path or a path's weight, or may be flags
-        is_weighted = len(words) % 2 == 0 and any(not isinstance(_parsed(word), str) for word in words[::2])
-        variables = [at for at, word in enumerate(words) if at and _VARIABLE.fullmatch(word)]
-        return variables[0] if variables and not is_weighted else len(words)
-    return 0 if words and _VARIABLE.fullmatch(words[0]) and not _VALUED.fullmatch(name) else 1
-
-
-def as_flags(args: Json) -> str:
-    """Those of a model's `args` that it needs on a command line."""
-    unused = ("rope_scaling_factor",) * (not args["use_rope_scaling"]) + ("moe_",) * (not args["num_experts"])
-    unused += ("layernorm_", "add_position_embedding", "seq_length", "init_", "hidden_dropout", "attention_dropout")
-    unused += ("moe_aux", "moe_z", "moe_router_load", "make_", "softmax_type", *NEGATIONS.values())
-    words = [spelled(flag) for flag, name in NEGATIONS.items() if not args[name]]
-    for name, value in args.items():
-        if value is not None and value is not False and not name.startswith(unused):
-            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            words += [spelled(name), shlex.quote(f"[{text}]" if isinstance(value, list) else text)][
-                : 1 + (value is not True)
-            ]
-    return " ".join(words)
-
-
-def spelled(name: str) -> str:
+def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _parsed(text: str) -> Any:
-    for kind in (int, float):
+def _count_values(flag: str, words: list[str]) -> int:
+    """Count the words after a flag that are certain to be its values, and not variables that hold further flags."""
+    if not flag or UNSUPPORTED_ARGS.get(flag) is False or _SWITCHES.fullmatch(flag):
+        return 0
+    if flag == "rampup_batch_size":
+        return 3
+    if flag in _LIST_FLAGS:
+        # A variable is a value if it comes first, or in a list of weights and paths. Any other may hold flags.
+        is_weighted = len(words) % 2 == 0 and any(not isinstance(_parse_word(word), str) for word in words[::2])
+        later_variables = [index for index, word in enumerate(words) if index and _VARIABLE.fullmatch(word)]
+        return later_variables[0] if later_variables and not is_weighted else len(words)
+    if words and _VARIABLE.fullmatch(words[0]) and not _VALUED.fullmatch(flag):
+        return 0
+    return 1
+
+
+def _value_of(flag: str, words: list[str]) -> Any:
+    """Return the value of a flag's argument: a boolean if no words follow, one value, or a list."""
+    if not words:
+        return flag not in NEGATIONS
+    values = [_parse_word(word) for word in words]
+    return values[0] if len(values) == 1 else values
+
+
+def _parse_word(word: str) -> Any:
+    """Return a word as an int or a float if it is one, and otherwise as it is."""
+    for number_type in (int, float):
         with suppress(ValueError):
-            return kind(text)
-    return text
+            return number_type(word)
+    return word

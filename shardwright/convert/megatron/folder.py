@@ -1,20 +1,27 @@
-"""Where the parts of a Megatron-LM checkpoint lie, and the arguments that it stores. No torch here."""
+"""Finding the parts of a Megatron-LM checkpoint, and reading the arguments that it stores.
+
+This module does not import torch.
+"""
 
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwright.convert.pickles import Inert, read_pickled, read_saved
+from shardwright.convert.pickles import Placeholder, read_pickle, read_torch_save
 from shardwright.errors import UserError
 from shardwright.files import read_json
 
-TRACKER, RELEASE, COMMON = "latest_checkpointed_iteration.txt", "release", "common.pt"
-BACKENDS, INDEX, RANK_FILE = "metadata.json", ".metadata", "model_optim_rng.pt"
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"  # the folder that stands in for an iteration's in a checkpoint of weights
+COMMON = "common.pt"
+BACKENDS = "metadata.json"
+INDEX = ".metadata"
+_RANK_FILE = "model_optim_rng.pt"
 _COMMON_OBJECT = "common_state/shard_0_1"  # where later releases keep what was in common.pt
 
 
-class Chunk(NamedTuple):
-    """Of `torch_dist`: a part of a tensor, or an object, and the bytes that hold it."""
+class StoredChunk(NamedTuple):
+    """A part of a tensor in a `torch_dist` checkpoint, or an object, and the bytes that hold it."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -22,70 +29,100 @@ class Chunk(NamedTuple):
     start: int
     length: int
 
+    def read(self) -> Any:
+        return read_torch_save(self.path, self.start, self.length)
+
 
 def is_megatron(folder: Path) -> bool:
-    """The folder of `--save`, or one of its iterations."""
+    """Tell whether a folder is Megatron-LM's `--save` folder, or one of the iterations in it."""
     is_distributed = (folder / BACKENDS).is_file() and (folder / INDEX).is_file()
     return (folder / TRACKER).is_file() or is_distributed or bool(rank_files(folder))
 
 
-def iteration_of(folder: Path) -> Path:
-    if not (tracker := folder / TRACKER).is_file():
+def iteration_folder(folder: Path) -> Path:
+    """Return the latest iteration of a `--save` folder, or `folder` itself if it is an iteration's."""
+    tracker = folder / TRACKER
+    if not tracker.is_file():
         return folder
-    text = tracker.read_text("utf-8-sig", "replace").strip()
-    path = folder / (f"iter_{int(text):07}" if text.isdecimal() else RELEASE)
-    if not (text.isdecimal() or text == RELEASE) or not path.is_dir():
-        raise UserError(f"{tracker} says {text[:40]!r}, and that iteration is not there. Give the folder of another.")
+    latest = tracker.read_text("utf-8-sig", "replace").strip()
+    path = folder / (f"iter_{int(latest):07}" if latest.isdecimal() else RELEASE)
+    if not (latest.isdecimal() or latest == RELEASE) or not path.is_dir():
+        raise UserError(f"{tracker} says {latest[:40]!r}, and that iteration is not there. Give the folder of another.")
     return path
 
 
 def rank_files(iteration: Path) -> dict[tuple[int, ...], Path]:
-    """By the numbers in their folders' names: the tensor rank, then the pipeline and expert ranks of sizes above 1."""
-    folders = [path for path in iteration.glob("mp_rank_*") if re.fullmatch(r"mp_rank(_\d+)+", path.name)]
-    return {tuple(map(int, path.name.split("_")[2:])): path / RANK_FILE for path in sorted(folders)}
+    """Return the files of a checkpoint that has a folder for every rank, by the numbers in the folders' names.
+
+    The numbers are the tensor rank, and then the pipeline rank and the expert rank, each only if its size is above 1.
+    """
+    files = {}
+    for folder in sorted(iteration.glob("mp_rank_*")):
+        if re.fullmatch(r"mp_rank(_\d+)+", folder.name):
+            ranks = tuple(map(int, folder.name.removeprefix("mp_rank_").split("_")))
+            files[ranks] = folder / _RANK_FILE
+    return files
 
 
-def read_chunks(iteration: Path) -> dict[str, list[Chunk]]:
-    if (backend := read_json(iteration / BACKENDS).get("sharded_backend")) != "torch_dist":
+def read_chunks(iteration: Path) -> dict[str, list[StoredChunk]]:
+    """Read the index of a `torch_dist` checkpoint, and return the chunks of every tensor and object."""
+    backend = read_json(iteration / BACKENDS).get("sharded_backend")
+    if backend != "torch_dist":
         raise UserError(f"{iteration} is in the format {backend}. Save it with --ckpt-format torch_dist.")
     try:
-        index, chunks = read_pickled(iteration / INDEX).state, {}
-        places = {
-            (key.state["fqn"], key.state.get("offset") or ()): place.state
-            for key, place in index["storage_data"].items()
-        }
-        for name, stored in index["state_dict_metadata"].items():
-            parts = [(each.state["offsets"], each.state["sizes"]) for each in (stored.state or {}).get("chunks", ())]
-            chunks[name] = [_chunk(iteration, *part, places[name, part[0]]) for part in parts or [((), ())]]
+        return _chunks_in_index(read_pickle(iteration / INDEX).state, iteration)
     except (AttributeError, KeyError, TypeError):
         raise UserError(f"{iteration / INDEX} is no index of a checkpoint. Copy it again.") from None
+
+
+def _chunks_in_index(index: dict[str, Any], iteration: Path) -> dict[str, list[StoredChunk]]:
+    """List the chunks in the fields of a `dcp.Metadata`, whose nested objects are placeholders."""
+    locations = {
+        (key.state["fqn"], key.state.get("offset") or ()): location.state
+        for key, location in index["storage_data"].items()
+    }
+
+    def locate(name: str, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> StoredChunk:
+        location = locations[name, offsets]
+        path = iteration / Path(location["relative_path"]).name
+        return StoredChunk(offsets, sizes, path, location["offset"], location["length"])
+
+    chunks = {}
+    for name, metadata in index["state_dict_metadata"].items():
+        tensor_chunks = (metadata.state or {}).get("chunks")
+        if tensor_chunks:
+            chunks[name] = [locate(name, chunk.state["offsets"], chunk.state["sizes"]) for chunk in tensor_chunks]
+        else:
+            chunks[name] = [locate(name, offsets=(), sizes=())]
     return chunks
 
 
-def _chunk(iteration: Path, offsets: tuple[int, ...], sizes: tuple[int, ...], place: dict[str, Any]) -> Chunk:
-    return Chunk(offsets, sizes, iteration / Path(place["relative_path"]).name, place["offset"], place["length"])
-
-
 def read_arguments(iteration: Path) -> dict[str, Any]:
-    """The `args` of its training run."""
-    chunks = {} if (ranks := rank_files(iteration)) else read_chunks(iteration)
-    if ranks or (iteration / COMMON).is_file():
-        common = read_saved(ranks[min(ranks)] if ranks else iteration / COMMON)
+    """Return the `args` of the run that saved a checkpoint, as far as they are numbers, strings or lists of those."""
+    files = rank_files(iteration)
+    chunks = {} if files else read_chunks(iteration)
+    if files:
+        common_state = read_torch_save(files[min(files)])
+    elif (iteration / COMMON).is_file():
+        common_state = read_torch_save(iteration / COMMON)
+    elif _COMMON_OBJECT in chunks:
+        common_state = chunks[_COMMON_OBJECT][0].read()[0]  # An object is stored in a list.
     else:
-        common = read_saved(*chunks[_COMMON_OBJECT][0][2:])[0] if _COMMON_OBJECT in chunks else None
-    args = common.get("args") if isinstance(common, dict) else None
-    if not (isinstance(args, Inert) and isinstance(args.state, dict)):
+        common_state = None
+    namespace = common_state.get("args") if isinstance(common_state, dict) else None
+    if not (isinstance(namespace, Placeholder) and isinstance(namespace.state, dict)):
         raise UserError(
             f"{iteration} stores no args, which tell what model it is. Megatron-LM's training stores them. A "
             "checkpoint of NeMo or Megatron Bridge comes in by way of Hugging Face: export it with their tools first."
         )
-    if common.get("checkpoint_version") not in (2.0, 3.0):
-        version = common.get("checkpoint_version")
+    version = common_state.get("checkpoint_version")
+    if version not in (2.0, 3.0):
         raise UserError(f"{iteration} has the checkpoint_version {version}. Load and save it in a later Megatron-LM.")
-    found = {key: value for key, value in args.state.items() if _is_plain(value)}
-    if words := chunks.get("embedding.word_embeddings.weight"):  # which may have fewer rows: their loader pads it
-        found["padded_vocab_size"] = max(chunk.offsets[0] + chunk.sizes[0] for chunk in words)
-    return found
+    args = {key: value for key, value in namespace.state.items() if _is_plain(value)}
+    # The stored embedding may have fewer rows than the args say, because Megatron-LM pads it when loading.
+    if embedding_chunks := chunks.get("embedding.word_embeddings.weight"):
+        args["padded_vocab_size"] = max(chunk.offsets[0] + chunk.sizes[0] for chunk in embedding_chunks)
+    return args
 
 
 def _is_plain(value: object) -> bool:
