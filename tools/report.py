@@ -8,36 +8,39 @@ from shardwright.arguments import local_path, positive
 from shardwright.errors import reported
 from shardwright.report.curves import curves_of
 from shardwright.report.page import check_destination, write_page
-from shardwright.report.ranking import ranked
+from shardwright.report.ranking import rank_runs
 from shardwright.report.runs import find_runs, read_run
-from shardwright.report.scaling import LARGER, fit, sizes_of
+from shardwright.report.scaling import DEFAULT_EXTRAPOLATION, fit_scaling_law, scaling_points
 from shardwright.report.table import print_runs, printable
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP", help="a run folder, a sweep, or a folder of those")
-    add("--out", type=local_path, default="report.html", metavar="FILE", help="default: %(default)s")
-    add(
+    parser.add_argument(
+        "folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP", help="a run folder, a sweep, or a folder of those"
+    )
+    parser.add_argument("--out", type=local_path, default="report.html", metavar="FILE", help="default: %(default)s")
+    parser.add_argument(
         "--scaling",
         type=positive(float),
         nargs="?",
         const=0,
         metavar="PARAMETERS",
-        help=f"fit a scaling law, and predict the loss of a model of that size; default: {LARGER} × the largest",
+        help="fit a scaling law, and predict the loss of a model of that size; "
+        f"default: {DEFAULT_EXTRAPOLATION} × the largest",
     )
     args = parser.parse_args()
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # This ends the command quietly under `| head`.
     with reported(interrupted=""):
         check_destination(args.out)
-        runs, curves = [], {}
+        runs = []
+        curves = {}
         for folder in find_runs(args.folders):
             run, rows = read_run(folder)
             runs.append(run)
-            curves[folder] = curves_of(rows)  # at once, so that only one run's rows are in memory
-        groups = ranked(runs)
-        law = None if args.scaling is None else fit(sizes_of(runs), args.scaling)
+            curves[folder] = curves_of(rows)  # This way, only one run's rows are in memory at a time.
+        groups = rank_runs(runs)
+        law = None if args.scaling is None else fit_scaling_law(scaling_points(runs), args.scaling)
         write_page(args.out, groups, curves, law)
         print_runs(groups)
         if law:

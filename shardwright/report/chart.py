@@ -1,4 +1,4 @@
-"""Charts, drawn by matplotlib, as SVG for the page. No text of a user's goes through matplotlib."""
+"""Drawing the page's charts as SVG, with matplotlib. No text that a user wrote passes through matplotlib."""
 
 import io
 import re
@@ -14,117 +14,165 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from shardwright.report.curves import Curve
-from shardwright.report.scaling import Law
+from shardwright.report.scaling import ScalingLaw
 
 _COLOURS = "#2f6fde #e8710a #1a9e5c #d93848 #9457d6 #12a5b8 #d6539f #a39a00 #96603c #7b8794".split()  # noqa: SIM905
 _DASHES = ((), (4, 2), (1, 2))
-_GREY = "#7b8088"  # on a light page and on a dark one
+_GREY = "#7b8088"  # It is legible on a light page and on a dark one.
 _STYLE: Any = {
     **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"), _GREY),
-    **{"axes.grid": True, "grid.alpha": 0.25, "axes.spines.top": False, "axes.spines.right": False},
-    **{"svg.fonttype": "none", "svg.hashsalt": "report", "font.family": "sans-serif"},
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "report",
+    "font.family": "sans-serif",
     "axes.formatter.useoffset": False,
 }
-_MOST_DOTS = 40
+_MAX_DOTS = 40  # Points are drawn as dots if no curve of the chart has more than this.
+_LOG_SCALE_RATIO = 30  # Without a ceiling, a value of more than this times the usual level makes the axis logarithmic.
 
 
-class Line(NamedTuple):
-    run: int  # its number on the page
-    name: str
+class RunCurve(NamedTuple):
+    """One run's curve in a chart."""
+
+    run_number: int  # its place in the page's table
+    run_name: str
     curve: Curve
 
 
-def look_of(run: int) -> tuple[str, tuple[int, ...]]:
-    """Its colour and its dashes."""
-    turn, place = divmod(run, len(_COLOURS))
-    return _COLOURS[place], _DASHES[turn % len(_DASHES)]
+class LineStyle(NamedTuple):
+    colour: str
+    dashes: tuple[int, ...]
+
+
+class _EdgeMarker(NamedTuple):
+    """A symbol at the top edge of a chart, for a value that cannot be drawn."""
+
+    x: float
+    symbol: str
+    description: str
+
+
+def line_style(run_number: int) -> LineStyle:
+    """Choose a run's style. The dashes change whenever the colours have been used up."""
+    cycle, colour_index = divmod(run_number, len(_COLOURS))
+    return LineStyle(_COLOURS[colour_index], _DASHES[cycle % len(_DASHES)])
 
 
 class Chart:
-    """What is drawn for a run gets that run's class, by which the page hides it, and a tooltip."""
+    """A figure in which what is drawn for a run gets a tooltip, and a CSS class by which the page can hide it."""
 
-    def __init__(self, across: str) -> None:
-        self._figure, self._groups = Figure(figsize=(6.5, 3.4)), list[str]()
+    def __init__(self, x_label: str) -> None:
+        self.x_label = x_label
+        self._figure = Figure(figsize=(6.5, 3.4))
+        self._group_tags: list[str] = []
         with matplotlib.rc_context(_STYLE):
-            self.axes: Axes = self._figure.add_axes((0.11, 0.14, 0.86, 0.8), xlabel=across)
+            self.axes: Axes = self._figure.add_axes((0.11, 0.14, 0.86, 0.8), xlabel=x_label)
 
-    def group(self, run: int, kind: str, tooltip: str) -> str:
-        """The `gid` for an artist."""
-        self._groups.append(f'<g class="run r{run} {kind}"><title>{escape(tooltip)}</title>')
-        return f"own{len(self._groups) - 1}"
+    def new_group(self, run_number: int, css_class: str, tooltip: str) -> str:
+        """Return a `gid` for an artist, which `svg` replaces with the run's classes and the tooltip."""
+        self._group_tags.append(f'<g class="run r{run_number} {css_class}"><title>{escape(tooltip)}</title>')
+        return f"tagged{len(self._group_tags) - 1}"
 
     def svg(self) -> str:
+        """Render the chart as an `<svg>` element."""
         with matplotlib.rc_context(_STYLE), io.StringIO() as file:
-            metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-            self._figure.savefig(file, format="svg", transparent=True, metadata=metadata)
+            no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+            self._figure.savefig(file, format="svg", transparent=True, metadata=no_metadata)
             image = file.getvalue()
         image = re.sub(r"\s+", " ", image[image.index("<svg") :])
-        image = re.sub(r'(?<= d=")[^"]+', lambda path: re.sub(r"(\.\d)\d+", r"\1", path[0]), image)  # for its size
-        return re.sub(r'<g id="own(\d+)">', lambda match: self._groups[int(match[1])], image)
+        # Cutting the coordinates of paths to one decimal keeps the page small.
+        image = re.sub(r'(?<= d=")[^"]+', lambda path: re.sub(r"(\.\d)\d+", r"\1", path[0]), image)
+        return re.sub(r'<g id="tagged(\d+)">', lambda match: self._group_tags[int(match[1])], image)
 
 
-def draw(lines: Sequence[Line], across: str, ceiling: float | None, from_zero: bool) -> str:
-    """The axis ends at `ceiling` times the median run's level, so that one diverged run flattens no other.
+def draw_curves(run_curves: Sequence[RunCurve], x_label: str, ceiling: float | None, from_zero: bool) -> str:
+    """Draw a chart of one metric, with the best run first in `run_curves`, and return its SVG.
 
-    Without a ceiling, it is logarithmic where such a run would.
+    The y axis ends at `ceiling` times the median run's level, so that one diverged run does not flatten the others.
+    Without a ceiling, the axis becomes logarithmic where such a run would.
     """
-    chart = Chart(across)
+    chart = Chart(x_label)
     chart.axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    top = _limit(chart.axes, [line.curve for line in lines if line.curve.means], ceiling, from_zero)
-    is_sparse = all(len(line.curve.means) <= _MOST_DOTS for line in lines)
-    for run, name, (means, lows, highs, _) in reversed(lines):  # the best on top
-        colour, dashes = look_of(run)
-        if means:
-            step, highest = max(highs, key=lambda point: point[1])
-            tooltip = f"{name}: ends at {means[-1][1]:.5g}; highest {highest:.5g} at {across} {step:,.0f}"
-            marker = "." if is_sparse or len(means) < 10 else None
-            x, y = [x for x, _ in means], [min(y, top) for _, y in means]
-            chart.axes.plot(x, y, color=colour, dashes=dashes, marker=marker, gid=chart.group(run, "mean", tooltip))
-            if lows != highs:
-                x, y = (
-                    [min(point[axis], top) if axis else point[0] for point in highs + lows[::-1]] for axis in (0, 1)
-                )
-                chart.axes.fill(
-                    x, y, fc=(colour, 0.1), ec=(colour, 0.5), lw=0.7, gid=chart.group(run, "range", tooltip)
-                )
-    for line in lines:
-        for step, marker, text in _marks(line.curve, top):
-            gid = chart.group(line.run, "mark", f"{line.name}: {text} at {across} {step:,.0f}")
-            chart.axes.plot(step, top, marker, color=look_of(line.run)[0], clip_on=False, gid=gid)
+    drawable = [run_curve for run_curve in run_curves if run_curve.curve.means]
+    top = _set_y_limits(chart.axes, [run_curve.curve for run_curve in drawable], ceiling, from_zero)
+    all_are_sparse = all(len(run_curve.curve.means) <= _MAX_DOTS for run_curve in drawable)
+    for run_curve in reversed(drawable):  # The best run is drawn last, so that it lies on top.
+        _draw_curve(chart, run_curve, top, with_dots=all_are_sparse or len(run_curve.curve.means) < 10)
+    for run_number, run_name, curve in run_curves:
+        colour = line_style(run_number).colour
+        for marker in _edge_markers(curve, top):
+            gid = chart.new_group(run_number, "mark", f"{run_name}: {marker.description} at {x_label} {marker.x:,.0f}")
+            chart.axes.plot(marker.x, top, marker.symbol, color=colour, clip_on=False, gid=gid)
     return chart.svg()
 
 
-def draw_law(law: Law) -> str:
-    chart, (colour, _) = Chart("parameters"), look_of(0)
-    sizes = np.geomspace(law.sizes[0].parameters, max(law.target, law.sizes[-1].parameters), 40)
-    losses, lows, highs = np.array([law.predict(each) for each in sizes]).T
+def _draw_curve(chart: Chart, run_curve: RunCurve, top: float, with_dots: bool) -> None:
+    """Draw a run's means as a line, and its extremes as a band. Values are clipped to `top`."""
+    run_number, run_name, curve = run_curve
+    colour, dashes = line_style(run_number)
+    peak = max(curve.highs, key=lambda point: point.y)
+    tooltip = f"{run_name}: ends at {curve.means[-1].y:.5g}; highest {peak.y:.5g} at {chart.x_label} {peak.x:,.0f}"
+    chart.axes.plot(
+        [point.x for point in curve.means],
+        [min(point.y, top) for point in curve.means],
+        color=colour,
+        dashes=dashes,
+        marker="." if with_dots else None,
+        gid=chart.new_group(run_number, "mean", tooltip),
+    )
+    if curve.lows != curve.highs:
+        outline = curve.highs + curve.lows[::-1]
+        chart.axes.fill(
+            [point.x for point in outline],
+            [min(point.y, top) for point in outline],
+            facecolor=(colour, 0.1),
+            edgecolor=(colour, 0.5),
+            linewidth=0.7,
+            gid=chart.new_group(run_number, "range", tooltip),
+        )
+
+
+def draw_scaling_law(law: ScalingLaw) -> str:
+    """Draw the law with its interval, the runs that it is fitted to and its prediction, and return the SVG."""
+    chart = Chart("parameters")
+    colour = line_style(0).colour
+    sizes = np.geomspace(law.points[0].parameters, max(law.target, law.points[-1].parameters), 40)
+    losses, lows, highs = np.array([law.predict(size) for size in sizes]).T
     chart.axes.set(xscale="log", ylabel="validation loss")
-    chart.axes.fill_between(sizes, lows, highs, color=colour, alpha=0.15, lw=0)
+    chart.axes.fill_between(sizes, lows, highs, color=colour, alpha=0.15, linewidth=0)
     chart.axes.plot(sizes, losses, color=colour)
-    chart.axes.plot([size.parameters for size in law.sizes], [size.loss for size in law.sizes], "o", color=colour)
-    chart.axes.plot(law.target, law.predict(law.target)[0], "o", color=colour, fillstyle="none")
+    chart.axes.plot([point.parameters for point in law.points], [point.loss for point in law.points], "o", color=colour)
+    chart.axes.plot(law.target, law.predict(law.target).loss, "o", color=colour, fillstyle="none")
     return chart.svg()
 
 
-def _limit(axes: Axes, curves: Sequence[Curve], ceiling: float | None, from_zero: bool) -> float:
-    """Returns the top of the axis."""
-    values = [value for curve in curves for _, value in curve.lows + curve.highs] or [0]
-    level = statistics.median_low([statistics.median(value for _, value in curve.means) for curve in curves] or [0])
-    low, high = min(values), max(values)
-    if ceiling and level > 0:
-        high = min(high, ceiling * level)
-    elif high > 30 * level > 0:
+def _set_y_limits(axes: Axes, curves: Sequence[Curve], ceiling: float | None, from_zero: bool) -> float:
+    """Set the range and the scale of the y axis, and return its top."""
+    values = [point.y for curve in curves for point in curve.lows + curve.highs] or [0]
+    run_levels = [statistics.median(point.y for point in curve.means) for curve in curves]
+    usual_level = statistics.median_low(run_levels or [0])
+    low = min(values)
+    high = max(values)
+    if ceiling and usual_level > 0:
+        high = min(high, ceiling * usual_level)
+    elif high > _LOG_SCALE_RATIO * usual_level > 0:
         axes.set_yscale("log")
-        return axes.set_ylim(min(value for value in values if value > 0) / 1.3, high * 1.3)[1]
+        _, top = axes.set_ylim(min(value for value in values if value > 0) / 1.3, high * 1.3)
+        return top
     margin = max(high - low, abs(high) / 1000) / 25 or 1
-    return axes.set_ylim(min(low, 0) if from_zero else low - margin, high + margin)[1]
+    _, top = axes.set_ylim(min(low, 0) if from_zero else low - margin, high + margin)
+    return top
 
 
-def _marks(curve: Curve, top: float) -> Iterator[tuple[float, str, str]]:
-    """Where it leaves the axis, and where it is not finite."""
+def _edge_markers(curve: Curve, top: float) -> Iterator[_EdgeMarker]:
+    """Yield a marker wherever a curve rises above the axis, and wherever it is not finite."""
     was_above = False
-    for step, value in curve.highs:
-        if value > top and not was_above:
-            yield step, "^", f"{value:.5g}"
-        was_above = value > top
-    yield from ((step, "x", "not finite") for step in curve.gaps)
+    for point in curve.highs:
+        if point.y > top and not was_above:
+            yield _EdgeMarker(point.x, "^", f"{point.y:.5g}")
+        was_above = point.y > top
+    for step in curve.gaps:
+        yield _EdgeMarker(step, "x", "not finite")

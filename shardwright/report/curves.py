@@ -1,4 +1,4 @@
-"""A run's metrics as curves of a few hundred points, which keep every extreme."""
+"""Reducing a run's metrics to curves of a few hundred points, which keep every extreme."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.report.runs import Row, number
+from shardwright.report.runs import MetricsRow, finite_number
 
-POINTS = 200
-# Metrics of each source or task, and of each layer, with their titles.
-BY_NAME = {"loss": "Training loss", "val_loss": "Validation loss", "acc": "Accuracy", "bits_per_byte": "Bits per byte"}
-BY_LAYER = {
+MAX_POINTS = 200
+# These metrics exist for every source or task, as `METRIC/NAME`. The values are the titles of their charts.
+METRICS_BY_NAME = {
+    "loss": "Training loss",
+    "val_loss": "Validation loss",
+    "acc": "Accuracy",
+    "bits_per_byte": "Bits per byte",
+}
+# These metrics exist for every layer, as `METRIC/LAYER`.
+METRICS_BY_LAYER = {
     "moe_imbalance": "Busiest expert's load",
     "grad_norm": "Gradient norm",
     "weight_norm": "Weight norm",
@@ -19,70 +25,98 @@ BY_LAYER = {
     "activation_rms": "Activation RMS",
     "attention_logit": "Largest attention logit",
 }
-WORST, LATE = "of the worst layer", "by layer"
-_EVERY_STEP, _OTHERS = ("loss", "grad_norm", "tokens_per_s"), ("lr", "val_loss", "slowest_rank_ratio", "data_wait")
+# A metric of the layers gives two curves, whose keys are the metric's and one of these.
+WORST_LAYER = "of the worst layer"
+LATE_BY_LAYER = "by layer"
+_METRICS_OF_TRAINED_STEPS = ("loss", "grad_norm", "tokens_per_s")
+_METRICS_OF_ANY_ROW = ("lr", "val_loss", "slowest_rank_ratio", "data_wait")
+_NOISY_CURVES = (*_METRICS_OF_TRAINED_STEPS, f"moe_imbalance {WORST_LAYER}")
 
-Point = tuple[float, float]
+
+class Point(NamedTuple):
+    x: float  # the step, or the layer
+    y: float
 
 
 class Curve(NamedTuple):
-    """Each has a point for each stretch of steps. An extreme lies at its own step."""
+    """A metric with a mean, a lowest and a highest point for every bin of steps. An extreme lies at its own step."""
 
     means: list[Point]
     lows: list[Point]
     highs: list[Point]
-    gaps: list[float]  # steps whose value was not finite: the first of each stretch
+    gaps: list[float]  # in every bin that has one, the first step whose value was not finite
 
     def means_after(self, step: float) -> "Curve":
-        means = [point for point in self.means if point[0] > step]
-        return Curve(means, means, means, [gap for gap in self.gaps if gap > step])
+        """Return the part after `step`, without the band between the extremes."""
+        means = [point for point in self.means if point.x > step]
+        return Curve(means=means, lows=means, highs=means, gaps=[gap for gap in self.gaps if gap > step])
 
 
-def curves_of(rows: Sequence[Row]) -> dict[str, Curve]:
-    """By the metric's key, or for those of layers by that and `WORST` or `LATE`. What the run lacks is left out."""
-    keys = set[str]().union(*rows)
-    trained = [row for row in rows if row["step"] and row.get("skipped") != "skip_steps"]
-    series = {key: _series(trained, key) for key in _EVERY_STEP}
-    series |= {
-        key: _series(rows, key) for key in keys if key in _OTHERS or ("/" in key and key.split("/")[0] in BY_NAME)
-    }
-    for kind in BY_LAYER:
-        layers = sorted(int(key[len(kind) + 1 :]) for key in keys if re.fullmatch(rf"{kind}/\d+", key))
+class _Series(NamedTuple):
+    """All values of a metric, with NaN for those that were not finite."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+def curves_of(rows: Sequence[MetricsRow]) -> dict[str, Curve]:
+    """Return the curves of the metrics that a run has, by their keys."""
+    keys = {key for row in rows for key in row}
+    trained_rows = [row for row in rows if row["step"] and row.get("skipped") != "skip_steps"]
+    series = {key: _read_series(trained_rows, key) for key in _METRICS_OF_TRAINED_STEPS}
+    for key in keys:
+        metric, slash, _ = key.partition("/")
+        if key in _METRICS_OF_ANY_ROW or (slash and metric in METRICS_BY_NAME):
+            series[key] = _read_series(rows, key)
+    for metric in METRICS_BY_LAYER:
+        layers = sorted(int(key.removeprefix(f"{metric}/")) for key in keys if re.fullmatch(rf"{metric}/\d+", key))
         if layers:
-            by_layer = {layer: _series(trained, f"{kind}/{layer}") for layer in layers}
-            series[f"{kind} {WORST}"], series[f"{kind} {LATE}"] = _worst(by_layer), _late(by_layer)
-    noisy = (*_EVERY_STEP, f"moe_imbalance {WORST}")
-    return {key: _reduced(points, key in noisy) for key, points in series.items() if len(points)}
+            by_layer = {layer: _read_series(trained_rows, f"{metric}/{layer}") for layer in layers}
+            series[f"{metric} {WORST_LAYER}"] = _largest_of_any_layer(by_layer)
+            series[f"{metric} {LATE_BY_LAYER}"] = _late_mean_by_layer(by_layer)
+    return {key: _bin(values, key in _NOISY_CURVES) for key, values in series.items() if len(values.x)}
 
 
-def _worst(by_layer: Mapping[int, np.ndarray]) -> np.ndarray:
-    every = np.concatenate(list(by_layer.values()))
-    steps, places = np.unique(every[:, 0], return_inverse=True)
-    worst = np.full(len(steps), np.nan)
-    np.fmax.at(worst, places, every[:, 1])
-    return np.column_stack([steps, worst])
+def _read_series(rows: Sequence[MetricsRow], key: str) -> _Series:
+    rows = [row for row in rows if key in row]
+    steps = np.array([row["step"] for row in rows], dtype=float)
+    return _Series(steps, np.array([finite_number(row, key) for row in rows], dtype=float))
 
 
-def _late(by_layer: Mapping[int, np.ndarray]) -> np.ndarray:
-    """Each layer's mean over the last tenth of its values."""
-    last = {layer: each[len(each) * 9 // 10 :, 1] for layer, each in by_layer.items()}
-    return np.array([(layer, np.nanmean(each)) for layer, each in last.items() if np.isfinite(each).any()])
+def _largest_of_any_layer(by_layer: Mapping[int, _Series]) -> _Series:
+    """Return, for every step, the largest finite value of any layer."""
+    all_steps = np.concatenate([series.x for series in by_layer.values()])
+    all_values = np.concatenate([series.y for series in by_layer.values()])
+    steps, step_indices = np.unique(all_steps, return_inverse=True)
+    largest = np.full(len(steps), np.nan)
+    np.fmax.at(largest, step_indices, all_values)
+    return _Series(steps, largest)
 
 
-def _series(rows: Sequence[Row], key: str) -> np.ndarray:
-    """`[rows that have the key, 2]`: the step, and the value or NaN."""
-    return np.array([(row["step"], number(row, key)) for row in rows if key in row], dtype=float).reshape(-1, 2)
+def _late_mean_by_layer(by_layer: Mapping[int, _Series]) -> _Series:
+    """Return every layer's mean over the last tenth of its values, with the layers along x."""
+    means = {}
+    for layer, series in by_layer.items():
+        last_tenth = series.y[len(series.y) * 9 // 10 :]
+        if np.isfinite(last_tenth).any():
+            means[layer] = np.nanmean(last_tenth)
+    return _Series(np.array(list(means), dtype=float), np.array(list(means.values())))
 
 
-def _reduced(points: np.ndarray, is_noisy: bool) -> Curve:
-    curve, count = Curve([], [], [], []), min(len(points), POINTS)
-    if is_noisy:  # means of about ten steps, or short runs would hide each other
-        count = min(count, max(len(points) // 10, 50))
-    for stretch in np.array_split(points, count):
-        is_finite = np.isfinite(stretch[:, 1])
-        curve.gaps.extend(stretch[~is_finite, 0][:1].tolist())
-        if len(finite := stretch[is_finite]):
-            curve.means.append(tuple(finite.mean(0).tolist()))
-            curve.lows.append(tuple(finite[finite[:, 1].argmin()].tolist()))
-            curve.highs.append(tuple(finite[finite[:, 1].argmax()].tolist()))
+def _bin(series: _Series, is_noisy: bool) -> Curve:
+    """Divide a series into bins of consecutive steps, and keep the mean and the extremes of every bin."""
+    num_bins = min(len(series.x), MAX_POINTS)
+    if is_noisy:  # A bin then has about ten steps, since the noise of short runs would hide one behind another.
+        num_bins = min(num_bins, max(len(series.x) // 10, 50))
+    curve = Curve(means=[], lows=[], highs=[], gaps=[])
+    for x, y in zip(np.array_split(series.x, num_bins), np.array_split(series.y, num_bins), strict=True):
+        is_finite = np.isfinite(y)
+        if not is_finite.all():
+            curve.gaps.append(float(x[~is_finite][0]))
+        if is_finite.any():
+            finite_x = x[is_finite]
+            finite_y = y[is_finite]
+            curve.means.append(Point(float(finite_x.mean()), float(finite_y.mean())))
+            curve.lows.append(Point(float(finite_x[finite_y.argmin()]), float(finite_y.min())))
+            curve.highs.append(Point(float(finite_x[finite_y.argmax()]), float(finite_y.max())))
     return curve

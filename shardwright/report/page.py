@@ -1,4 +1,4 @@
-"""One HTML file with the table and the charts. It has no script, and asks for nothing from elsewhere."""
+"""Writing the table and the charts as one HTML file, which has no script and loads nothing from elsewhere."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from shardwright.errors import UserError
 from shardwright.files import write_whole
-from shardwright.report.chart import Line, draw, draw_law, look_of
-from shardwright.report.curves import BY_LAYER, BY_NAME, LATE, WORST, Curve
-from shardwright.report.ranking import Group
-from shardwright.report.runs import Run, names
-from shardwright.report.scaling import Law
-from shardwright.report.table import HEADINGS, REWEIGHTED, cells, compared, gist, printable
+from shardwright.report.chart import RunCurve, draw_curves, draw_scaling_law, line_style
+from shardwright.report.curves import LATE_BY_LAYER, METRICS_BY_LAYER, METRICS_BY_NAME, WORST_LAYER, Curve
+from shardwright.report.ranking import RunGroup
+from shardwright.report.runs import RunSummary, run_names
+from shardwright.report.scaling import ScalingLaw
+from shardwright.report.table import HEADINGS, REWEIGHTED_NOTE, cells, compare_settings, printable, reason_line
 
-# By this, a later report knows that it may replace the file.
+# A later report may replace a file that starts like this.
 _START = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="shardwright report">\n'
-_KEY = '<svg class="key" viewBox="0 0 52 20"><path d="M0 10H52"/></svg>'
+_LEGEND_SWATCH = '<svg class="key" viewBox="0 0 52 20"><path d="M0 10H52"/></svg>'
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8883; --quiet: #7b8088 }
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1800px; margin: 0 auto; padding: 8px 24px 40px }
@@ -45,38 +45,37 @@ section svg { width: 100%; height: auto }
 """
 
 
-class _Chart(NamedTuple):
-    key: str
+# These are the curves of every run, by its folder and the curve's key.
+CurvesByRun = Mapping[Path, Mapping[str, Curve]]
+
+
+class _ChartSpec(NamedTuple):
+    """What one chart of the page shows. `draw_curves` explains the ceiling."""
+
+    curve_key: str
     title: str
     note: str = ""
     ceiling: float | None = None
     from_zero: bool = False
-    across: str = "step"
-    is_late: bool = False  # a closer look at the means, where runs differ by little
+    x_label: str = "step"
+    second_half: bool = False  # true for a closer look at the late means, where runs differ by little
 
 
 _CHARTS = [
-    _Chart("loss", "Training loss", ceiling=5),
-    _Chart("loss", "Training loss", "the second half, without bands", ceiling=1.2, is_late=True),
-    _Chart("val_loss", "Validation loss", ceiling=3),
-    _Chart("val_loss", "Validation loss", "the second half", ceiling=1.2, is_late=True),
-    _Chart("lr", "Learning rate", from_zero=True),
-    _Chart("grad_norm", "Gradient norm", "before clipping", from_zero=True),
-    _Chart("tokens_per_s", "Throughput", "tokens a second", from_zero=True),
-    _Chart("slowest_rank_ratio", "Slowest rank", "its time for a matmul, over the median rank's", from_zero=True),
-    _Chart("data_wait", "Waiting for data", "the largest share of any rank's time", from_zero=True),
-    *(
-        chart
-        for kind, title in BY_LAYER.items()
-        for chart in (
-            _Chart(f"{kind} {WORST}", title, "the largest of any layer"),
-            _Chart(f"{kind} {LATE}", title, "by layer, in the last tenth of the steps", across="layer"),
-        )
-    ),
+    _ChartSpec("loss", "Training loss", ceiling=5),
+    _ChartSpec("loss", "Training loss", "the second half, without bands", ceiling=1.2, second_half=True),
+    _ChartSpec("val_loss", "Validation loss", ceiling=3),
+    _ChartSpec("val_loss", "Validation loss", "the second half", ceiling=1.2, second_half=True),
+    _ChartSpec("lr", "Learning rate", from_zero=True),
+    _ChartSpec("grad_norm", "Gradient norm", "before clipping", from_zero=True),
+    _ChartSpec("tokens_per_s", "Throughput", "tokens a second", from_zero=True),
+    _ChartSpec("slowest_rank_ratio", "Slowest rank", "its time for a matmul, over the median rank's", from_zero=True),
+    _ChartSpec("data_wait", "Waiting for data", "the largest share of any rank's time", from_zero=True),
 ]
 
 
 def check_destination(path: Path) -> None:
+    """Refuse a path that is in no folder, or at which there is something other than an earlier report."""
     if not path.parent.is_dir():
         raise UserError(f"there is no folder {path.parent}. Make it, or choose another --out.")
     if path.is_file():
@@ -87,83 +86,101 @@ def check_destination(path: Path) -> None:
         raise UserError(f"{path} exists, and is not a report. Name another file with --out.")
 
 
-def write_page(
-    path: Path, groups: Sequence[Group], curves: Mapping[Path, Mapping[str, Curve]], law: Law | None
-) -> None:
-    """`curves` has those of each run's folder."""
+def write_page(path: Path, groups: Sequence[RunGroup], curves: CurvesByRun, law: ScalingLaw | None) -> None:
     check_destination(path)
     write_whole(path.resolve(), _START + "\n".join(_page(groups, curves, law)) + "\n")
 
 
-def _page(groups: Sequence[Group], curves: Mapping[Path, Mapping[str, Curve]], law: Law | None) -> Iterator[str]:
+def _page(groups: Sequence[RunGroup], curves: CurvesByRun, law: ScalingLaw | None) -> Iterator[str]:
+    """Yield the lines of the page's HTML. The run that is N-th in the table has the CSS class rN."""
     runs = [run for group in groups for run in group.runs]
-    labels = [printable(name) for name in names(runs)]
-    title = escape(labels[0]) if len(runs) == 1 else f"{len(runs)} runs"
+    names = [printable(name) for name in run_names(runs)]
+    title = escape(names[0]) if len(runs) == 1 else f"{len(runs)} runs"
     yield """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
     yield f'<meta name="viewport" content="width=device-width"><title>{title}</title>'
-    yield f"<style>{_STYLE}{''.join(map(_style_of, range(len(runs))))}</style>"
+    yield f"<style>{_STYLE}{''.join(map(_run_style, range(len(runs))))}</style>"
     yield f"<h1>{title}</h1><p>Finished runs first, by their last validation loss. Tokens/s is the median.</p>"
-    yield from _table(runs, labels, {group.runs[0].folder: group.title for group in groups})
+    yield from _table(runs, names, {group.runs[0].folder: group.title for group in groups})
     if any(group.is_reweighted for group in groups):
-        yield f"<p>{escape(REWEIGHTED)}. The charts of the validation loss show each run's own.</p>"
-    for label, run in zip(labels, runs, strict=True):
+        yield f"<p>{escape(REWEIGHTED_NOTE)}. The charts of the validation loss show each run's own.</p>"
+    for name, run in zip(names, runs, strict=True):
         if run.reason:
-            line = escape(printable(f"{label} {run.state}: {gist(run.reason)}"))
-            whole = escape("\n".join(map(printable, run.reason.splitlines())))
-            yield f"<details><summary>{line}</summary><pre>{whole}</pre></details>"
+            summary = escape(printable(reason_line(name, run)))
+            whole_reason = escape("\n".join(map(printable, run.reason.splitlines())))
+            yield f"<details><summary>{summary}</summary><pre>{whole_reason}</pre></details>"
     yield (
         "<p>A line is the mean over a stretch of steps, and its band reaches the highest and the lowest of them. "
         "▲ is above the axis, and × is not finite. Point at a run to single it out.</p><nav>"
     )
-    for n, label in enumerate(labels):
-        yield f'<label class="r{n}"><input type="checkbox" id="r{n}" checked>{_KEY}{escape(label)}</label>'
+    for number, name in enumerate(names):
+        checkbox = f'<input type="checkbox" id="r{number}" checked>'
+        yield f'<label class="r{number}">{checkbox}{_LEGEND_SWATCH}{escape(name)}</label>'
     yield "</nav><main>"
     if law:
-        yield f"<section><h2>Scaling law</h2>{draw_law(law)}<p>{'<br>'.join(law.describe())}</p></section>"
-    yield from _charts(runs, labels, [curves[run.folder] for run in runs])
+        yield f"<section><h2>Scaling law</h2>{draw_scaling_law(law)}<p>{'<br>'.join(law.describe())}</p></section>"
+    yield from _charts(runs, names, curves)
     yield "</main></html>"
 
 
-def _charts(runs: Sequence[Run], labels: Sequence[str], curves: Sequence[Mapping[str, Curve]]) -> Iterator[str]:
-    keys = sorted({key for each in curves for key in each})
-    named = [
-        _Chart(key, title, key.partition("/")[2], ceiling=None if kind == "acc" else 3)
-        for kind, title in BY_NAME.items()
-        for key in keys
-        if key.startswith(f"{kind}/")
-    ]
-    half = statistics.median_high([run.step for run in runs if run.step] or [0]) / 2
-    for kind in [*_CHARTS, *named]:
-        found = {n: each[kind.key] for n, each in enumerate(curves) if kind.key in each}
-        found = {n: curve.means_after(half) if kind.is_late else curve for n, curve in found.items()}
-        if lines := [Line(n, labels[n], curve) for n, curve in found.items() if curve.means or curve.gaps]:
-            heading = f"<h2>{kind.title} <small>{escape(printable(kind.note))}</small></h2>"
-            yield f"<section>{heading}{draw(lines, kind.across, kind.ceiling, kind.from_zero)}</section>"
+def _chart_specs(curve_keys: Sequence[str]) -> Iterator[_ChartSpec]:
+    """Yield the charts that a page may have: the fixed ones, those of the layers, and one for every source and task."""
+    yield from _CHARTS
+    for metric, title in METRICS_BY_LAYER.items():
+        yield _ChartSpec(f"{metric} {WORST_LAYER}", title, "the largest of any layer")
+        yield _ChartSpec(
+            f"{metric} {LATE_BY_LAYER}", title, "by layer, in the last tenth of the steps", x_label="layer"
+        )
+    for metric, title in METRICS_BY_NAME.items():
+        for key in curve_keys:
+            if key.startswith(f"{metric}/"):
+                yield _ChartSpec(key, title, key.removeprefix(f"{metric}/"), ceiling=None if metric == "acc" else 3)
 
 
-def _style_of(n: int) -> str:
-    colour, dashes = look_of(n)
+def _charts(runs: Sequence[RunSummary], names: Sequence[str], curves: CurvesByRun) -> Iterator[str]:
+    """Yield a section for every chart in which some run has something to show."""
+    curve_keys = sorted({key for run in runs for key in curves[run.folder]})
+    halfway_step = statistics.median_high([run.step for run in runs if run.step] or [0]) / 2
+    for spec in _chart_specs(curve_keys):
+        run_curves = []
+        for number, (name, run) in enumerate(zip(names, runs, strict=True)):
+            curve = curves[run.folder].get(spec.curve_key)
+            if curve and spec.second_half:
+                curve = curve.means_after(halfway_step)
+            if curve and (curve.means or curve.gaps):
+                run_curves.append(RunCurve(number, name, curve))
+        if run_curves:
+            heading = f"<h2>{spec.title} <small>{escape(printable(spec.note))}</small></h2>"
+            yield f"<section>{heading}{draw_curves(run_curves, spec.x_label, spec.ceiling, spec.from_zero)}</section>"
+
+
+def _run_style(number: int) -> str:
+    """Return the CSS that colours a run, singles it out under the pointer, and hides it when it is unchecked."""
+    colour, dashes = line_style(number)
+    dash_array = " ".join(str(4 * length) for length in dashes) or "none"
     return (
-        f".r{n} {{ --colour: {colour}; --dash: {' '.join(str(4 * each) for each in dashes) or 'none'} }}\n"
-        f"body:has(.r{n}:hover) .run:not(.r{n}) {{ opacity: .12 }}\n"
-        f"body:has(.r{n}:hover) :is(tr, label).r{n} {{ background: var(--faint) }}\n"
-        f"body:has(#r{n}:not(:checked)) .run.r{n} {{ display: none }}\n"
+        f".r{number} {{ --colour: {colour}; --dash: {dash_array} }}\n"
+        f"body:has(.r{number}:hover) .run:not(.r{number}) {{ opacity: .12 }}\n"
+        f"body:has(.r{number}:hover) :is(tr, label).r{number} {{ background: var(--faint) }}\n"
+        f"body:has(#r{number}:not(:checked)) .run.r{number} {{ display: none }}\n"
     )
 
 
-def _table(runs: Sequence[Run], labels: Sequence[str], titles: Mapping[Path, str]) -> Iterator[str]:
-    """A title stands above the run of its folder."""
-    keys, usual, own = compared(runs)
-    headings = [*HEADINGS, *keys, *["settings"] * any(own)]
-    yield '<div class="table"><table><tr>' + "".join(f"<th>{escape(printable(each))}</th>" for each in headings)
-    for n, (label, run) in enumerate(zip(map(escape, labels), runs, strict=True)):
-        if title := titles.get(run.folder):
+def _table(runs: Sequence[RunSummary], names: Sequence[str], group_titles: Mapping[Path, str]) -> Iterator[str]:
+    """Yield the table's HTML. `group_titles` has the title of every group under the folder of its first run."""
+    settings = compare_settings(runs)
+    has_exceptions = any(settings.exceptions)
+    headings = [*HEADINGS, *settings.column_keys]
+    if has_exceptions:
+        headings.append("settings")
+    yield '<div class="table"><table><tr>' + "".join(f"<th>{escape(printable(heading))}</th>" for heading in headings)
+    for number, (name, run) in enumerate(zip(map(escape, names), runs, strict=True)):
+        if title := group_titles.get(run.folder):
             yield f'<tr><th colspan="{len(headings)}">{escape(title)}</th>'
-        state, *rest = map(escape, cells(run, keys))
-        yield f'<tr class="r{n}"><td title="{label}">{_KEY}{label}</td><td class="{state}">{state}</td>'
-        yield "".join(f'<td title="{cell}">{cell}</td>' for cell in rest)
-        if any(own):
-            yield f'<td class="settings">{escape(printable(own[n]))}</td>'
+        state, *later_cells = map(escape, cells(run, settings.column_keys))
+        yield f'<tr class="r{number}"><td title="{name}">{_LEGEND_SWATCH}{name}</td><td class="{state}">{state}</td>'
+        yield "".join(f'<td title="{cell}">{cell}</td>' for cell in later_cells)
+        if has_exceptions:
+            yield f'<td class="settings">{escape(printable(settings.exceptions[number]))}</td>'
     yield "</table></div>"
-    if usual:
-        yield f"<p>Unless it says otherwise, a run has {escape(printable(usual))}</p>"
+    if settings.majority:
+        yield f"<p>Unless it says otherwise, a run has {escape(printable(settings.majority))}</p>"

@@ -1,4 +1,4 @@
-"""Which runs can be compared, and in what order they come."""
+"""Grouping the runs that can be compared, and ranking them."""
 
 import math
 import statistics
@@ -8,49 +8,64 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardwright.progress import quantity
-from shardwright.report.runs import Run
+from shardwright.report.runs import RunSummary
 
 
-class Group(NamedTuple):
-    """Runs of one length that are validated on the same text."""
+class RunGroup(NamedTuple):
+    """Runs of the same length that are validated on the same text."""
 
-    title: str  # empty if there is no other group
-    runs: list[Run]  # best first
-    is_reweighted: bool  # their validation loss is the plain mean of their sources'
+    title: str  # empty if this is the only group
+    runs: list[RunSummary]  # best first
+    is_reweighted: bool  # true if their validation loss has been replaced with the plain mean of their sources'
 
 
-def ranked(runs: Iterable[Run]) -> list[Group]:
-    """The longest runs come first. Runs that were given one number of tokens count as equally long."""
+class _GroupKey(NamedTuple):
+    """What runs must have in common to be compared."""
+
+    tokens: int
+    seq_length: int
+    validation_digest: str
+
+
+def rank_runs(runs: Iterable[RunSummary]) -> list[RunGroup]:
+    """Group and rank runs, the longest first. Runs that were given the same number of tokens count as equally long."""
     runs = list(runs)
-    budgets = {run.tokens: run.budget for run in runs if run.budget}
-    alike = defaultdict[tuple[int, int, str], list[Run]](list)
+    budget_by_tokens = {run.plan.tokens: run.plan.token_budget for run in runs if run.plan.token_budget}
+    comparable: dict[_GroupKey, list[RunSummary]] = defaultdict(list)
     for run in runs:
-        alike[run.budget or budgets.get(run.tokens, run.tokens), run.seq_length, run.validation].append(run)
-    keys = sorted(alike, key=lambda key: (-key[0], -key[1], min(run.folder for run in alike[key])))
-    texts = list(dict.fromkeys(text for tokens, _, text in keys if tokens))
-    groups = []
-    for tokens, seq_length, text in keys:
-        title = "Runs without a record"
-        if tokens:
-            title = f"Runs of {quantity(tokens)} tokens in sequences of {seq_length:,}"
-            title += f", on validation text {texts.index(text) + 1} of {len(texts)}" * (len(texts) > 1)
-        groups.append(_group(title * (len(keys) > 1), alike[tokens, seq_length, text]))
-    return groups
+        tokens = run.plan.token_budget or budget_by_tokens.get(run.plan.tokens, run.plan.tokens)
+        comparable[_GroupKey(tokens, run.plan.seq_length, run.plan.validation_digest)].append(run)
+    keys = sorted(
+        comparable, key=lambda key: (-key.tokens, -key.seq_length, min(run.folder for run in comparable[key]))
+    )
+    digests = list(dict.fromkeys(key.validation_digest for key in keys if key.tokens))
+    return [_ranked_group(_title(key, digests) if len(keys) > 1 else "", comparable[key]) for key in keys]
+
+
+def _title(key: _GroupKey, validation_digests: list[str]) -> str:
+    if not key.tokens:
+        return "Runs without a record"
+    title = f"Runs of {quantity(key.tokens)} tokens in sequences of {key.seq_length:,}"
+    if len(validation_digests) > 1:
+        number = validation_digests.index(key.validation_digest) + 1
+        title += f", on validation text {number} of {len(validation_digests)}"
+    return title
 
 
 def plain_mean(losses: Sequence[float | None]) -> float | None:
+    """Return the unweighted mean of the losses, or None if there are none or one of them is missing."""
     finite = [loss for loss in losses if loss is not None]
     return statistics.fmean(finite) if finite and len(finite) == len(losses) else None
 
 
-def _group(title: str, runs: list[Run]) -> Group:
-    """Finished runs first, and then by the last validation loss, or without one by the training loss."""
-    is_reweighted = len({run.weights for run in runs if run.source_losses}) > 1
+def _ranked_group(title: str, runs: list[RunSummary]) -> RunGroup:
+    """Sort finished runs first, then by the last validation loss, and without one by the training loss."""
+    is_reweighted = len({run.plan.validation_weights for run in runs if run.source_losses}) > 1
     if is_reweighted:
         runs = [replace(run, val_loss=plain_mean(run.source_losses)) for run in runs]
 
-    def place(run: Run) -> tuple[object, ...]:
+    def sort_key(run: RunSummary) -> tuple[object, ...]:
         losses = (math.inf if loss is None else loss for loss in (run.val_loss, run.loss))
         return run.state != "finished", *losses, run.folder
 
-    return Group(title, sorted(runs, key=place), is_reweighted)
+    return RunGroup(title, sorted(runs, key=sort_key), is_reweighted)

@@ -1,86 +1,125 @@
-"""The ranked table of runs: its cells, and those in the terminal."""
+"""The ranked table of runs: the text of its cells, and printing it in a terminal."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from shardwright.report.ranking import Group, ranked
-from shardwright.report.runs import Run, differing, names, read_run
+from shardwright.report.ranking import RunGroup, rank_runs
+from shardwright.report.runs import RunSummary, differing_keys, read_run, run_names
 
 HEADINGS = ("run", "state", "step", "val loss", "loss", "tokens/s")
-_MOST_COLUMNS = 4  # of settings
-REWEIGHTED = (
+REWEIGHTED_NOTE = (
     "Where blends differ, val loss is the plain mean of the sources' losses, and not weighted by a run's own blend"
 )
+_MAX_SETTING_COLUMNS = 4
+
+
+class SettingsComparison(NamedTuple):
+    """The settings in which runs differ. A few get a column each, and many are listed as text."""
+
+    column_keys: list[str]
+    majority: str  # the values that most runs have, as `key=value ...`
+    exceptions: list[str]  # for every run, its values that differ from those
 
 
 def print_table(folders: Sequence[Path]) -> None:
     """Print these run folders, best first, with the settings in which they differ."""
-    print_runs(ranked(read_run(folder)[0] for folder in folders))
+    print_runs(rank_runs(read_run(folder)[0] for folder in folders))
 
 
-def print_runs(groups: Sequence[Group]) -> None:
-    """A line for each. None is wrapped or cut, so that a log of the table can be searched."""
-    if not (runs := [run for group in groups for run in group.runs]):
+def print_runs(groups: Sequence[RunGroup]) -> None:
+    """Print a line for every run. No line is wrapped or cut, so that a log of the table can be searched."""
+    runs = [run for group in groups for run in group.runs]
+    if not runs:
         return
-    (columns, usual, own), labels = compared(runs), names(runs)
-    rows = [[*HEADINGS, *map(printable, columns), "settings" * any(own)]]
-    for label, run, settings in zip(labels, runs, own, strict=True):
-        rows.append([printable(label), *cells(run, columns), printable(settings)])
-    lines = iter(aligned(rows, right=range(2, len(HEADINGS))))
+    names = run_names(runs)
+    settings = compare_settings(runs)
+    rows = [[*HEADINGS, *map(printable, settings.column_keys), "settings" if any(settings.exceptions) else ""]]
+    for name, run, exceptions in zip(names, runs, settings.exceptions, strict=True):
+        rows.append([printable(name), *cells(run, settings.column_keys), printable(exceptions)])
+    lines = iter(aligned(rows, right=range(HEADINGS.index("step"), len(HEADINGS))))
     print(next(lines))
     for group in groups:
-        print(*[f"\n{group.title}:"] * bool(group.title), *islice(lines, len(group.runs)), sep="\n", flush=True)
-    notes = [f"Unless it says otherwise, a run has {usual}"] if usual else []
-    notes += [REWEIGHTED] * any(group.is_reweighted for group in groups)
-    notes += [f"{label} {run.state}: {gist(run.reason)}" for label, run in zip(labels, runs, strict=True) if run.reason]
+        if group.title:
+            print(f"\n{group.title}:")
+        print(*islice(lines, len(group.runs)), sep="\n", flush=True)
+
+    notes = []
+    if settings.majority:
+        notes.append(f"Unless it says otherwise, a run has {settings.majority}")
+    if any(group.is_reweighted for group in groups):
+        notes.append(REWEIGHTED_NOTE)
+    notes += [reason_line(name, run) for name, run in zip(names, runs, strict=True) if run.reason]
     if notes:
         print("", *map(printable, notes), sep="\n", flush=True)
 
 
-def compared(runs: Sequence[Run]) -> tuple[list[str], str, list[str]]:
-    """The settings that differ: a few as the keys of columns, or else what most runs have, and each one's others."""
-    keys = differing(runs)
-    if len(keys) <= _MOST_COLUMNS:
-        return keys, "", [""] * len(runs)
+def compare_settings(runs: Sequence[RunSummary]) -> SettingsComparison:
+    """Find the settings in which the runs differ, and choose how to show them."""
+    keys = differing_keys(runs)
+    if len(keys) <= _MAX_SETTING_COLUMNS:
+        return SettingsComparison(column_keys=keys, majority="", exceptions=[""] * len(runs))
     counts = Counter((key, run.settings[key]) for key in keys for run in runs if key in run.settings)
-    usual = {key: value for (key, value), count in counts.items() if 2 * count > len(runs)}
-    own = [
-        {key: run.settings[key] for key in keys if run.settings.get(key) not in (None, usual.get(key))} for run in runs
+    majority = {key: value for (key, value), count in counts.items() if 2 * count > len(runs)}
+    exceptions = []
+    for run in runs:
+        unusual = {key: run.settings[key] for key in keys if run.settings.get(key) not in (None, majority.get(key))}
+        exceptions.append(_as_overrides(unusual))
+    return SettingsComparison(column_keys=[], majority=_as_overrides(majority), exceptions=exceptions)
+
+
+def _as_overrides(settings: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def cells(run: RunSummary, keys: Sequence[str]) -> list[str]:
+    """Return the cells that follow a run's name: those under the other `HEADINGS`, and then its values of `keys`."""
+    step = f"{run.step:,}"
+    planned_steps = run.settings.get("train.steps", "")
+    if planned_steps.isdecimal() and run.state != "finished":
+        step += f"/{int(planned_steps):,}"
+    texts = [
+        run.state,
+        step,
+        _format_figure(run.val_loss, ".4f"),
+        _format_figure(run.loss, ".4f"),
+        _format_figure(run.tokens_per_s, ",.0f"),
+        *(run.settings.get(key, "-") for key in keys),
     ]
-    first, *others = (" ".join(f"{key}={value}" for key, value in each.items()) for each in (usual, *own))
-    return [], first, others
+    return [printable(text) for text in texts]
 
 
-def cells(run: Run, keys: Sequence[str]) -> list[str]:
-    """What follows a run's name under `HEADINGS`, and its values of `keys`."""
-    steps = run.settings.get("train.steps", "")
-    step = f"{run.step:,}" + (f"/{int(steps):,}" if steps.isdecimal() and run.state != "finished" else "")
-    figures = [(run.val_loss, ".4f"), (run.loss, ".4f"), (run.tokens_per_s, ",.0f")]
-    shown = ["-" if value is None else format(value, style if value < 1e9 else ".3g") for value, style in figures]
-    return [printable(text) for text in (run.state, step, *shown, *(run.settings.get(key, "-") for key in keys))]
+def _format_figure(value: float | None, usual_format: str) -> str:
+    """Format a figure. A huge one, such as a diverged run's loss, gets an exponent so that its column stays narrow."""
+    if value is None:
+        return "-"
+    return format(value, usual_format if value < 1e9 else ".3g")
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
-    """Lines with the cells in columns, of which those numbered in `right` are flush right."""
+    """Format rows of cells as lines with aligned columns. The columns whose numbers are in `right` are flush right."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
     def padded(column: int, cell: str) -> str:
         padding = " " * (widths[column] - cell_len(cell))
         return padding + cell if column in right else cell + padding
 
-    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in rows]
+    return ["  ".join(padded(column, cell) for column, cell in enumerate(row)).rstrip() for row in rows]
 
 
-def gist(reason: str) -> str:
-    """Its first line and, where that only introduces a traceback, its last."""
-    first, *rest = reason.strip().splitlines() or [""]
-    return f"{first} {rest[-1].strip()}" if rest and first.endswith(":") else first
+def reason_line(name: str, run: RunSummary) -> str:
+    """Say in one line why a run is in its state: the reason's first line, and its last if a traceback lies between."""
+    first_line, *later_lines = run.reason.strip().splitlines() or [""]
+    line = f"{name} {run.state}: {first_line}"
+    if later_lines and first_line.endswith(":"):
+        line += f" {later_lines[-1].strip()}"
+    return line
 
 
 def printable(text: str) -> str:
-    """Names and messages may hold escape sequences, which a terminal would obey, or bytes that are not text."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Escape what is not printable. Names and messages may hold sequences that a terminal would obey, or raw bytes."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from shardwright.report.curves import LATE, WORST, curves_of
-from shardwright.report.ranking import ranked
+from shardwright.report.curves import LATE_BY_LAYER, WORST_LAYER, curves_of
+from shardwright.report.ranking import rank_runs
 from shardwright.report.runs import read_run
 from shardwright.report.table import print_table
 from shardwright.tools import report
@@ -52,10 +52,14 @@ class Page(HTMLParser):
         self.text += text
 
     def heights(self, kind):
-        """Of the points of each such line or band, as shares of its chart."""
-        rest = [self.tags[n:] for n, (_, each) in enumerate(self.tags) if each.get("class", "").endswith(f" {kind}")]
-        paths = [next(each["d"] for tag, each in tags if tag == "path") for tags in rest]
-        axes = next(each for tag, each in self.tags if tag == "rect")  # which the lines are clipped to
+        """Return the heights of the points of every such line or band, as shares of its chart."""
+        rest = [
+            self.tags[n:]
+            for n, (_, attributes) in enumerate(self.tags)
+            if attributes.get("class", "").endswith(f" {kind}")
+        ]
+        paths = [next(attributes["d"] for tag, attributes in tags if tag == "path") for tags in rest]
+        axes = next(attributes for tag, attributes in self.tags if tag == "rect")  # which the lines are clipped to
         top, height = float(axes["y"]), float(axes["height"])
         return [[1 - (float(y) - top) / height for y in re.findall(r"[\d.]+", path)[1::2]] for path in paths]
 
@@ -162,8 +166,8 @@ def test_a_diverged_run_is_marked_and_does_not_flatten_the_others(call):
 def test_expert_load_is_the_worst_layer_and_steps_passed_over_are_no_gaps():
     rows = [{"step": n, "loss": 1.0, "moe_imbalance/1": n, "moe_imbalance/10": 3 - n} for n in (1, 2)]
     curves = curves_of([*rows, {"step": 3, "loss": None, "skipped": "skip_steps"}])
-    assert curves[f"moe_imbalance {WORST}"].means == [(1, 2), (2, 2)]
-    assert curves[f"moe_imbalance {LATE}"].means == [(1, 2), (10, 1)]
+    assert curves[f"moe_imbalance {WORST_LAYER}"].means == [(1, 2), (2, 2)]
+    assert curves[f"moe_imbalance {LATE_BY_LAYER}"].means == [(1, 2), (10, 1)]
     assert curves["loss"].gaps == []
 
 
@@ -200,8 +204,8 @@ def test_runs_of_one_budget_in_tokens_are_ranked_together_whatever_their_batch(p
         with (folder := RunFolder(start.folder)).claimed(start):
             folder.add_metrics({"step": 1, "val_loss": loss})
         runs.append(read_run(start.folder)[0])
-    assert len({run.tokens for run in runs[:3]}) == 3
-    groups = [[run.folder.name for run in group.runs] for group in ranked(runs)]
+    assert len({run.plan.tokens for run in runs[:3]}) == 3
+    groups = [[run.folder.name for run in group.runs] for group in rank_runs(runs)]
     assert groups == [["batch8"], ["batch4", "batch12", "batch20"]]
 
 

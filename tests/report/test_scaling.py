@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shardwright.errors import UserError
-from shardwright.report.scaling import Size, fit
+from shardwright.report.scaling import ScalingPoint, fit_scaling_law
 from shardwright.tools import report
 from tests.support import column, rows, stored_tensors
 
@@ -20,13 +20,15 @@ def true_loss(parameters):
 
 
 def test_a_known_law_is_found_and_its_interval_covers_the_truth_about_as_often_as_it_says():
-    law = fit([Size(n, 20 * n, true_loss(n)) for n in SIZES], None)
+    law = fit_scaling_law([ScalingPoint(n, 20 * n, true_loss(n)) for n in SIZES], None)
     assert law.predict(3.2e9)[0] == pytest.approx(true_loss(3.2e9), rel=1e-6)
     assert "loss = 1.7 + " in law.describe()[0] and "^-0.3," in law.describe()[0]
     assert "With 3.2B parameters and 64B tokens" in law.describe()[1]
     draw, covered = np.random.default_rng(1), 0
     for _ in range(40):
-        _, low, high = fit([Size(n, 1e9, true_loss(n) * draw.normal(1, 0.003)) for n in SIZES], None).predict(3.2e9)
+        _, low, high = fit_scaling_law(
+            [ScalingPoint(n, 1e9, true_loss(n) * draw.normal(1, 0.003)) for n in SIZES], None
+        ).predict(3.2e9)
         covered += low < true_loss(3.2e9) < high
         assert high - low < 0.3 * low
     assert covered >= 32
@@ -35,14 +37,14 @@ def test_a_known_law_is_found_and_its_interval_covers_the_truth_about_as_often_a
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        ([Size(n, 1e9, true_loss(n)) for n in SIZES[:3]], "at least 4 sizes"),
-        ([Size(n, 1e9 if n != 2e8 else 3e9, true_loss(n)) for n in SIZES], "tokens are equal"),
-        ([Size(n, 1e9, 9 - true_loss(n)) for n in SIZES], "does not fall"),
+        ([ScalingPoint(n, 1e9, true_loss(n)) for n in SIZES[:3]], "at least 4 sizes"),
+        ([ScalingPoint(n, 1e9 if n != 2e8 else 3e9, true_loss(n)) for n in SIZES], "tokens are equal"),
+        ([ScalingPoint(n, 1e9, 9 - true_loss(n)) for n in SIZES], "does not fall"),
     ],
 )
 def test_runs_that_no_law_fits_are_refused(sizes, message):
     with pytest.raises(UserError, match=message):
-        fit(sizes, None)
+        fit_scaling_law(sizes, None)
 
 
 def test_the_report_counts_parameters_and_takes_the_best_run_of_a_size(train, call):
