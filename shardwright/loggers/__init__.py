@@ -1,1 +1,1 @@
-"""Copies of a run's metrics for W&B and TensorBoard, made by a process that training never waits for."""
+"""Copying a run's metrics to W&B or TensorBoard, in a process that training never waits for."""

@@ -1,4 +1,4 @@
-"""One W&B run for all starts of ours."""
+"""Logging to Weights & Biases."""
 
 import os
 import shlex
@@ -6,71 +6,87 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline must mean no connection
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # An offline run must make no connection.
 
 import wandb
 
 
-class Logger:
-    def __init__(self, run: Path, config: dict[str, Any], run_id: str, first_step: int) -> None:
-        self._folder, self._config, self._id = run, config, run_id
-        mode, why = "offline" if config["logger"]["offline"] else os.environ.get("WANDB_MODE") or "online", ""
-        if mode == "online":
+class WandbLogger:
+    """Logs all starts of one of our runs to the same W&B run, which is offline if it cannot be online."""
+
+    def __init__(self, run: Path, config: dict[str, Any], run_id: str) -> None:
+        self._folder = run
+        self._config = config
+        self._run_id = run_id
+        self._mode: Any = "offline" if config["logger"]["offline"] else os.environ.get("WANDB_MODE") or "online"
+        why_offline = ""
+        if self._mode == "online":
             try:
                 if wandb.login(prompt=False, verify=False):
-                    self._run = self._begin(mode)
-                else:
-                    mode, why = "offline", ", since there is no key (run `wandb login`)"
+                    self._run = self._init_run()
+                    print(f"W&B     {self._run.url}", flush=True)
+                    return
+                why_offline = ", since there is no key (run `wandb login`)"
             except wandb.Error as error:
-                mode, why = "offline", f", since it failed to start ({error})"
-        if mode != "online":
-            self._run = self._begin(mode)
-        self._mode = mode
-        upload = f"{why}. Upload it with: wandb sync {shlex.quote(str(run))}/wandb/offline-run-*"
-        print(f"W&B     {self._run.url if mode == 'online' else mode + upload * (mode == 'offline')}", flush=True)
+                why_offline = f", since it failed to start ({error})"
+            self._mode = "offline"
+        self._run = self._init_run()
+        status = self._mode
+        if self._mode == "offline":
+            status += f"{why_offline}. Upload it with: wandb sync {shlex.quote(str(run))}/wandb/offline-run-*"
+        print(f"W&B     {status}", flush=True)
 
-    def _begin(self, mode: Any) -> wandb.Run:
+    def _init_run(self) -> wandb.Run:
+        """Start or resume the W&B run."""
         options = self._config["logger"]
         run = wandb.init(
-            id=self._id,
-            resume="allow",  # offline too, where `wandb sync` then adds a start to the run, and does not replace it
-            mode=mode,
+            id=self._run_id,
+            # This matters offline too, where it makes `wandb sync` add a start to the run and not replace the run.
+            resume="allow",
+            mode=self._mode,
             dir=self._folder,
             name=self._config["run"]["name"],
             project=options["project"],
             entity=options["entity"],
             group=options["group"],
             config=self._config,
-            allow_val_change=True,  # the layout, on a resume
+            allow_val_change=True,  # The layout may change on a resume.
             settings=wandb.Settings(silent=True, console="off"),
         )
-        # W&B drops a row whose own step is not the highest so far, and a resume does steps again.
+        # W&B drops a row whose own step is not the highest so far, and a resumed run repeats steps.
         run.define_metric("*", step_metric="step")
         return run
 
     def log(self, step: int, values: dict[str, float]) -> None:
         try:
-            self._hand_over(step, values)
-        except Exception:  # its errors share no base class
-            self._begin_again()
-            self._hand_over(step, values)
+            self._send(step, values)
+        except Exception:  # The library's errors share no base class.
+            self._restart()
+            self._send(step, values)
 
-    def _hand_over(self, step: int, values: dict[str, float]) -> None:
+    def _send(self, step: int, values: dict[str, float]) -> None:
         self._run.log({"step": step, **values})
-        self._run.summary.get("step")  # which wandb-core answers once it has the row
+        self._wait_for_core()
 
-    def _begin_again(self) -> None:
-        """Slurm's SIGTERM ends wandb-core, which keeps the rows that it has. The run still has its last ones to log."""
+    def _wait_for_core(self) -> None:
+        """Ask wandb-core a question, which it answers once it has all rows. If it has ended, this raises."""
+        self._run.summary.get("step")
+
+    def _restart(self) -> None:
+        """Resume the W&B run with a new wandb-core.
+
+        Slurm's SIGTERM ends wandb-core, which keeps the rows that it has, while our run still has its last ones to log.
+        """
         with suppress(Exception):
             wandb.teardown()
-        self._run = self._begin(self._mode)
+        self._run = self._init_run()
 
     def rewind(self, step: int) -> None:
-        """W&B cannot forget rows, so it shows both attempts at these steps."""
+        """Do nothing. W&B cannot forget rows, so it shows both attempts at these steps."""
 
     def finish(self) -> None:
         try:
-            self._run.summary.get("step")
-        except Exception:  # wandb-core has ended after the last row
-            self._begin_again()
+            self._wait_for_core()
+        except Exception:  # wandb-core has ended after the last row.
+            self._restart()
         self._run.finish()

@@ -136,7 +136,7 @@ def follow(monkeypatch, kind, *events):
         json.dumps({"run": {"name": "run"}, "logger": asdict(LoggerConfig(offline=True))})
     )
     Path(f"run/{kind}.json").write_text(json.dumps({"id": "a", "sent": -1}))
-    monkeypatch.setattr(follower, "_lines", lines)
+    monkeypatch.setattr(follower, "_tail_lines", lines)
     follower.follow(kind, Path("run"))
     return json.loads(Path(f"run/{kind}.json").read_text())["sent"]
 
