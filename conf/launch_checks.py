@@ -1,14 +1,14 @@
-"""Rules for the launcher and the logger."""
+"""Checks of the `launcher` and `logger` sections, and of the folders that a run writes."""
 
 from collections.abc import Iterator
 from dataclasses import fields
 
 from shardwright.conf.advice import without_effect
-from shardwright.conf.launch_schema import seconds_of
+from shardwright.conf.launch_schema import LauncherConfig, LoggerConfig, seconds_of
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
 
-_EARLY = 60  # Slurm may send its warning this many seconds before it was asked to
+_EARLY_SIGNAL_SECONDS = 60  # Slurm may send its warning this much earlier than it was asked to.
 
 
 def refuse_remote_folders(config: Config) -> None:
@@ -22,18 +22,25 @@ def refuse_remote_folders(config: Config) -> None:
 
 
 def launch_problems(config: Config) -> Iterator[str]:
-    launcher, logger, margin = config.launcher, config.logger, config.run.stop_margin
+    """Yield the launcher and logger options that would have no effect, and a time limit that is too short."""
+    launcher = config.launcher
+    logger = config.logger
+    margin = config.run.stop_margin
     if logger.kind != "wandb":
-        for option in fields(logger)[1:]:
-            yield from without_effect(logger, f"logger.{option.name}", f"logger={logger.kind}")
+        yield from _options_without_effect(logger, "logger", f"logger={logger.kind}")
     if launcher.kind == "local":
-        for option in fields(launcher)[1:]:
-            yield from without_effect(launcher, f"launcher.{option.name}", "launcher=local (add launcher=slurm)")
+        yield from _options_without_effect(launcher, "launcher", "launcher=local (add launcher=slurm)")
         return
     if launcher.container is None:
         yield from without_effect(launcher, "launcher.mounts", "no launcher.container")
-    if launcher.time and seconds_of(launcher.time) <= margin + _EARLY:
+    if launcher.time and seconds_of(launcher.time) <= margin + _EARLY_SIGNAL_SECONDS:
         yield (
             f"launcher.time={launcher.time} leaves no time to train: a job stops run.stop_margin={margin} seconds "
-            f"before its end, and up to {_EARLY} earlier. Raise the one or lower the other"
+            f"before its end, and up to {_EARLY_SIGNAL_SECONDS} earlier. Raise the one or lower the other"
         )
+
+
+def _options_without_effect(section: LauncherConfig | LoggerConfig, name: str, cause: str) -> Iterator[str]:
+    for option in fields(section):
+        if option.name != "kind":
+            yield from without_effect(section, f"{name}.{option.name}", cause)

@@ -8,9 +8,15 @@ from shardwright.conf.parse import Count, Natural, Rule, number_range
 
 
 def seconds_of(time: str) -> int:
-    """Of `[DAYS-]HOURS:MM:SS`, or 0. A bare number is left out: YAML makes one of an unquoted 4:00:00."""
+    """Convert `[DAYS-]HOURS:MM:SS` to seconds, and anything else to 0.
+
+    A bare number is not accepted, because YAML makes one of an unquoted 4:00:00.
+    """
     match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", time)
-    return sum(int(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True)) if match else 0
+    if not match:
+        return 0
+    days, hours, minutes, seconds = map(int, match.groups(default="0"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 Time = Annotated[str, Rule(lambda text: seconds_of(text) > 0, 'such as "4:00:00" or "2-00:00:00", quoted in a file')]
@@ -21,6 +27,8 @@ Flag = Annotated[str, Rule(lambda text: text.startswith("--") and text.isprintab
 
 @dataclass(frozen=True, kw_only=True)
 class LauncherConfig:
+    """The `launcher` section: where a run trains."""
+
     kind: Literal["local", "slurm"] = "local"
     """`local` trains on this machine, and `slurm` submits a job. Choose it with the preset: `launcher=slurm`."""
     nodes: Count | NodeRange = 1
@@ -63,6 +71,8 @@ class LauncherConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LoggerConfig:
+    """The `logger` section: where a run's metrics are copied to."""
+
     kind: Literal["none", "wandb", "tensorboard"] = "none"
     """Choose it with a preset: `logger=wandb` or `logger=tensorboard`. See docs/clusters.md#wb-and-tensorboard."""
     project: str = "shardwright"

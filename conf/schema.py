@@ -14,15 +14,19 @@ Module = Annotated[str, Rule(lambda text: all(map(str.isidentifier, text.split("
 
 
 def round_up(size: int, unit: int) -> int:
+    """Round `size` up to a multiple of `unit`."""
     return -(-size // unit) * unit
 
 
 def as_list(paths: str | list[str] | None) -> list[str]:
+    """Return the value of a key that takes one path, several or none as a list."""
     return [paths] if isinstance(paths, str) else paths or []
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
+    """The `parallel` section: the layout of a run's ranks."""
+
     tensor: Count = 1
     """Tensor parallelism (TP): splits each layer's heads and MLP width, and the vocabulary. It must divide the heads,
     the query groups and the MLP width."""
@@ -54,7 +58,7 @@ class ParallelConfig:
 
     @property
     def replica_size(self) -> int:
-        """The ranks that hold one copy of the model."""
+        """The number of ranks that hold one copy of the model."""
         return self.tensor * self.pipeline * self.context
 
     @property
@@ -62,18 +66,22 @@ class ParallelConfig:
         return self.replica_size * (self.data or self.expert)
 
     def replicas(self, of_experts: bool = False) -> int:
-        """How many ranks apply the same weights to other tokens."""
+        """Return how many ranks apply the same weights, dense or expert, to different tokens."""
         count = (self.data or self.expert) * self.context
         return count * self.tensor // self.expert if of_experts else count
 
     def shards(self, of_experts: bool = False) -> int:
-        """Among how many of those the weights are sharded. For experts, that spans about the same ranks."""
+        """Return among how many replicas the weights are sharded. Experts are sharded over about the same ranks."""
         size = self.shard_size or self.replicas()
-        return math.gcd(self.replicas(True), math.ceil(size * self.tensor / self.expert)) if of_experts else size
+        if not of_experts:
+            return size
+        return math.gcd(self.replicas(of_experts=True), math.ceil(size * self.tensor / self.expert))
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
+    """The `data` section: the training and validation data."""
+
     path: str | list[str] | None = None
     """The training data: a prepared corpus, Megatron `.bin/.idx` files or raw text, on disk or at a URL. A list is a
     blend. Without it, a run trains on the source of Python's standard library. See docs/data.md#sources."""
@@ -101,6 +109,8 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RetrievalConfig:
+    """The `retrieval` section: the database of a RETRO model."""
+
     path: str | None = None
     """A database from `tools/neighbors.py`. Without it, a database of the training text is built in the cache, for up
     to 100 million tokens."""
@@ -116,6 +126,8 @@ class RetrievalConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
+    """The `train` section: a run's length, batches and precision."""
+
     steps: Count = 1000
     """The length of the run and of its learning-rate schedule. With `stages` it is the sum of their lengths."""
     tokens: Count | None = None
@@ -171,24 +183,36 @@ class TrainConfig:
     folder, for Perfetto or `chrome://tracing`."""
 
     def skips(self, step: int) -> bool:
+        """Tell whether `skip_steps` names this step."""
         return any(step in number_range(entry) for entry in self.skip_steps or ())
 
     def samples_through(self, step: int) -> int:
-        """In the steps up to that one. A ramp adds `ramp_batch_size` at even intervals, last after `ramp_steps`."""
-        unit = self.ramp_batch_size or self.global_batch_size
-        rises = self.global_batch_size // unit - 1
-        befores = (-(-rise * (self.ramp_steps or 0) // rises) for rise in range(1, rises + 1))
-        return unit * (step + sum(max(step - before, 0) for before in befores))
+        """Count the samples in steps 1 to `step`.
+
+        A ramp raises the batch size by `ramp_batch_size` at even intervals, for the last time after `ramp_steps`.
+        """
+        increment = self.ramp_batch_size or self.global_batch_size
+        rises = self.global_batch_size // increment - 1
+        samples = increment * step
+        for rise in range(1, rises + 1):
+            last_step_before = round_up(rise * (self.ramp_steps or 0), rises) // rises
+            samples += increment * max(step - last_step_before, 0)
+        return samples
 
     def samples_of(self, step: int, after: tuple[int, int]) -> range:
-        """Their numbers, in a run that has had these settings `after` a step and a count of samples."""
-        shift = after[1] - self.samples_through(after[0])
+        """Return the numbers of the samples in a step.
+
+        Earlier steps may have had other batch sizes, so `after` gives the step after which these settings hold, and
+        the number of samples that the run had consumed by then.
+        """
+        start_step, start_samples = after
+        shift = start_samples - self.samples_through(start_step)
         return range(shift + self.samples_through(step - 1), shift + self.samples_through(step))
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageLength:
-    """What an entry of `stages` has beside the sections that it changes."""
+    """The keys of an entry of `stages`, apart from the sections that it changes."""
 
     name: str | None = None
     """A label for the log."""
@@ -202,6 +226,8 @@ class StageLength:
 
 @dataclass(frozen=True, kw_only=True)
 class ParameterGroup:
+    """An entry of `optim.groups`."""
+
     pattern: str
     """A glob with `*`, `?` and `[0-3]` that must match a parameter's whole name. On the command line, quote one that
     has brackets: `pattern:"decoder.layers.[0-3].*"`."""
@@ -216,6 +242,8 @@ class ParameterGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig:
+    """The `optim` section: the optimizer and its learning-rate schedule."""
+
     name: str = "adamw"
     """The optimizer: `adamw`, `muon` or a plugin's. See docs/optimizers.md."""
     options: dict[str, Any] | None = None
@@ -258,6 +286,8 @@ class OptimConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
+    """The `eval` section: validation and tasks during training."""
+
     every: Count = 1000
     """Validate every so many steps, and after the last step."""
     tasks: str | list[str] | None = None
@@ -267,6 +297,8 @@ class EvalConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
+    """The `checkpoint` section: when checkpoints are saved, and which are kept."""
+
     every: Count = 1000
     """Save a checkpoint every so many steps, and after the last step."""
     keep: Count = 2
@@ -285,6 +317,8 @@ class CheckpointConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
+    """The `run` section: a run's folder and time limits."""
+
     name: str | None = None
     """The run's name. The default is the experiment's name, followed by the command line's settings that change
     results. See docs/training.md#the-run-folder."""
@@ -305,6 +339,8 @@ class RunConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """The whole config of a run."""
+
     seed: Natural = 0
     """Decides the initial weights, the sample order and the dropout masks."""
     plugins: list[Module] | None = None
@@ -355,7 +391,10 @@ class Config:
 
 
 def with_sizes(config: Config, vocab_size: int | None, positions: int | None = None) -> Config:
-    """With these where the model leaves them open. Learned positions are by default as many as a sequence has."""
+    """Fill in the vocabulary size and the number of learned positions, where the model leaves them null.
+
+    Without `positions`, there are as many as a sequence has tokens.
+    """
     model = replace(config.model, vocab_size=config.model.vocab_size or vocab_size)
     if model.position_embedding_type == "learned_absolute" and model.max_position_embeddings is None:
         model = replace(model, max_position_embeddings=positions or config.train.seq_length)

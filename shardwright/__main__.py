@@ -4,6 +4,7 @@ import importlib
 import sys
 from importlib.metadata import version
 
+# Each command has the module that implements it, and its line in the usage text.
 COMMANDS = {
     "train": ("shardwright.tools.train", "train a model, for example: shardwright train +exp=tiny"),
     "prepare": ("shardwright.tools.prepare", "tokenize text into a corpus"),
@@ -23,20 +24,26 @@ COMMANDS = {
 
 
 def main() -> None:
+    """Run the command that the first argument names. Only that command's module is imported."""
     name = sys.argv[1] if len(sys.argv) > 1 else ""
-    if name == "--version":
+    if name in COMMANDS:
+        module, _ = COMMANDS[name]
+        sys.argv[:2] = [f"shardwright {name}"]
+        importlib.import_module(module).main()
+    elif name == "--version":
         print(f"shardwright {version('shardwright')}")
-        return
-    if name not in COMMANDS:
-        usage = "usage: shardwright COMMAND [--help] ...\n       shardwright --version\n\n" + "\n".join(
-            f"  {command:17}{purpose}" for command, (_, purpose) in COMMANDS.items()
-        )
-        if name not in ("-h", "--help"):
-            sys.exit(f"error: there is no command {name!r}\n{usage}" if name else usage)
-        print(usage)
-        return
-    sys.argv[:2] = [f"shardwright {name}"]
-    importlib.import_module(COMMANDS[name][0]).main()
+    elif name in ("-h", "--help"):
+        print(_usage())
+    elif name:
+        sys.exit(f"error: there is no command {name!r}\n{_usage()}")
+    else:
+        sys.exit(_usage())
+
+
+def _usage() -> str:
+    lines = ["usage: shardwright COMMAND [--help] ...", "       shardwright --version", ""]
+    lines += [f"  {name:17}{purpose}" for name, (_, purpose) in COMMANDS.items()]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Command-line arguments and argument types that several commands share."""
 
 import argparse
 import math
@@ -10,7 +10,7 @@ from shardwright.devices import DEFAULT_DEVICE, DEVICES, RESERVE
 from shardwright.errors import reported
 from shardwright.plugins import load_plugins
 
-_HYDRAS_FLAGS = (
+_HYDRA_FLAG_PREFIXES = (
     "--config-",
     "-c",
     "--cfg",
@@ -23,22 +23,30 @@ _HYDRAS_FLAGS = (
     "-m",
     "--multirun",
 )
-_DTYPES = {"f32": "float32", "f16": "float16", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_DTYPE_OF_PRECISION = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_PRECISION_OF_DTYPE = {dtype: precision for precision, dtype in _DTYPE_OF_PRECISION.items()}
+_DTYPE_ALIASES = {"f32": "float32", "f16": "float16", **_DTYPE_OF_PRECISION}
 
 
 def positive(kind: type) -> Callable[[str], float]:
+    """Return an argparse type for a finite number above 0. `kind` is `int` or `float`."""
+
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
+        value = kind(text)
+        if not 0 < value < math.inf:
             raise argparse.ArgumentTypeError(f"{text} is not above 0")
         return value
 
-    number.__name__ = kind.__name__  # for argparse's own message
+    number.__name__ = kind.__name__  # argparse names the type in its own message.
     return number
 
 
 def share(holds: Callable[[float], bool]) -> Callable[[str], float]:
+    """Return an argparse type for a fraction. `holds` tests its range, and so decides whether 0 and 1 are allowed."""
+
     def share(text: str) -> float:
-        if not holds(value := float(text)):
+        value = float(text)
+        if not holds(value):
             raise argparse.ArgumentTypeError(f"{text} is not a share between 0 and 1, such as 0.5")
         return value
 
@@ -46,19 +54,23 @@ def share(holds: Callable[[float], bool]) -> Callable[[str], float]:
 
 
 def local_path(text: str) -> Path:
-    """A path on disk. `Path` alone would take a URL for a folder named after its scheme."""
+    """Parse a path on disk, and refuse a URL, which `Path` would take for a folder named after its scheme."""
     if "://" in text:
-        scheme = text.partition("://")[0]  # the rest may hold a secret
+        scheme = text.partition("://")[0]  # The rest may hold a secret.
         raise argparse.ArgumentTypeError(f"it must be a path on disk, not a {scheme}:// URL. Upload it afterwards")
     return Path(text)
 
 
 def add_gpus(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    """The GPUs that a job is to run on. Their number is required unless it has a `default`."""
-    add, stated, leave = parser.add_argument, " (default: %(default)s)", share(lambda x: 0 <= x < 1)
-    in_all = "the total number of GPUs" + (f" (default: {default})" if default else "")
-    add("--gpus", type=positive(int), required=not default, metavar="N", help=in_all)
-    add(
+    """Add the flags that describe a job's GPUs. `--gpus` is required, unless `default` describes its default."""
+    parser.add_argument(
+        "--gpus",
+        type=positive(int),
+        required=not default,
+        metavar="N",
+        help="the total number of GPUs" + (f" (default: {default})" if default else ""),
+    )
+    parser.add_argument(
         "--device",
         type=str.lower,
         choices=DEVICES,
@@ -66,31 +78,36 @@ def add_gpus(parser: argparse.ArgumentParser, default: str | None = None) -> Non
         metavar="NAME",
         help=f"the GPU: %(choices)s (default: {DEFAULT_DEVICE})",
     )
-    add("--memory", type=positive(float), metavar="GIB", help="the memory of each GPU (default: the device's)")
-    add(
+    parser.add_argument(
+        "--memory", type=positive(float), metavar="GIB", help="the memory of each GPU (default: the device's)"
+    )
+    parser.add_argument(
         "--reserve",
-        type=leave,
+        type=share(lambda value: 0 <= value < 1),
         default=RESERVE,
         metavar="SHARE",
-        help="the share of memory left for CUDA, NCCL and fragmentation" + stated,
+        help="the share of memory left for CUDA, NCCL and fragmentation (default: %(default)s)",
     )
 
 
 def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """And leave the rest of the command line to Hydra."""
-    args, sys.argv[1:] = parser.parse_known_args()
-    if unknown := [word for word in sys.argv[1:] if word.startswith("-") and not word.startswith(_HYDRAS_FLAGS)]:
-        parser.error(f"there is no option {unknown[0]}; --help lists them")
+    """Parse the flags that `parser` knows, and leave the rest of the command line in `sys.argv` for Hydra."""
+    args, remaining = parser.parse_known_args()
+    sys.argv[1:] = remaining
+    for word in remaining:
+        if word.startswith("-") and not word.startswith(_HYDRA_FLAG_PREFIXES):
+            parser.error(f"there is no option {word}; --help lists them")
     return args
 
 
 def add_model(parser: argparse.ArgumentParser, name: str = "CHECKPOINT") -> None:
+    """Add the positional argument `model`, shown as `name`, and `--plugins`."""
     parser.add_argument("model", metavar=name, help="a run folder, a checkpoint, or a Hugging Face folder or name")
     add_plugins(parser)
 
 
 def add_plugins(parser: argparse.ArgumentParser) -> None:
-    """They are imported as they are parsed."""
+    """Add `--plugins`, whose modules are imported as they are parsed."""
 
     def imported(module: str) -> str:
         with reported():
@@ -103,12 +120,13 @@ def add_plugins(parser: argparse.ArgumentParser) -> None:
 
 
 def dtype_name(text: str) -> str:
-    """PyTorch's name of a number format, which may also be given as a config's."""
-    return _DTYPES.get(text.lower(), text.lower())
+    """Return PyTorch's name for a number format, such as `bfloat16` for `bf16`."""
+    return _DTYPE_ALIASES.get(text.lower(), text.lower())
 
 
 def precision_name(text: str) -> str:
-    return {dtype: name for name, dtype in _DTYPES.items()}.get(dtype_name(text), text)
+    """Return the config's name for a number format, such as `bf16` for `bfloat16`."""
+    return _PRECISION_OF_DTYPE.get(dtype_name(text), text)
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
@@ -122,17 +140,17 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
 
 
 def add_retrieval(parser: argparse.ArgumentParser) -> Callable[..., object]:
-    """Returns the means to add more options for retrieval models."""
+    """Add the group of flags for retrieval models, and return its `add_argument` so that a command can add more."""
 
     def count(text: str) -> int:
         return 0 if text == "0" else int(positive(int)(text))
 
-    add = parser.add_argument_group("for a retrieval model").add_argument
-    add("--database", metavar="DIR", help="the retrieval database (default: the run's)")
-    add(
+    group = parser.add_argument_group("for a retrieval model")
+    group.add_argument("--database", metavar="DIR", help="the retrieval database (default: the run's)")
+    group.add_argument(
         "--neighbors",
         type=count,
         metavar="K",
         help="neighbours for each chunk (default: as in training); 0 turns retrieval off",
     )
-    return add
+    return group.add_argument

@@ -1,4 +1,4 @@
-"""GPUs by NVIDIA's data sheets. Nothing here is measured."""
+"""GPU specifications from NVIDIA's data sheets. Nothing here is measured."""
 
 import re
 from typing import NamedTuple
@@ -7,18 +7,20 @@ from shardwright.errors import UserError
 
 
 class Device(NamedTuple):
-    pattern: str  # of the name that its driver reports
+    """A GPU model. The peak rates are for dense matmuls."""
+
+    pattern: str  # a regular expression for the name that the driver reports
     capability: tuple[int, int]
-    memory: int  # GiB, to the nearest, that the driver reports of its largest model. A data sheet may count more
-    fp32: float  # dense TFLOP/s, without TF32, which training leaves off
-    bf16: float  # and fp16
-    fp8: float | None
-    bandwidth: float  # GB/s of its memory
-    link: float  # GB/s each way, to the other GPUs of a node: NVLink on SXM boards, otherwise PCIe
-    network: float  # GB/s each way for each GPU, in a typical cluster of these
+    memory: int  # GiB that the driver reports for the largest variant, rounded; a data sheet may count more
+    fp32: float  # peak TFLOP/s without TF32, which training leaves off
+    bf16: float  # peak TFLOP/s in bf16 and fp16
+    fp8: float | None  # peak TFLOP/s, or None if the GPU has no fp8
+    bandwidth: float  # memory bandwidth in GB/s
+    link: float  # GB/s each way to the other GPUs of a node: NVLink on SXM boards, otherwise PCIe
+    network: float  # GB/s each way per GPU between nodes, in a typical cluster of these GPUs
 
 
-# The first whose pattern matches a name is that device.
+# A name is looked up in order, so the more specific patterns come first.
 DEVICES = {
     "a100-pcie": Device(r"\bA100\b.*\bPCIe", (8, 0), 80, 19.5, 312, None, 1935, 32, 12.5),
     "a100": Device(r"\bA100\b", (8, 0), 80, 19.5, 312, None, 2039, 300, 25),
@@ -31,23 +33,28 @@ DEVICES = {
     "l40s": Device(r"\bL40S\b", (8, 9), 45, 91.6, 362, 733, 864, 32, 12.5),
 }
 DEFAULT_DEVICE = "h100"
-RESERVE = 0.1  # the share of memory that is by default left for CUDA, NCCL and fragmentation
+RESERVE = 0.1  # By default, this share of memory is left for CUDA, NCCL and fragmentation.
 # The bytes of shared memory that a kernel's thread block may have, by compute capability.
 SHARED_MEMORY = {(8, 0): 163 << 10, (8, 9): 99 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
 
 
 def check_precision(name: str, precision: str | None) -> None:
+    """Refuse fp8 on a device that lacks it. `name` is a key of `DEVICES`."""
     if precision == "fp8" and not DEVICES[name].fp8:
         raise UserError(f"--device {name} has no fp8. Choose another, or set train.precision=bf16.")
 
 
 def flops_of(device: Device, precision: str) -> float | None:
-    """Its dense peak in FLOP/s, or None if it lacks that precision."""
+    """Return the device's dense peak in FLOP/s, or None if it lacks that precision."""
     peak = {"fp32": device.fp32, "bf16": device.bf16, "fp16": device.bf16, "fp8": device.fp8}[precision]
     return peak and peak * 1e12
 
 
 def peak_flops(device_name: str, precision: str) -> float | None:
-    """In FLOP/s, for a name from `torch.cuda.get_device_name()`. None if it is unknown, or a slice of a GPU."""
-    device = next((each for each in DEVICES.values() if re.search(each.pattern, device_name, re.IGNORECASE)), None)
-    return flops_of(device, precision) if device and "MIG" not in device_name else None
+    """Return the peak FLOP/s for a name from `torch.cuda.get_device_name()`, or None for an unknown or MIG device."""
+    if "MIG" in device_name:
+        return None
+    for device in DEVICES.values():
+        if re.search(device.pattern, device_name, re.IGNORECASE):
+            return flops_of(device, precision)
+    return None

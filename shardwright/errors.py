@@ -1,4 +1,4 @@
-"""Failures that the user can mend, and how commands report them."""
+"""Failures that the user can fix, and how commands report them."""
 
 import errno
 import os
@@ -26,11 +26,11 @@ class UserError(ValueError):
     exit_status = 1
 
     def __init__(self, message: object) -> None:
-        super().__init__(redacted(str(message)))  # it may quote the command line, or a library's error
+        super().__init__(redacted(str(message)))  # The message may quote the command line, or a library's error.
 
     @property
     def problems(self) -> list[str]:
-        """Those that `refuse` has listed, or else the message."""
+        """Return the problems that `refuse` listed in this error, or else its whole message as the only one."""
         return str(self).split(_BULLET)[1:] or [str(self)]
 
 
@@ -45,22 +45,24 @@ class RankError(TransientError):
 
 
 class SharedError(UserError):
-    """One that all ranks raise together in mid-run, so that one message is enough."""
+    """An error that all ranks raise together in mid-run, so that one message is enough."""
 
 
 class SharedTransientError(SharedError, TransientError):
-    """One that all ranks raise together, and that may not happen again."""
+    """An error that all ranks raise together, and that may not happen again."""
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether another start may get past `error`. A full disk stays full."""
+    """Tell whether starting again may get past `error`. A full disk stays full, so it is not transient."""
     if isinstance(error, UserError) and isinstance(error.__context__, TransientError):
-        return True  # it only adds where that happened
-    return isinstance(error, TransientError) or (isinstance(error, OSError) and error.errno not in _FULL_DISK)
+        return True  # This error only adds where the transient one happened.
+    if isinstance(error, OSError):
+        return error.errno not in _FULL_DISK
+    return isinstance(error, TransientError)
 
 
 def shared_error(message: str, cause: BaseException) -> SharedError:
-    """An error for all ranks to raise, which is transient if its `cause` is."""
+    """Return an error for all ranks to raise, which is transient if its `cause` is."""
     return SharedTransientError(message) if is_transient(cause) else SharedError(message)
 
 
@@ -71,6 +73,7 @@ def refuse(heading: str, problems: Sequence[str]) -> None:
 
 
 def missing_extra(purpose: str, extra: str, package: str) -> UserError:
+    """Return the error for a feature whose optional dependency is not installed."""
     return UserError(f"{purpose} needs the `{extra}` extra. Install it with: pip install {package}")
 
 
@@ -78,16 +81,16 @@ def missing_extra(purpose: str, extra: str, package: str) -> UserError:
 def reported(interrupted: str = "The same command goes on from what was last saved.") -> Iterator[None]:
     """Turn a user's mistake, or a refusal by the file system, into one message and an exit status.
 
-    `interrupted` says where Ctrl-C leaves the user.
+    `interrupted` is printed after Ctrl-C, and says how to go on.
     """
     try:
         yield
     except UserError as error:
-        # Under torchrun or srun, only what all ranks meet gets here, and one on each host says so.
+        # Under torchrun or srun, only errors that all ranks raise get here, and one rank per host prints them.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"error: {error}", file=sys.stderr)
         else:
-            time.sleep(_SECONDS_TO_PRINT)  # the launcher kills all ranks when the first exits
+            time.sleep(_SECONDS_TO_PRINT)  # The launcher kills all ranks when the first exits.
         sys.exit(error.exit_status)
     except OSError as error:
         advice = ". Free some space there, and repeat the command." if error.errno in _FULL_DISK else ""

@@ -12,11 +12,14 @@ from rich import progress
 from rich.console import Console
 
 SECONDS_BETWEEN_LINES = 10.0
-heartbeat = threading.Event()  # set by each step, and cleared by whoever watches for a hang
+heartbeat = threading.Event()  # Each step sets this, and the watchdog clears it to detect a hang.
 
 
 def say(line: str) -> None:
-    """Print at once. Ctrl-C also ends the `tee` that reads this, and that must not cost the run its last save."""
+    """Print a line at once, and survive a closed pipe.
+
+    Ctrl-C also ends a `tee` that reads the output, and that must not cost the run its last checkpoint.
+    """
     try:
         print(line, flush=True)
     except OSError:
@@ -24,7 +27,7 @@ def say(line: str) -> None:
 
 
 def quantity(value: float) -> str:
-    """Three figures and a suffix, as in 1.23M."""
+    """Format a number with three significant figures and a suffix, as in 1.23M."""
     for suffix in ("", "k", "M", "B"):
         if value < 999.5:
             return f"{value:.3g}{suffix}"
@@ -33,15 +36,18 @@ def quantity(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
 
 
 class Progress:
-    """Work that goes from `done` to `total`. `log` gets the plain lines, on a terminal too."""
+    """A progress display for work that goes from `done` to `total`. `log` gets the plain lines, on a terminal too."""
 
     def __init__(self, total: int, done: int = 0, log: Callable[[str], None] | None = None) -> None:
-        self._total, self._log, self._last_line = total, log, time.monotonic()
-        self._first: tuple[int, float] | None = None
+        self._total = total
+        self._log = log
+        self._last_line_time = time.monotonic()
+        self._first_update: tuple[int, float] | None = None  # the work that was done then, and the time
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.TextColumn("{task.description}", markup=False),
@@ -60,16 +66,19 @@ class Progress:
             self._bar.stop()
 
     def update(self, done: int, text: str, now: bool = False) -> bool:
-        """Show `text` and the time left. Returns whether a line was due, which `now` forces."""
-        # From the first update on, since what comes before it, such as compiling, does not recur.
-        first, began = self._first = self._first or (done, time.monotonic())
-        if first < done < self._total:
-            text += f"  {duration((time.monotonic() - began) * (self._total - done) / (done - first))} left"
+        """Show `text` and the time left. Return whether a plain line was due, which `now` forces."""
+        # The rate is measured from the first update on, since what comes before it, such as compiling, does not recur.
+        if self._first_update is None:
+            self._first_update = done, time.monotonic()
+        first_done, first_time = self._first_update
+        if first_done < done < self._total:
+            seconds_left = (time.monotonic() - first_time) * (self._total - done) / (done - first_done)
+            text += f"  {duration(seconds_left)} left"
         self._bar.update(self._task, completed=done, description=text)
-        self._bar.start()  # only now, so that a rank which never updates draws nothing
-        if not now and time.monotonic() - self._last_line < SECONDS_BETWEEN_LINES:
+        self._bar.start()  # The bar starts only here, so that a rank which never updates draws nothing.
+        if not now and time.monotonic() - self._last_line_time < SECONDS_BETWEEN_LINES:
             return False
-        self._last_line = time.monotonic()
+        self._last_line_time = time.monotonic()
         if self._log:
             self._log(text)
         if self._bar.disable:

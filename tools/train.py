@@ -9,7 +9,8 @@ def main() -> None:
 
 
 def _print_memory(config: Config) -> None:
-    from shardwright.plan.dry_run import print_memory  # takes seconds, so not before a config's errors
+    # This import takes seconds, which must not delay a config's errors.
+    from shardwright.plan.dry_run import print_memory
 
     print_memory(config)
 
