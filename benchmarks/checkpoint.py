@@ -1,4 +1,4 @@
-"""How long a checkpoint holds up training, written in the background and not."""
+"""Measure how long saving a checkpoint stalls training, with a blocking and with a background save."""
 
 import io
 import os
@@ -14,18 +14,20 @@ from shardwright.conf.schema import Config
 from shardwright.launch.build_trainer import build_trainer
 from shardwright.launch.local import run_ranks
 from shardwright.launch.machine import fit_to_machine
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from shardwright.parallel.world import World
 from shardwright.training.loop import Loop
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.start import Start
 
-TURNS, STEPS = 9, 3  # enough steps for the writer to end
+TURNS = 9
+STEPS = 3  # These are enough steps for the background writer to finish.
 MODEL = {"num_layers": 4, "hidden_size": 512, "ffn_hidden_size": 2048, "num_attention_heads": 8, "vocab_size": 32000}
 
 
 def measure(world: World, start: Start) -> tuple[int, list[dict[str, float]]]:
-    loop, turns = Loop(build_trainer(world, start), start), []
+    """Return the number of parameters, and the seconds that each kind of save cost in each turn."""
+    loop = Loop(build_trainer(world, start), start)
 
     def timed(*actions: Callable[[], object]) -> float:
         began = time.perf_counter()
@@ -34,12 +36,15 @@ def measure(world: World, start: Start) -> tuple[int, list[dict[str, float]]]:
         return time.perf_counter() - began
 
     steps = [loop.train_step] * STEPS
-    timed(*steps)
+    timed(*steps)  # These steps are the warm-up.
+    turns = []
     for _ in range(TURNS):
-        turn = {"blocking": timed(lambda: loop.saver.save(now=True)), "steps": timed(*steps)}
-        turn["background"] = timed(lambda: loop.saver.save(now=False))
-        turn["lost"] = turn["background"] + timed(*steps, loop.saver.finish) - turn["steps"]
-        turns.append(turn)
+        blocking = timed(lambda: loop.saver.save(blocking=True))
+        steps_alone = timed(*steps)
+        background = timed(lambda: loop.saver.save(blocking=False))
+        steps_while_saving = timed(*steps, loop.saver.finish)
+        lost = background + steps_while_saving - steps_alone
+        turns.append({"blocking": blocking, "background": background, "lost": lost})
     return loop.usage.parameters, turns
 
 
@@ -48,7 +53,8 @@ def main() -> None:
     print(machine("torch", "megatron-core"))
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         train = {"global_batch_size": 2, "seq_length": 256}
-        config = fit_to_machine(parse(Config, {"model": MODEL, "train": train, "run": {"dir": folder}}), 0, None)
+        config = parse(Config, {"model": MODEL, "train": train, "run": {"dir": folder}})
+        config = fit_to_machine(config, gpus=0, ranks=None)
         start = plan_start(config, print)
         with RunFolder(start.folder).claimed(start):
             ((parameters, turns),) = run_ranks(config.parallel, measure, start)
@@ -59,7 +65,8 @@ def main() -> None:
         "lost": "with the slowing of later steps",
     }
     for key, label in labels.items():
-        values, ratio = [turn[key] for turn in turns], statistics.median(turn[key] / turn["blocking"] for turn in turns)
+        values = [turn[key] for turn in turns]
+        ratio = statistics.median(turn[key] / turn["blocking"] for turn in turns)
         spread = f"{min(values):.3f} to {max(values):.3f}"
         print(f"{label:32}{statistics.median(values):7.3f} s  ({spread}){ratio:7.2f} ×")
     print(f"The first background save, whose copy is new memory, stalls {turns[0]['background']:.3f} s.")

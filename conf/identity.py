@@ -1,4 +1,4 @@
-"""Which settings make a run the run it is: its default name, and what may not change on a resume."""
+"""The settings that identify a run: they make up its default name, and may not change when it resumes."""
 
 import hashlib
 import re
@@ -10,23 +10,34 @@ from typing import Any
 from shardwright.conf.advice import spell
 from shardwright.conf.model_schema import COMPUTATION_OPTIONS
 from shardwright.conf.parse import flatten
-from shardwright.conf.schema import DEFAULT_PRECISIONS, Config, as_list
+from shardwright.conf.schema import Config, as_list
 from shardwright.errors import redacted
 
-_RESULT_SECTIONS: tuple[str, ...] = ("seed", "recipe", "recipe_options", "init_from", "resume_from")
-_RESULT_SECTIONS += ("model", "moe", "data", "retrieval", "optim")
-_BATCHES = (
+# A key changes a run's results if it is in one of these sections or is a batch key, and is not listed as neutral.
+_RESULT_SECTIONS = (
+    "seed",
+    "recipe",
+    "recipe_options",
+    "init_from",
+    "resume_from",
+    "model",
+    "moe",
+    "data",
+    "retrieval",
+    "optim",
+)
+_BATCH_KEYS = (
     "train.global_batch_size",
     "train.seq_length",
     "train.skip_steps",
     "train.ramp_batch_size",
     "train.ramp_steps",
 )
-_WITHOUT_RESULT = (*(f"model.{name}" for name in COMPUTATION_OPTIONS), "data.cache_dir", "data.workers")
-# These say where something lies. Files may move, so `launch/start.py` has its own rules for them.
-_LOCATIONS = ("init_from", "resume_from", "data.path", "data.val_path", "data.tokenizer", "retrieval.path")
-_LONGEST_NAME = 120
-# Beside the settings that name a run, these decide its bits with `train.deterministic`.
+_NEUTRAL_KEYS = (*(f"model.{name}" for name in COMPUTATION_OPTIONS), "data.cache_dir", "data.workers")
+# Files may move, so a resume compares their contents (`launch/continuation.py`) and not these keys.
+_PATH_KEYS = ("init_from", "resume_from", "data.path", "data.val_path", "data.tokenizer", "retrieval.path")
+_MAX_NAME_LENGTH = 120
+# These keys change only rounding. With `train.deterministic`, they and the keys above decide every bit of a run.
 ROUNDING = (
     *(f"parallel.{key}" for key in ("tensor", "sequence", "context", "expert")),
     *(f"train.{key}" for key in ("micro_batch_size", "precision", "compile", "kernels", "deterministic")),
@@ -34,10 +45,10 @@ ROUNDING = (
 )
 
 
-def _names_the_run(key: str, config: Config) -> bool:
+def _changes_results(key: str, config: Config) -> bool:
     if key == "train.micro_batch_size":
         return config.model.depends_on_micro_batch
-    return (key.split(".")[0] in _RESULT_SECTIONS or key in _BATCHES) and key not in _WITHOUT_RESULT
+    return (_section_of(key) in _RESULT_SECTIONS or key in _BATCH_KEYS) and key not in _NEUTRAL_KEYS
 
 
 def run_name(
@@ -47,57 +58,71 @@ def run_name(
     keys: Collection[str],
     varied: Sequence[str] | None = None,
 ) -> str:
-    """The experiment, followed by those `presets` and `keys` of the command line that change results.
+    """Build a run's default name: the experiment, then the command line's `presets` and `keys` that change results.
 
     A sweep's name ends with the keys that it has `varied`. A name has no character that a shell or Hydra would
     need quoted, so `resume_from=` takes it as is.
     """
     parts = [experiment]
-    parts += [f"{group}_{preset}" for group, preset in sorted(presets.items()) if _names_the_run(group, config)]
+    parts += [f"{group}_{preset}" for group, preset in sorted(presets.items()) if _changes_results(group, config)]
     for key, value in flatten(asdict(config)).items():
-        if _names_the_run(key, config) and (key in keys or key.split(".")[0] in keys):
-            if key in _LOCATIONS and value:
-                value = [*(PurePath(path).name for path in as_list(value)), _digest(value)]
+        is_given = key in keys or _section_of(key) in keys
+        if is_given and _changes_results(key, config):
+            if key in _PATH_KEYS and value:
+                file_names = [PurePath(path).name for path in as_list(value)]
+                value = [*file_names, _digest(value)]
             words = value if isinstance(value, list) else [value]
-            parts.append("_".join([key.rpartition(".")[2], *map(spell, words)]))
+            parts.append("_".join([_leaf_of(key), *map(spell, words)]))
     if varied is not None:
-        parts.append("_".join(["sweep", *(key.rpartition(".")[2] for key in sorted(varied))]))
-    return _safe("-".join(parts))
+        parts.append("_".join(["sweep", *map(_leaf_of, sorted(varied))]))
+    return _safe_name("-".join(parts))
 
 
 def trial_name(overrides: Collection[str]) -> str:
-    """From all that a sweep varies, whether or not it changes results."""
-    pairs = sorted(redacted(override).lstrip("+").partition("=")[::2] for override in overrides)
-    return _safe("-".join(f"{key.rpartition('.')[2]}_{value}" for key, value in pairs) or "trial")
+    """Name a sweep's trial after all the `overrides` that the sweep varies, whether or not they change results."""
+    settings = []
+    for override in overrides:
+        key, _, value = redacted(override).lstrip("+").partition("=")
+        settings.append((key, value))
+    return _safe_name("-".join(f"{_leaf_of(key)}_{value}" for key, value in sorted(settings)) or "trial")
 
 
-def _safe(name: str) -> str:
-    safe = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:_LONGEST_NAME]
+def changes(saved: Config, current: Config) -> dict[str, str]:
+    """Return the keys that differ between two configs and change results, each with a description of the change."""
+    old = flatten(asdict(saved))
+    new = flatten(asdict(current))
+    descriptions = {}
+    for key in new:
+        if key not in old or old[key] == new[key] or key in _PATH_KEYS:
+            continue
+        if _changes_results(key, current) or key in ("train.steps", "train.precision"):
+            descriptions[key] = describe_change(key, old[key], new[key])
+    return descriptions
+
+
+def other_rounding(saved: Config, current: Config) -> list[str]:
+    """Describe the differences between two configs that change only rounding."""
+    old = flatten(asdict(saved))
+    new = flatten(asdict(current))
+    return [describe_change(key, old[key], new[key]) for key in ROUNDING if old[key] != new[key]]
+
+
+def describe_change(subject: str, old: Any, new: Any) -> str:
+    return f"{subject} was {spell(old)} and is now {spell(new)}"
+
+
+def _section_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def _leaf_of(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _safe_name(name: str) -> str:
+    """Replace special characters and cut the name short. A digest then keeps different names apart."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:_MAX_NAME_LENGTH]
     return name if safe == name else f"{safe}_{_digest(name)}"
-
-
-def changes(saved: Config, wanted: Config) -> dict[str, str]:
-    """The settings that differ and change results, each with a description of the difference."""
-    old, new = flatten(asdict(saved)), flatten(asdict(wanted))
-    return {
-        key: f"{key} was {spell(old[key])} and is now {spell(new[key])}"
-        for key in new
-        if old.get(key, new[key]) != new[key]
-        and key not in _LOCATIONS
-        and (_names_the_run(key, wanted) or key in ("train.steps", "train.precision"))
-    }
-
-
-def other_rounding(saved: Config, wanted: Config) -> list[str]:
-    old, new = flatten(asdict(saved)), flatten(asdict(wanted))
-    return [f"{key} was {spell(old[key])} and is now {spell(new[key])}" for key in ROUNDING if old[key] != new[key]]
-
-
-def follows_the_device(saved: Config, wanted: Config) -> bool:
-    """Whether the precision differs only as the two devices' defaults do. Version 1 did not store the device."""
-    here = wanted.run.device or ""
-    there = saved.run.device or ("cpu" if here == "gpu" else "gpu")
-    return (saved.train.precision, wanted.train.precision) == (DEFAULT_PRECISIONS[there], DEFAULT_PRECISIONS.get(here))
 
 
 def _digest(value: Any) -> str:

@@ -1,62 +1,68 @@
-"""A run's length, and its stages: from the `stages` of a config to one plain config for each.
+"""A run's length and its training stages. The `stages` of a config are expanded into one plain config per stage.
 
 A run without `stages` is a run of one stage. `stages_of` spells that one out, so that other code sees one kind of run.
+Stages are numbered from 0 in code, and from 1 in messages.
 """
 
 import bisect
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from shardwright.conf.advice import spell
+from shardwright.conf.identity import describe_change
 from shardwright.conf.model_schema import SCALING_OPTIONS
 from shardwright.conf.parse import flatten, parse
 from shardwright.conf.schema import Config, OptimConfig, StageLength, TrainConfig
 from shardwright.errors import UserError, refuse
 
-Stage = dict[str, Any]
+StageEntry = dict[str, Any]  # This is an entry of `Config.stages`.
 
-# What a stage may change. All but `optim` holds until another stage changes it; `optim` begins a new schedule.
-KEYS = {
+# A stage may change these keys. A value holds until another stage changes it, but `optim` begins a new schedule.
+_CHANGEABLE_KEYS = {
     "data": ("path", "weights"),
     "train": ("seq_length", "global_batch_size", "micro_batch_size"),
     "model": ("rotary_base", "local_rotary_base", "rotary_scaling_factor", *SCALING_OPTIONS),
     "optim": ("lr", "schedule", "warmup_steps", "min_lr_ratio", "decay_fraction", "decay_steps"),
 }
-_RAMP = ("ramp_batch_size", "ramp_steps")
-_LENGTH = ("name", "steps", "tokens", "schedule_steps")
-# What `stages_of` spells out. The micro-batch size is not among it, since it belongs to the layout.
-_SPELLED = KEYS | {"train": ("seq_length", "global_batch_size", *_RAMP)}
-STAGED_KEYS = {"train.steps", *(f"{section}.{key}" for section, keys in _SPELLED.items() for key in keys)}
-_MOST_TOKENS = 10**18  # which still fits a 64-bit position
+_RAMP_KEYS = ("ramp_batch_size", "ramp_steps")
+_LENGTH_KEYS = ("name", "steps", "tokens", "schedule_steps")
+# An expanded entry records these keys. The micro-batch size is not among them, since it belongs to the layout.
+_RECORDED_KEYS = _CHANGEABLE_KEYS | {"train": ("seq_length", "global_batch_size", *_RAMP_KEYS)}
+STAGED_KEYS = {"train.steps", *(f"{section}.{key}" for section, keys in _RECORDED_KEYS.items() for key in keys)}
+_MAX_TOKENS = 10**18  # A position among this many tokens still fits 64 bits.
 
 
 class Workload(NamedTuple):
-    """The stages whose steps compute alike, named for the first. A run without stages is one, with an empty name."""
+    """A group of stages whose steps do the same computation.
+
+    It has the name of its first stage, the steps of all of them, and a config without `stages`. A run without stages
+    is one workload with an empty name.
+    """
 
     name: str
     steps: int
-    config: Config  # without stages
+    config: Config
 
 
 def with_length(config: Config) -> Config:
-    """With the `train.steps` that follow from its stages or from `train.tokens`."""
+    """Return the config with the `train.steps` that follow from its stages or from `train.tokens`."""
     train = config.train
     if config.stages and train.tokens:
         raise UserError("train.tokens has no effect on a run with stages, which each have a length; set it to null")
     if config.stages:
         steps = stage_ends(in_stages(config)[0])[-1]
     else:
-        steps = _steps_of(train.steps, train.tokens, train, "train.")
+        steps = _length_in_steps(train.steps, train.tokens, train, "train.")
     return replace(config, train=replace(train, steps=steps))
 
 
-def _steps_of(steps: int, tokens: int | None, train: TrainConfig, prefix: str = "") -> int:
-    """Return the fewest steps that have so many `tokens`, or without those `steps`."""
-    if (tokens or steps * train.global_batch_size * train.seq_length) > _MOST_TOKENS:
+def _length_in_steps(steps: int, tokens: int | None, train: TrainConfig, prefix: str = "") -> int:
+    """Return the fewest steps that cover `tokens`, or `steps` if `tokens` is None."""
+    if (tokens or steps * train.global_batch_size * train.seq_length) > _MAX_TOKENS:
         length = f"tokens={tokens:.3g}" if tokens else f"steps={steps:.3g}"
-        raise UserError(f"{prefix}{length} is more than the {_MOST_TOKENS:.0e} tokens that a run can count; lower it")
+        raise UserError(f"{prefix}{length} is more than the {_MAX_TOKENS:.0e} tokens that a run can count; lower it")
     if tokens is None:
         return steps
     samples = math.ceil(tokens / train.seq_length)
@@ -64,102 +70,117 @@ def _steps_of(steps: int, tokens: int | None, train: TrainConfig, prefix: str = 
 
 
 def in_stages(config: Config) -> list[Config]:
-    """The config that holds in each stage. Their `stages` spell out every value, as a checkpoint keeps them."""
+    """Return the config that holds in each stage. Their `stages` spell out every value, as a checkpoint keeps them."""
     if not config.stages:
         return [config]
-    configs, spelled, problems = [], [], []
-    for number, stage in enumerate(config.stages):
+    stage_configs = []
+    expanded_entries = []
+    problems = []
+    for number, entry in enumerate(config.stages):
         try:
-            config, values = _stage(config, stage, is_first=not number)
+            config, expanded = _expand_stage(config, entry, is_first=number == 0)
         except UserError as error:
-            problems += [f"{name_of(stage, number)}: {problem}" for problem in error.problems]
+            problems += [f"{name_of(entry, number)}: {problem}" for problem in error.problems]
         else:
-            configs.append(config)
-            spelled.append(values)
+            stage_configs.append(config)
+            expanded_entries.append(expanded)
     refuse("the stages are not valid", problems)
-    return [replace(each, stages=spelled) for each in configs]
+    return [replace(stage_config, stages=expanded_entries) for stage_config in stage_configs]
 
 
-def stages_of(config: Config) -> list[Stage]:
+def stages_of(config: Config) -> list[StageEntry]:
     """Return every value of each stage, for a config from `in_stages` or from a checkpoint."""
     if config.stages:
         return config.stages
     steps = config.train.steps
-    return [{"name": None, "steps": steps, **_spelled(config, *_SPELLED), "schedule_steps": steps}]
+    return [{"name": None, "steps": steps, **_recorded_values(config, *_RECORDED_KEYS), "schedule_steps": steps}]
 
 
-def _spelled(config: Config, *sections: str) -> Stage:
-    return {name: {key: getattr(getattr(config, name), key) for key in _SPELLED[name]} for name in sections}
+def _recorded_values(config: Config, *sections: str) -> StageEntry:
+    values = {}
+    for name in sections:
+        section = getattr(config, name)
+        values[name] = {key: getattr(section, key) for key in _RECORDED_KEYS[name]}
+    return values
 
 
 def workloads(config: Config) -> list[Workload]:
-    """All that a layout must run: stages that differ only in their data or learning rate count as one."""
+    """Return all that a layout must run. Stages that differ only in their data or learning rate count as one."""
     if not config.stages:
         return [Workload("", config.train.steps, config)]
-    found: dict[str, Workload] = {}
-    for number, each in enumerate(in_stages(config)):
-        stage = (each.stages or [])[number]
-        key = repr([getattr(getattr(each, section), name) for section in ("train", "model") for name in KEYS[section]])
-        first = found.get(key, Workload(name_of(stage, number), 0, replace(each, stages=None)))
-        found[key] = first._replace(steps=first.steps + stage["steps"])
-    return list(found.values())
+    by_shapes: dict[str, Workload] = {}
+    for number, stage_config in enumerate(in_stages(config)):
+        entry = stages_of(stage_config)[number]
+        train_values = [getattr(stage_config.train, key) for key in _CHANGEABLE_KEYS["train"]]
+        model_values = [getattr(stage_config.model, key) for key in _CHANGEABLE_KEYS["model"]]
+        shapes = repr(train_values + model_values)
+        workload = by_shapes.get(shapes, Workload(name_of(entry, number), 0, replace(stage_config, stages=None)))
+        by_shapes[shapes] = workload._replace(steps=workload.steps + entry["steps"])
+    return list(by_shapes.values())
 
 
 def longest_sequence(config: Config) -> int:
-    return max(each.config.train.seq_length for each in workloads(config))
+    return max(workload.config.train.seq_length for workload in workloads(config))
 
 
-def _stage(before: Config, stage: Stage, is_first: bool) -> tuple[Config, Stage]:
-    refuse("", list(_key_problems(stage, is_first)))
-    length = parse(StageLength, {key: stage[key] for key in _LENGTH if key in stage})
-    own = {section: stage.get(section, {}) for section in ("data", "train", "model")}
-    own["data"] = {"weights": None} | own["data"] if "path" in own["data"] else own["data"]
-    own["train"] = own["train"] | dict.fromkeys(() if is_first else _RAMP)
+def _expand_stage(previous: Config, entry: StageEntry, is_first: bool) -> tuple[Config, StageEntry]:
+    """Apply an entry to the previous stage's config. Return the new config, and the entry with every value."""
+    refuse("", list(_entry_problems(entry, is_first)))
+    length = parse(StageLength, {key: entry[key] for key in _LENGTH_KEYS if key in entry})
+
+    overrides = {name: entry.get(name, {}) for name in ("data", "train", "model")}
+    if "path" in overrides["data"]:  # New sources do not inherit the weights of the old ones.
+        overrides["data"] = {"weights": None} | overrides["data"]
+    if not is_first:  # A batch-size ramp ends within the first stage.
+        overrides["train"] = overrides["train"] | dict.fromkeys(_RAMP_KEYS)
     sections = {}
-    for section, changes in own.items():
-        old = getattr(before, section)
-        sections[section] = parse(type(old), asdict(old) | changes, f"{section}.")
-    config = replace(before, **sections)
-    steps = _steps_of(length.steps or 0, length.tokens, config.train)
-    spelled: Stage = {"name": length.name, "steps": steps, **_spelled(config, *sections)}
+    for name, changed_values in overrides.items():
+        section = getattr(previous, name)
+        sections[name] = parse(type(section), asdict(section) | changed_values, f"{name}.")
+    config = replace(previous, **sections)
+
+    steps = _length_in_steps(length.steps or 0, length.tokens, config.train)
+    expanded: StageEntry = {"name": length.name, "steps": steps, **_recorded_values(config, *sections)}
     if length.tokens:
-        spelled["tokens"] = length.tokens  # by which a report groups runs
-    if is_first or "optim" in stage:
-        optim = config.optim if is_first else parse(OptimConfig, {"schedule": "constant"} | stage["optim"], "optim.")
-        spelled["optim"] = {
-            key: getattr(optim, key) for key in KEYS["optim"] if is_first or key != "lr" or key in stage["optim"]
-        }
-        spelled["schedule_steps"] = length.schedule_steps or steps
-    return config, spelled
+        expanded["tokens"] = length.tokens  # A report groups runs by this.
+    if is_first or "optim" in entry:
+        optim = config.optim if is_first else parse(OptimConfig, {"schedule": "constant"} | entry["optim"], "optim.")
+        expanded["optim"] = {key: getattr(optim, key) for key in _CHANGEABLE_KEYS["optim"]}
+        if not is_first and "lr" not in entry["optim"]:
+            del expanded["optim"]["lr"]  # The schedule then starts from the rate that was reached.
+        expanded["schedule_steps"] = length.schedule_steps or steps
+    return config, expanded
 
 
-def _key_problems(stage: Stage, is_first: bool) -> Iterator[str]:
-    if (stage.get("steps") is None) == (stage.get("tokens") is None):
+def _entry_problems(entry: StageEntry, is_first: bool) -> Iterator[str]:
+    if (entry.get("steps") is None) == (entry.get("tokens") is None):
         yield "give its length as either steps or tokens"
-    if "schedule_steps" in stage and not is_first and "optim" not in stage:
+    if "schedule_steps" in entry and not is_first and "optim" not in entry:
         yield "schedule_steps has no effect without an optim section, which begins a schedule"
-    for section, values in stage.items():
-        if section in _LENGTH:
+    for section, values in entry.items():
+        if section in _LENGTH_KEYS:
             continue
-        if section not in KEYS or not isinstance(values, Mapping):
-            yield f"{section} is none of {', '.join(_LENGTH)}, or the sections {', '.join(KEYS)}"
+        if section not in _CHANGEABLE_KEYS or not isinstance(values, Mapping):
+            yield f"{section} is none of {', '.join(_LENGTH_KEYS)}, or the sections {', '.join(_CHANGEABLE_KEYS)}"
         elif is_first:
             yield f"the first stage has the run's own settings, so move its {section} section to the top of the file"
         else:
-            allowed = ", ".join(KEYS[section])
-            yield from (
-                f"a stage cannot change {section}.{key}, only {allowed}" for key in values if key not in KEYS[section]
-            )
+            allowed = _CHANGEABLE_KEYS[section]
+            for key in values:
+                if key not in allowed:
+                    yield f"a stage cannot change {section}.{key}, only {', '.join(allowed)}"
 
 
-def name_of(stage: Stage, number: int) -> str:
+def name_of(stage: StageEntry, number: int) -> str:
+    """Name a stage for a message, as in `stage 2 (anneal)`."""
     return f"stage {number + 1}" + (f" ({stage['name']})" if stage.get("name") else "")
 
 
 def stage_ends(config: Config) -> list[int]:
-    """The last step of each, for a config from `in_stages`."""
-    steps = [stage["steps"] for stage in config.stages or ()]
-    return [sum(steps[: number + 1]) for number in range(len(steps))] or [config.train.steps]
+    """Return the last step of each stage, for a config from `in_stages`."""
+    if not config.stages:
+        return [config.train.steps]
+    return list(accumulate(stage["steps"] for stage in config.stages))
 
 
 def steps_before(config: Config, stage: int) -> int:
@@ -168,25 +189,28 @@ def steps_before(config: Config, stage: int) -> int:
 
 
 def stage_of(config: Config, step: int) -> int:
-    """The number, from 0, of the stage that has that step, or of the nearest."""
+    """Return the number of the stage that contains `step`, or of the nearest stage."""
     ends = stage_ends(config)
     return min(bisect.bisect_left(ends, step), len(ends) - 1)
 
 
-def stage_changes(saved: Config, wanted: Config, count: int) -> list[str]:
-    """Describe how the first `count` stages differ. Data may move, and a name is only a label."""
-    found, wanted_stages = [], stages_of(wanted)
-    for number, old in enumerate(stages_of(saved)[:count]):
-        before = flatten(old)
-        now = flatten(wanted_stages[number]) if number < len(wanted_stages) else {}
+def stage_changes(saved: Config, current: Config, count: int) -> list[str]:
+    """Describe how the first `count` stages differ between two configs. Data may move, and a name is only a label."""
+    descriptions = []
+    current_stages = stages_of(current)
+    for number, saved_stage in enumerate(stages_of(saved)[:count]):
+        old = flatten(saved_stage)
+        new = flatten(current_stages[number]) if number < len(current_stages) else {}
         ignored = {"name", "tokens", "data.path"}
-        if all(values.get("schedule_steps") == values.get("steps") for values in (before, now)):
-            ignored.add("schedule_steps")  # which only follows the length
-        for key in before | now if now else ["steps"]:
-            if before.get(key) != now.get(key) and key not in ignored:
-                if saved.stages or wanted.stages:
-                    subject = f"in {name_of(old, number)}, {key}"
-                else:
-                    subject = "train.steps" if key == "steps" else key
-                found.append(f"{subject} was {spell(before.get(key))} and is now {spell(now.get(key))}")
-    return found
+        if all(values.get("schedule_steps") == values.get("steps") for values in (old, new)):
+            ignored.add("schedule_steps")  # It only follows the stage's length.
+        keys = list(old | new) if new else ["steps"]  # One line is enough for a stage that was removed.
+        for key in keys:
+            if key in ignored or old.get(key) == new.get(key):
+                continue
+            if saved.stages or current.stages:
+                subject = f"in {name_of(saved_stage, number)}, {key}"
+            else:
+                subject = "train.steps" if key == "steps" else key
+            descriptions.append(describe_change(subject, old.get(key), new.get(key)))
+    return descriptions

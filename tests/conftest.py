@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 from shardwright.data.tokenizer import train_tokenizer
 from shardwright.launch import command, run
 from shardwright.launch.local import warm_up
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from tests.support import ROOT, SMALL_RUN, Result, make_documents, pretrain_after
 
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as a launch sets it, which is too late for the warm process

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint import FileSystemReader, load
 
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config
-from shardwright.launch.rank import train_rank
+from shardwright.launch.run import train_rank
 
 ROOT = Path(__file__).parents[1]
 GPT2 = {"openai_gelu": True, "max_position_embeddings": 16}

@@ -1,1 +1,1 @@
-"""From a command line to running ranks."""
+"""From a command line to running ranks. run.py lists the steps."""

@@ -8,13 +8,17 @@ from pathlib import Path
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config, as_list
 from shardwright.errors import UserError, is_transient
-from shardwright.launch.machine import usable_nodes
+from shardwright.launch.machine import JobSizes, job_sizes
 from shardwright.launch.mounts import container_mounts
 from shardwright.launch.snapshot import CODE
 
-SCRIPT, FROZEN, LOG = "job.sh", "job.yaml", "slurm.log"  # in the run folder
+# A job has these files in its run folder.
+SCRIPT = "job.sh"
+FROZEN = "job.yaml"
+LOG = "slurm.log"
 _REFUSED = ".refused"
-_GPUS_OF_A_WHOLE_NODE = 4  # or more
+
+_GPUS_OF_A_WHOLE_NODE = 4  # A job with this many GPUs per node, or more, asks for all of the node's memory.
 
 _SCRIPT = """\
 #!/bin/bash
@@ -76,23 +80,27 @@ def note_refusal(run: Path, error: UserError) -> None:
 
 
 def sbatch_flags(config: Config, launcher: LauncherConfig, run: Path) -> list[str]:
-    """What the job asks Slurm for. The user's own flags come last, and so win."""
-    gpus, here, cpus = launcher.gpus_per_node, Path.cwd(), _cpus_per_rank(launcher)
-    if re.search(r"[\\\x00-\x1f]", f"{run}{here}{config.run.name}"):
+    """Return the flags that say what the job asks Slurm for. The user's own flags come last, and so win."""
+    gpus = launcher.gpus_per_node
+    cpus = _cpus_per_rank(launcher)
+    if re.search(r"[\\\x00-\x1f]", f"{run}{Path.cwd()}{config.run.name}"):
         raise UserError("Slurm cannot take a name or folder with a backslash or a line break. Choose another run.dir.")
-    counts, tasks = usable_nodes(config, launcher)
-    is_range = len(counts) > 1
+    sizes = job_sizes(config, launcher)
+    counts = sizes.node_counts
+    if sizes.is_range:
+        # From tasks per node, Slurm would work out the tasks of the fewest nodes, and give no more nodes than that.
+        size_options = {"nodes": f"{counts[0]}-{counts[-1]}", "mincpus": sizes.ranks_per_node * cpus}
+    else:
+        size_options = {"nodes": counts[0], "ntasks-per-node": sizes.ranks_per_node}
     options = {
         "job-name": config.run.name,
         "account": launcher.account,
         "partition": launcher.partition,
         "time": launcher.time,
-        "nodes": f"{counts[0]}-{counts[-1]}" if is_range else counts[0],
-        # From tasks per node, Slurm would work out the tasks of the fewest nodes, and give no more nodes than that.
-        "mincpus" if is_range else "ntasks-per-node": tasks * cpus if is_range else tasks,
+        **size_options,
         "gres": f"gpu:{gpus}" if gpus else None,
         "cpus-per-task": cpus,
-        "chdir": here,
+        "chdir": Path.cwd(),
         "output": str(run / LOG).replace("%", "%%"),
         "open-mode": "append",
         "signal": f"USR1@{config.run.stop_margin}",
@@ -107,7 +115,10 @@ def _cpus_per_rank(launcher: LauncherConfig) -> int:
 
 
 def _memory_flags(launcher: LauncherConfig) -> list[str]:
-    """A site's default, often a few GB for each CPU, may not hold the copy of the state that a save makes."""
+    """Ask for host memory, unless the user does.
+
+    A site's default, often a few GB for each CPU, may not hold the copy of the state that a save makes.
+    """
     names = {flag.partition("=")[0] for flag in launcher.sbatch_options or []}
     if not launcher.gpus_per_node or names & {"--mem", "--mem-per-cpu", "--mem-per-gpu"}:
         return []
@@ -115,18 +126,11 @@ def _memory_flags(launcher: LauncherConfig) -> list[str]:
 
 
 def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
-    flags, gpus, here = sbatch_flags(config, launcher, run), launcher.gpus_per_node, Path.cwd()
-    counts, tasks = usable_nodes(config, launcher)
-    is_range = len(counts) > 1
-    # srun does not inherit the number of CPUs in Slurm 22.05 to 23.02. It does inherit sbatch's --export, and with
-    # NONE would hide from the ranks what the set-up lines have exported.
-    srun = ["srun", "--kill-on-bad-exit=1", f"--cpus-per-task={_cpus_per_rank(launcher)}", "--export=ALL"]
-    if launcher.container:
-        mounts = container_mounts(config, launcher, run)
-        srun += [f"--container-image={launcher.container}", f"--container-mounts={','.join(mounts)}"]
-        srun += [f"--container-workdir={here}"]
-    python = as_list(launcher.python) or ["python" if launcher.container else sys.executable]
+    """Return the script that runs the ranks under srun, and requeues the job after a stop or a transient failure."""
+    flags = sbatch_flags(config, launcher, run)
+    sizes = job_sizes(config, launcher)
     setup = "\n".join(["set -e", *launcher.setup, "set +e", "", ""]) if launcher.setup else ""
+    choose_nodes = _CHOOSE_NODES.format(counts=" ".join(map(str, sizes.node_counts))) if sizes.is_range else ""
     return _SCRIPT.format(
         frozen=FROZEN,
         refused=_REFUSED,
@@ -134,17 +138,40 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
         setup=setup,
         run=shlex.quote(str(run)),
         max_restarts=launcher.max_restarts,
-        choose_nodes=_CHOOSE_NODES.format(counts=" ".join(map(str, counts))) * is_range,
-        srun=shlex.join([*srun, *(launcher.srun_options or [])])
-        + f" --nodes=$nodes --ntasks=$((nodes * {tasks})) --ntasks-per-node={tasks}" * is_range,
-        command=f'{shlex.join(python)} "$run/{CODE}" "$run/{FROZEN}"'
-        + " --gpus" * bool(gpus)
-        + " --any-size" * is_range,
+        choose_nodes=choose_nodes,
+        srun=_srun_command(config, launcher, run, sizes),
+        command=_task_command(launcher, sizes),
     )
 
 
+def _srun_command(config: Config, launcher: LauncherConfig, run: Path, sizes: JobSizes) -> str:
+    # srun does not inherit the number of CPUs in Slurm 22.05 to 23.02. It does inherit sbatch's --export, and with
+    # NONE would hide from the ranks what the set-up lines have exported.
+    words = ["srun", "--kill-on-bad-exit=1", f"--cpus-per-task={_cpus_per_rank(launcher)}", "--export=ALL"]
+    if launcher.container:
+        words.append(f"--container-image={launcher.container}")
+        words.append(f"--container-mounts={','.join(container_mounts(config, launcher, run))}")
+        words.append(f"--container-workdir={Path.cwd()}")
+    command = shlex.join([*words, *(launcher.srun_options or [])])
+    if sizes.is_range:
+        tasks = sizes.ranks_per_node
+        command += f" --nodes=$nodes --ntasks=$((nodes * {tasks})) --ntasks-per-node={tasks}"
+    return command
+
+
+def _task_command(launcher: LauncherConfig, sizes: JobSizes) -> str:
+    """Return the command of each task, which runs job.py from the run folder's copy of the code."""
+    python = as_list(launcher.python) or ["python" if launcher.container else sys.executable]
+    command = f'{shlex.join(python)} "$run/{CODE}" "$run/{FROZEN}"'
+    if launcher.gpus_per_node:
+        command += " --gpus"
+    if sizes.is_range:
+        command += " --any-size"
+    return command
+
+
 def _directive(flag: str) -> str:
-    """sbatch splits the line itself, by quotes and backslashes, and expands nothing."""
+    """Quote a flag as an #SBATCH line. sbatch splits it by quotes and backslashes, and expands nothing."""
     name, equals, value = flag.partition("=")
     if re.search(r"[^\w@%+=:,./-]", value):
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'

@@ -1,4 +1,7 @@
-"""The command line of `train.py`. Hydra stops here, and torch is not imported before the checks pass."""
+"""The command line of `train.py`: step 1 of the start-up that run.py lists.
+
+Hydra composes the config here, and later steps see only frozen dataclasses.
+"""
 
 import os
 import re
@@ -17,18 +20,19 @@ from yaml import YAMLError
 from shardwright.conf.schema import Config
 from shardwright.cores import spin_briefly
 from shardwright.errors import UserError, reported
-from shardwright.launch.compose import explain, read_config, refuse_named_entries
+from shardwright.launch.compose import read_config
 from shardwright.launch.environment import adopt_launcher, started_ranks
+from shardwright.launch.hydra_errors import explain, refuse_named_entries
 from shardwright.launch.multirun import sweeping
 from shardwright.launch.reference import help_for
-from shardwright.launch.run import launch, settle
+from shardwright.launch.run import launch, resolve_config
 from shardwright.launch.showing import NO_DATA, show, split_request
 
 _OVERRIDE = re.compile(r"[+~]*\w[\w./@]*=|~[\w.]+$")
 
 
 def main(on_dry_run: Callable[[Config], None] = lambda config: None) -> None:
-    """`on_dry_run` gets the config of a job for GPUs, after its batch script has been printed."""
+    """Run `train.py`. `on_dry_run` gets the config of a job for GPUs, after its batch script has been printed."""
     for flag, word in pairwise(sys.argv[1:]):
         if flag in ("--help", "-h") and not word.startswith("-") and not _OVERRIDE.match(word):
             with reported():
@@ -39,7 +43,7 @@ def main(on_dry_run: Callable[[Config], None] = lambda config: None) -> None:
 
 
 def _train(on_dry_run: Callable[[Config], None], config: Config, given: set[str]) -> None:
-    config = settle(config, given)
+    config = resolve_config(config, given)
     stop = launch(config)
     if config.launcher.dry_run and config.launcher.gpus_per_node:
         on_dry_run(config)
@@ -52,21 +56,23 @@ def run_with_config(
 ) -> None:
     """Call `action` with the command line's config, and with the keys and groups that the user gave."""
     with reported():
-        sys.argv[1:], shown = split_request(sys.argv[1:])
-    if shown is not None:
-        action, needs_data = partial(show, shown), False
+        arguments, key_to_show = split_request(sys.argv[1:])
+    if key_to_show is not None:
+        action = partial(show, key_to_show)
+        needs_data = False
 
     @hydra.main(config_path="pkg://shardwright.conf", config_name="config", version_base="1.3")
     def compose(composed: DictConfig) -> None:
         if not needs_data and OmegaConf.is_missing(composed.data, "path"):
-            composed.data.path = NO_DATA  # null would stand for the standard library
+            composed.data.path = NO_DATA  # Null would stand for the standard library.
         with reported():
-            action(*read_config(composed, HydraConfig.get()))
+            config, given = read_config(composed, HydraConfig.get())
+            action(config, given)
 
     spin_briefly()
     # Hydra's parser takes no flag between two overrides.
-    sys.argv[1:] = sorted(sys.argv[1:], key=lambda word: bool(_OVERRIDE.match(word)))
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and leaves the wording to us
+    sys.argv[1:] = sorted(arguments, key=lambda word: bool(_OVERRIDE.match(word)))
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and leaves the wording to us.
     with reported(), sweeping(can_sweep):
         refuse_named_entries(list(filter(_OVERRIDE.match, sys.argv[1:])))
         try:

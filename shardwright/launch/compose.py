@@ -1,8 +1,6 @@
-"""From what Hydra has composed to a typed config, and Hydra's errors in our words."""
+"""Turning what Hydra has composed into a typed config, with absolute paths, a length and a run folder."""
 
-import re
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,29 +11,51 @@ from omegaconf.errors import OmegaConfBaseException
 
 from shardwright.conf.identity import run_name
 from shardwright.conf.launch_checks import refuse_remote_folders
-from shardwright.conf.parse import REQUIRED, as_sequence, defaults, flatten, list_keys, parse, unknown_key
+from shardwright.conf.parse import REQUIRED, as_sequence, defaults, parse
 from shardwright.conf.schema import Config
-from shardwright.conf.stages import with_length
+from shardwright.conf.stages import StageEntry, with_length
 from shardwright.convert.hub import is_hub_name
 from shardwright.data.storage import absolute
-from shardwright.errors import UserError, refuse
+from shardwright.errors import UserError
+from shardwright.launch.hydra_errors import explain, key_of
 from shardwright.launch.written import written_values
 from shardwright.plugins import load_plugins
 from shardwright.registry import OPTIMIZERS, PARTS, RECIPES, with_defaults
 from shardwright.urls import set_secrets_aside
 
-# Untyped, so that Hydra accepts anything and `parse` can report all mistakes at once.
+# Hydra gets the schema without types, so that it accepts anything and `parse` can report all mistakes at once.
 _SCHEMA = defaults(Config)
-_SCHEMA["data"]["path"] = REQUIRED  # left to the `data` presets: merged over a value, ??? would be lost
+_SCHEMA["data"]["path"] = REQUIRED  # The `data` presets decide it. Merged over a value, their ??? would be lost.
 ConfigStore.instance().store(name="schema", node=_SCHEMA)
 
 
-def read_config(composed: DictConfig, details: Any, varied: Sequence[str] | None = None) -> tuple[Config, set[str]]:
-    """The typed config with its run folder, and the keys, groups and `exp=NAME` that the user gave.
+def read_config(
+    composed: DictConfig, hydra_config: Any, varied: Sequence[str] | None = None
+) -> tuple[Config, set[str]]:
+    """Return the typed config with its run folder, and the keys, groups and `exp=NAME` that the user gave.
 
     A key is given on the command line or in a file of the user's. Only the command line names the run.
     With the keys that a sweep has `varied`, the folder is the sweep's.
     """
+    config = parse(Config, set_secrets_aside(_plain_values(composed)))
+    config = _with_absolute_paths(config)
+    refuse_remote_folders(config)
+    load_plugins(config.plugins)
+    config = _with_option_defaults(config)
+
+    command_line_keys = set(map(key_of, hydra_config.overrides.task))
+    file_values = written_values(hydra_config)
+    config = _with_one_length(config, command_line_keys, file_values)
+
+    experiment = "default"
+    if "exp" not in (varied or ()):
+        experiment = Path(hydra_config.runtime.choices.get("exp") or "default").name
+    config = _with_run_folder(config, _default_name(config, hydra_config, experiment, command_line_keys, varied))
+    return config, {*command_line_keys, *file_values, f"exp={experiment}"}
+
+
+def _plain_values(composed: DictConfig) -> Any:
+    """Convert the composed config to dictionaries, with its interpolations resolved."""
     try:
         values: Any = OmegaConf.to_container(composed, resolve=True)
     except OmegaConfBaseException as error:
@@ -45,108 +65,92 @@ def read_config(composed: DictConfig, details: Any, varied: Sequence[str] | None
             "the experiment's file would change nothing. Its very first line, with no byte order mark or `---` "
             "before it, must be: # @package _global_"
         )
-    config = _with_absolute_paths(parse(Config, set_secrets_aside(values)))
-    refuse_remote_folders(config)
-    load_plugins(config.plugins)
-    model = replace(config.model, options=with_defaults(config.model, *PARTS))
-    optim = replace(config.optim, options=with_defaults(config.optim, OPTIMIZERS))
-    config = replace(config, model=model, optim=optim, recipe_options=with_defaults(config, RECIPES))
-    given = set(map(key_of, details.overrides.task))
-    written = written_values(details)
-    config = _with_one_length(config, given, written)
-    fixed = given - set(varied or ())
-    presets = {group: preset for group, preset in details.runtime.choices.items() if group in fixed}
-    if "~moe" in details.overrides.task:
-        presets["moe"] = "none"
-    experiment = "default" if "exp" in (varied or ()) else Path(details.runtime.choices.get("exp") or "default").name
-    run = config.run
-    if run.name and ("/" in run.name or run.name in (".", "..")):
-        raise UserError(f"run.name={run.name} must be a plain name. Give a path as run.dir.")
-    default = run_name(config, experiment, presets, fixed - set(presets), varied)
-    name = run.name or (Path(run.dir).name if run.dir else default)
-    given |= {*written, f"exp={experiment}"}
-    return replace(config, run=replace(run, name=name, dir=str(Path(run.dir or f"runs/{name}").expanduser()))), given
+    return values
 
 
-def _with_one_length(config: Config, given: set[str], written: dict[str, Any]) -> Config:
-    """Refuse a `train.steps` that would not act. The command line may still replace a file's with another length."""
-    measured = with_length(config)
-    files_disagree = (
-        "train.steps" in written
-        and (written.get("stages") or written.get("train.tokens"))
-        and measured.train.steps != config.train.steps
+def _with_absolute_paths(config: Config) -> Config:
+    """Make all paths absolute, so that two spellings name one run, and config.yaml means the same from any folder."""
+    data = config.data
+    # The tokenizer and `init_from` may also be Hugging Face names.
+    is_local_tokenizer = data.tokenizer and Path(data.tokenizer).expanduser().exists()
+    data = replace(
+        data,
+        path=_absolute_paths(data.path),
+        val_path=_absolute_paths(data.val_path),
+        cache_dir=_absolute_paths(data.cache_dir),
+        tokenizer=_absolute_paths(data.tokenizer) if is_local_tokenizer else data.tokenizer,
     )
-    if ("train.steps" in given or files_disagree) and (config.stages or config.train.tokens):
+    return replace(
+        config,
+        data=data,
+        retrieval=replace(config.retrieval, path=_absolute_paths(config.retrieval.path)),
+        stages=[_stage_with_absolute_paths(stage) for stage in config.stages or ()] or None,
+        eval=replace(config.eval, tasks=_absolute_paths(config.eval.tasks)),
+        init_from=config.init_from if is_hub_name(config.init_from or "") else _absolute_paths(config.init_from),
+        resume_from=_absolute_paths(config.resume_from),
+    )
+
+
+def _absolute_paths(paths: Any) -> Any:
+    """Make a path, or each path of a list, absolute. None stays None."""
+    if isinstance(paths, list):
+        return [absolute(path) for path in paths]
+    return absolute(paths) if paths else paths
+
+
+def _stage_with_absolute_paths(stage: StageEntry) -> StageEntry:
+    """Make a stage's `data.path` absolute. Stages have not been checked yet, so any other value is left as it is."""
+    data = stage.get("data")
+    if isinstance(data, dict) and all(isinstance(path, str) for path in as_sequence(data.get("path"))):
+        return stage | {"data": data | {"path": _absolute_paths(data["path"])}}
+    return stage
+
+
+def _with_option_defaults(config: Config) -> Config:
+    """Spell out all options of the chosen model parts, optimizer and recipe."""
+    return replace(
+        config,
+        model=replace(config.model, options=with_defaults(config.model, *PARTS)),
+        optim=replace(config.optim, options=with_defaults(config.optim, OPTIMIZERS)),
+        recipe_options=with_defaults(config, RECIPES),
+    )
+
+
+def _with_one_length(config: Config, command_line_keys: set[str], file_values: dict[str, Any]) -> Config:
+    """Derive `train.steps` from the stages or from `train.tokens`, and refuse a given one that would have no effect.
+
+    The command line may still replace a file's `train.steps` with another kind of length.
+    """
+    derived = with_length(config)
+    files_disagree = (
+        "train.steps" in file_values
+        and (file_values.get("stages") or file_values.get("train.tokens"))
+        and derived.train.steps != config.train.steps
+    )
+    if ("train.steps" in command_line_keys or files_disagree) and (config.stages or config.train.tokens):
         instead = "change a stage's length, as in stages.0.steps=N" if config.stages else "set train.tokens=null"
         raise UserError(
             f"train.steps has no effect here, since the run's length is given otherwise; leave it out, or {instead}"
         )
-    return measured
+    return derived
 
 
-def key_of(override: str) -> str:
-    return override.lstrip("+~").partition("=")[0]
+def _default_name(
+    config: Config, hydra_config: Any, experiment: str, command_line_keys: set[str], varied: Sequence[str] | None
+) -> str:
+    """Name the run after its experiment, and the presets and keys of the command line that a sweep does not vary."""
+    fixed_keys = command_line_keys - set(varied or ())
+    presets = {group: preset for group, preset in hydra_config.runtime.choices.items() if group in fixed_keys}
+    if "~moe" in hydra_config.overrides.task:
+        presets["moe"] = "none"
+    return run_name(config, experiment, presets, fixed_keys - set(presets), varied)
 
 
-def _with_absolute_paths(config: Config) -> Config:
-    """So that two spellings of a path name one run, and config.yaml means the same from any folder."""
-
-    def full(paths: Any) -> Any:
-        return [absolute(path) for path in paths] if isinstance(paths, list) else paths and absolute(paths)
-
-    data = config.data
-    is_file = data.tokenizer and Path(data.tokenizer).expanduser().exists()  # or else a Hugging Face name
-    data = replace(
-        data,
-        path=full(data.path),
-        val_path=full(data.val_path),
-        cache_dir=full(data.cache_dir),
-        tokenizer=full(data.tokenizer) if is_file else data.tokenizer,
-    )
-    config = replace(config, retrieval=replace(config.retrieval, path=full(config.retrieval.path)))
-    stages = [dict(stage) for stage in config.stages or ()]
-    for stage in stages:
-        if isinstance(own := stage.get("data"), dict) and all(isinstance(x, str) for x in as_sequence(own.get("path"))):
-            stage["data"] = own | {"path": full(own["path"])}
-    config = replace(config, stages=stages or None, eval=replace(config.eval, tasks=full(config.eval.tasks)))
-    weights = config.init_from if is_hub_name(config.init_from or "") else full(config.init_from)
-    return replace(config, data=data, init_from=weights, resume_from=full(config.resume_from))
-
-
-def refuse_named_entries(arguments: Sequence[str]) -> None:
-    """Hydra fails with a traceback where a list's entry is given by anything but its number."""
-    for name in list_keys(Config):
-        for key in map(key_of, arguments):
-            if entry := re.match(rf"{re.escape(name)}\.(?!-?\d+(\.|$))[^.]*", key):
-                example = f"{name}.0{key[entry.end() :]}"
-                raise UserError(f"{name} is a list, so name an entry by its number from 0, as in {example}")
-
-
-def _absent_keys(complaint: str) -> Iterator[str]:
-    """Hydra complains of the first key that the config lacks, so look for the others too."""
-    known = {*flatten(defaults(Config)), *defaults(Config)}
-    # What lies below these depends on the experiment, so only Hydra knows whether it is there.
-    options = [choice.options_key for choice in (*PARTS, RECIPES, OPTIMIZERS)]
-    free = tuple(f"{key}." for key in (*options, *list_keys(Config)))
-    for key in (match[1] for word in sys.argv[1:] if (match := re.match(r"(?!hydra\b)(\w[\w.]*)=", word))):
-        if key.startswith(free):
-            if f"'{key}'" in complaint:
-                yield f"the experiment does not set {key}, so add it with a plus sign: +{key}=VALUE"
-        elif key not in known:
-            yield unknown_key(Config, key)
-
-
-def explain(error: Exception) -> str:
-    text = str(error).partition("Config search path:")[0].strip()
-    if text.startswith("Could not override 'exp'"):
-        return "an experiment is chosen with a plus sign: +exp=NAME"
-    if text.startswith("Could not override"):
-        refuse("the config is not valid", list(_absent_keys(text)))
-    if type(error).__name__ == "OverrideParseException":
-        return (
-            f"Hydra cannot parse {getattr(error, 'override', '')}. Write KEY=VALUE, and quote a value with braces, "
-            """commas or an equals sign for Hydra as well as the shell: 'data.path="part-{0..3}.jsonl"'"""
-        )
-    if isinstance(error, UnicodeDecodeError):
-        return f"a config file is not UTF-8 text ({text}). Save it as UTF-8."
-    return re.sub(r"\n+", "\n", text + (f": {error.__cause__}" if text.startswith("Error merging") else ""))
+def _with_run_folder(config: Config, default_name: str) -> Config:
+    """Fill in `run.name` and `run.dir`, each from the other or else from `default_name`."""
+    run = config.run
+    if run.name and ("/" in run.name or run.name in (".", "..")):
+        raise UserError(f"run.name={run.name} must be a plain name. Give a path as run.dir.")
+    name = run.name or (Path(run.dir).name if run.dir else default_name)
+    folder = Path(run.dir or f"runs/{name}").expanduser()
+    return replace(config, run=replace(run, name=name, dir=str(folder)))

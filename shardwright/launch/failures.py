@@ -1,6 +1,7 @@
-"""Which rank is to blame. One failure makes all ranks fail, so each posts what it knows, and one process explains.
+"""Finding the rank that caused a failure.
 
-Reports travel as files, which arrive when the ranks' own connections are what has failed.
+One failure makes all ranks fail, so each posts a report of what it knows, and one process explains them. Reports
+travel as files, which still arrive when the ranks' own connections are what has failed.
 """
 
 import json
@@ -18,39 +19,52 @@ from typing import Literal, NamedTuple
 from shardwright.errors import RankError, SharedError, TransientError, UserError, is_transient
 from shardwright.files import write_json
 
-SECONDS_TO_ANSWER = 5
-_SECONDS_FOR_EARLIER_CAUSES = 0.3
+SECONDS_TO_ANSWER = 5  # A rank that has posted no report after this long counts as dead.
+_SECONDS_FOR_EARLIER_CAUSES = 0.3  # The report of the first cause may arrive a little after later ones.
 _MOVEMENT = "movement"
+_REPORTS = "[0-9]*.json"
+_MAX_LISTED_HOSTS = 8
 _LOST_PEER = re.compile(r"(Connection (closed|reset)|Timed out|Broken pipe|remote process exited)", re.IGNORECASE)
-_ON_MEMORY = (
+_MEMORY_ADVICE = (
     " To need less, lower train.micro_batch_size, or set model.activations_checkpoint_granularity=full or "
     "parallel.shard=full. tools/plan.py lists the layouts that fit."
 )
 
-Kind = Literal["shared", "transient", "mistake", "crash", "hangs", "waits"]
+FailureKind = Literal[
+    "shared",  # All ranks raised the same error together.
+    "transient",  # They did, and another start may get past it.
+    "mistake",  # This rank alone met a user's mistake or a file-system error.
+    "crash",  # This rank raised any other exception, or died.
+    "hangs",  # This rank stands still, and is not waiting for the others.
+    "waits",  # This rank is waiting for another, or has lost its connection to one.
+]
 
 
-class Report(NamedTuple):
+class FailureReport(NamedTuple):
+    """What one rank knows of a failure."""
+
     rank: int
-    kind: Kind
+    kind: FailureKind
     text: str
     time: float
 
 
-def report_of(rank: int, error: BaseException) -> Report:
+def report_of(rank: int, error: BaseException) -> FailureReport:
+    """Classify an exception that a rank has raised."""
     if isinstance(error, SharedError):
-        return Report(rank, "transient" if is_transient(error) else "shared", str(error), time.time())
+        return FailureReport(rank, "transient" if is_transient(error) else "shared", str(error), time.time())
     if isinstance(error, UserError | OSError):
-        return Report(rank, "mistake", str(error), time.time())
-    has_lost_peer = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+        return FailureReport(rank, "mistake", str(error), time.time())
     text = "".join(traceback.format_exception(error)).rstrip()
-    text += _ON_MEMORY * (type(error).__name__ == "OutOfMemoryError")
-    return Report(
-        rank, "waits" if has_lost_peer else "crash", text if has_lost_peer else f"failed:\n{text}", time.time()
-    )
+    if type(error).__name__ == "OutOfMemoryError":
+        text += _MEMORY_ADVICE
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+        return FailureReport(rank, "waits", text, time.time())
+    return FailureReport(rank, "crash", f"failed:\n{text}", time.time())
 
 
 def is_about_peers(error: RuntimeError) -> bool:
+    """Tell whether an error comes from the communication between ranks."""
     return type(error).__module__.startswith("torch.distributed") or bool(re.search("gloo|nccl", str(error), re.I))
 
 
@@ -59,14 +73,15 @@ def this_host() -> str:
 
 
 class FailureLog:
-    """An existing folder that all ranks can write to. `hosts` are theirs, by rank."""
+    """The ranks' reports, in an existing folder that all of them can write to. `hosts` has the host of each rank."""
 
     def __init__(self, folder: Path, hosts: Sequence[str]) -> None:
-        self.folder, self._hosts = folder, hosts
-        self._reports: dict[Path, Report] = {}
+        self.folder = folder
+        self._hosts = hosts
+        self._reports: dict[Path, FailureReport] = {}
         self._first_seen = 0.0
 
-    def post(self, report: Report) -> None:
+    def post(self, report: FailureReport) -> None:
         write_json(self.folder / f"{report.rank}-{report.kind}.json", report)
 
     def note_movement(self) -> None:
@@ -75,30 +90,33 @@ class FailureLog:
             (self.folder / _MOVEMENT).write_text(secrets.token_hex(8))
 
     def latest_movement(self) -> bytes:
-        """A value that changes with each `note_movement`. It is not the file's time, which NFS caches."""
+        """Return a value that changes with each `note_movement`. The file's time would not do, since NFS caches it."""
         try:
             return (self.folder / _MOVEMENT).read_bytes()
         except OSError:
             return b""
 
     def has_reports(self) -> bool:
-        return any(self.folder.glob("[0-9]*.json"))
+        return any(self.folder.glob(_REPORTS))
 
     def verdict(self) -> UserError | None:
-        """None until the first failure is known, or all ranks have had time to answer."""
-        for path in set(self.folder.glob("[0-9]*.json")) - self._reports.keys():
-            self._reports[path] = Report(*json.loads(path.read_bytes()))
+        """Return the error that explains the reports, or None while more of them may still arrive."""
+        for path in set(self.folder.glob(_REPORTS)) - self._reports.keys():
+            self._reports[path] = FailureReport(*json.loads(path.read_bytes()))
         reports = sorted(self._reports.values(), key=lambda report: report.time)
         if not reports:
             return None
         self._first_seen = self._first_seen or time.monotonic()
         waited = time.monotonic() - self._first_seen
-        if causes := [report for report in reports if report.kind not in ("hangs", "waits")]:
+        causes = [report for report in reports if report.kind not in ("hangs", "waits")]
+        if causes:
             return self._blame(causes[0]) if waited > _SECONDS_FOR_EARLIER_CAUSES else None
         silent = sorted(set(range(len(self._hosts))) - {report.rank for report in reports})
-        return None if silent and waited < SECONDS_TO_ANSWER else RankError(self._explain_stall(reports, silent))
+        if silent and waited < SECONDS_TO_ANSWER:
+            return None
+        return RankError(self._explain_stall(reports, silent))
 
-    def _blame(self, cause: Report) -> UserError:
+    def _blame(self, cause: FailureReport) -> UserError:
         if cause.kind == "crash":
             return RankError(f"{self._name(cause.rank)} {cause.text}")
         if cause.kind == "shared":
@@ -107,19 +125,21 @@ class FailureLog:
             return TransientError(cause.text)
         return RankError(f"{self._name(cause.rank)}: {cause.text}" if len(self._hosts) > 1 else cause.text)
 
-    def _explain_stall(self, reports: list[Report], silent: list[int]) -> str:
+    def _explain_stall(self, reports: list[FailureReport], silent: list[int]) -> str:
+        """Explain reports in which no rank has an error of its own. The `silent` ranks have posted none."""
         first = reports[0]
         witness = f"{self._name(first.rank)} was the first to notice:\n{first.text}"
         if silent:
             more = f", like {len(silent) - 1} more" if len(silent) > 1 else ""
             return f"{self._name(silent[0])} has died or does not answer{more}. {witness}"
-        if hanging := [report for report in reports if report.kind == "hangs"]:
+        hanging = [report for report in reports if report.kind == "hangs"]
+        if hanging:
             # On a GPU a waiting rank may stand at any line, but then many stand at the same one.
-            places = Counter(report.text for report in hanging)
-            worst = min(hanging, key=lambda report: places[report.text])
-            return f"{self._name(worst.rank)} hangs. If it is only slow, raise run.timeout.\n{worst.text}"
+            ranks_by_traceback = Counter(report.text for report in hanging)
+            culprit = min(hanging, key=lambda report: ranks_by_traceback[report.text])
+            return f"{self._name(culprit.rank)} hangs. If it is only slow, raise run.timeout.\n{culprit.text}"
         hosts = sorted(set(self._hosts))
-        cause = f"The network between {', '.join(hosts[:8])} may be down. " if len(hosts) > 1 else ""
+        cause = f"The network between {', '.join(hosts[:_MAX_LISTED_HOSTS])} may be down. " if len(hosts) > 1 else ""
         return f"all ranks are alive, and have lost touch with each other. {cause}{witness}"
 
     def _name(self, rank: int) -> str:

@@ -1,4 +1,4 @@
-"""The model of a run that takes its weights from another."""
+"""Taking the `model` section from the checkpoint that a run gets its weights from."""
 
 from collections.abc import Collection
 from dataclasses import asdict, replace
@@ -14,67 +14,103 @@ from shardwright.conf.model_schema import (
 from shardwright.conf.parse import flatten
 from shardwright.conf.schema import Config, round_up
 from shardwright.errors import UserError, refuse
-from shardwright.launch.start import starting_checkpoint
+from shardwright.launch.origin import starting_checkpoint
 from shardwright.registry import RECIPES, require_plugins
-from shardwright.stored.checkpoint import list_checkpoints
+from shardwright.stored.checkpoint import Checkpoint, list_checkpoints
 from shardwright.stored.migrations.runs import with_first_recipe
 from shardwright.training.start import run_folder
 
 
 def inherit_model(config: Config, given: Collection[str]) -> Config:
-    """With `init_from`, take the model's shape from there. The keys `given` by the user must agree with it.
+    """Take the model's shape from `init_from`. The keys that the user has `given` must agree with it.
 
-    A fork does the same if its presets have another shape: its origin may have had its own from `init_from`.
+    A fork does the same if its presets have another shape, since its origin may have had its own from `init_from`.
     """
     checkpoint = starting_checkpoint(config)
-    goes_on = bool(config.resume_from or list_checkpoints(run_folder(config)))
-    if checkpoint:
-        require_plugins(checkpoint.config, checkpoint.path, with_recipe=goes_on)
-    if checkpoint and goes_on:
+    if checkpoint is None:
+        return config
+    is_resumed = bool(list_checkpoints(run_folder(config)))
+    continues = is_resumed or bool(config.resume_from)
+    require_plugins(checkpoint.config, checkpoint.path, with_recipe=continues)
+    if continues:
         config = with_first_recipe(config, checkpoint, given)
-    if checkpoint is None or not (config.init_from or config.resume_from):
+    if not (config.init_from or config.resume_from):
         return config
-    wanted, theirs = config.model, checkpoint.config.model
-    if goes_on and checkpoint.config.stages and config.stages:  # whose first has the run's own model
-        theirs = replace(theirs, **checkpoint.config.stages[0]["model"])
-    if config.resume_from and _has_shape_of(wanted, theirs):
+
+    requested = config.model
+    saved = checkpoint.config.model
+    if continues and checkpoint.config.stages and config.stages:
+        # Later stages may have changed the saved model. The first stage has the one to compare with.
+        saved = replace(saved, **checkpoint.config.stages[0]["model"])
+    if config.resume_from and _has_same_shape(requested, saved):
         return config
-    if adds := RECIPES.of(config).adds:
-        wanted = replace(wanted, **adds.implied)
-    # The weights were trained for their own tunable options, so those of our presets must not replace those.
-    own = [*COMPUTATION_OPTIONS, *TRAINING_OPTIONS, *(name for name in TUNABLE_OPTIONS if _is_given(name, given))]
-    if config.init_from and _is_given("mtp_num_layers", given) and not wanted.mtp_num_layers:  # the rest needs none
-        own += ["mtp_num_layers", "mtp_loss_scaling_factor"]
-    for recipe, addition in [(name, each.adds) for name, each in RECIPES.items() if each.adds and config.init_from]:
-        if addition is adds:
-            if addition.is_in(theirs) and not list_checkpoints(run_folder(config)):
-                raise UserError(f"{checkpoint.path} is {addition.result} already. Leave recipe={recipe} out.")
-            own += addition.options
-        elif addition.is_in(wanted) and not addition.is_in(theirs):
-            raise UserError(f"{checkpoint.path} is not {addition.result}. To make one of it, add recipe={recipe}.")
-    model = replace(theirs, **{name: getattr(wanted, name) for name in own})
-    if _is_padded(wanted.vocab_size, theirs.vocab_size):
-        wanted = replace(wanted, vocab_size=theirs.vocab_size)
-    ours, there = flatten(asdict(wanted)), flatten(asdict(model))
-    conflicts = [
-        f"model.{name} is {spell(there.get(name))} there"
-        for name, value in ours.items()
-        if (_is_given(name, given) or ("model" in given and name not in TUNABLE_OPTIONS))
-        and value not in (there.get(name), None)
-    ]
+
+    addition = RECIPES.of(config).adds
+    if addition:
+        requested = replace(requested, **addition.implied)
+    if config.init_from:
+        _check_additions(config, requested, checkpoint, saved, is_resumed)
+    model = replace(saved, **{name: getattr(requested, name) for name in _options_kept(config, requested, given)})
+    conflicts = _conflicts(requested, model, given)
     refuse(f"the model's shape is that of {checkpoint.path}, so leave these out", conflicts)
     return replace(config, model=model)
 
 
-def _is_padded(size: int | None, stored: int | None) -> bool:
-    """Whether Megatron-LM may have stored a vocabulary of this size as that one. Its launch script has the former."""
-    return size is not None and any(round_up(size, 128 * ranks) == stored for ranks in (1, 2, 4, 8, 16))
+def _options_kept(config: Config, requested: ModelConfig, given: Collection[str]) -> list[str]:
+    """Return the options in which the run keeps the `requested` values in place of the checkpoint's."""
+    names = [*COMPUTATION_OPTIONS, *TRAINING_OPTIONS]
+    # The weights were trained for their own tunable options, so only the user may replace those, and no preset.
+    names += [name for name in TUNABLE_OPTIONS if _is_given(name, given)]
+    if config.init_from:
+        if _is_given("mtp_num_layers", given) and not requested.mtp_num_layers:
+            names += ["mtp_num_layers", "mtp_loss_scaling_factor"]  # The rest of the model works without MTP.
+        addition = RECIPES.of(config).adds
+        if addition:
+            names += addition.options
+    return names
 
 
-def _has_shape_of(wanted: ModelConfig, theirs: ModelConfig) -> bool:
-    free = (*COMPUTATION_OPTIONS, *TRAINING_OPTIONS, *TUNABLE_OPTIONS)
-    derived = [name for name in ("vocab_size", "max_position_embeddings") if getattr(wanted, name) is None]
-    return replace(wanted, **{name: getattr(theirs, name) for name in (*free, *derived)}) == theirs
+def _check_additions(
+    config: Config, requested: ModelConfig, checkpoint: Checkpoint, saved: ModelConfig, is_resumed: bool
+) -> None:
+    """Check the parts that recipes add to a trained model, as upcycling adds experts.
+
+    The chosen recipe must not add what the checkpoint has, and the model must not ask for what another recipe adds.
+    """
+    chosen_addition = RECIPES.of(config).adds
+    for name, recipe in RECIPES.items():
+        addition = recipe.adds
+        if not addition:
+            continue
+        if addition is chosen_addition:
+            if addition.is_in(saved) and not is_resumed:
+                raise UserError(f"{checkpoint.path} is {addition.result} already. Leave recipe={name} out.")
+        elif addition.is_in(requested) and not addition.is_in(saved):
+            raise UserError(f"{checkpoint.path} is not {addition.result}. To make one of it, add recipe={name}.")
+
+
+def _conflicts(requested: ModelConfig, inherited: ModelConfig, given: Collection[str]) -> list[str]:
+    """Describe the options that the user has set, by key or by preset, to other values than the inherited ones."""
+    if _is_padded(requested.vocab_size, inherited.vocab_size):
+        requested = replace(requested, vocab_size=inherited.vocab_size)
+    inherited_values = flatten(asdict(inherited))
+    conflicts = []
+    for name, value in flatten(asdict(requested)).items():
+        is_from_given_preset = "model" in given and name not in TUNABLE_OPTIONS
+        if (_is_given(name, given) or is_from_given_preset) and value not in (inherited_values.get(name), None):
+            conflicts.append(f"model.{name} is {spell(inherited_values.get(name))} there")
+    return conflicts
+
+
+def _is_padded(size: int | None, stored_size: int | None) -> bool:
+    """Tell whether Megatron-LM may have padded the vocabulary `size` of its launch script to `stored_size`."""
+    return size is not None and any(round_up(size, 128 * ranks) == stored_size for ranks in (1, 2, 4, 8, 16))
+
+
+def _has_same_shape(requested: ModelConfig, saved: ModelConfig) -> bool:
+    free_options = (*COMPUTATION_OPTIONS, *TRAINING_OPTIONS, *TUNABLE_OPTIONS)
+    derived_sizes = [name for name in ("vocab_size", "max_position_embeddings") if getattr(requested, name) is None]
+    return replace(requested, **{name: getattr(saved, name) for name in (*free_options, *derived_sizes)}) == saved
 
 
 def _is_given(option: str, given: Collection[str]) -> bool:

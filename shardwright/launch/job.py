@@ -1,4 +1,4 @@
-"""What each task of a submitted job runs: the frozen config, without Hydra or the files it was composed from."""
+"""The program of each task of a Slurm job. It runs the frozen config, without Hydra or the files it came from."""
 
 import argparse
 import sys
@@ -21,6 +21,7 @@ from shardwright.training.stopping import Stop
 
 
 def main() -> None:
+    """Run this task's rank, and record an error that prevents training where the batch script and the user see it."""
     spin_briefly()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path)
@@ -31,7 +32,8 @@ def main() -> None:
     run = args.config.parent
     with reported():
         try:
-            stop = _run(stored_config(yaml.safe_load(args.config.read_bytes())), args.gpus, args.any_size)
+            config = stored_config(yaml.safe_load(args.config.read_bytes()))
+            stop = _run(config, args.gpus, args.any_size)
         except UserError as error:
             note_refusal(run, error)
             RunFolder(run).record_failed_start(str(error))
@@ -40,7 +42,9 @@ def main() -> None:
 
 
 def _run(config: Config, on_gpus: bool, has_any_size: bool) -> Stop | None:
-    if (ranks := started_ranks() or 1) != config.parallel.world_size and not has_any_size:
+    """Make the checks that need the job's own nodes, and launch."""
+    ranks = started_ranks() or 1
+    if ranks != config.parallel.world_size and not has_any_size:
         raise UserError(
             f"Slurm started {ranks} task(s) for a layout of {config.parallel.world_size}. Choose the size with "
             "launcher.nodes and launcher.gpus_per_node, and not with flags for sbatch or srun."
@@ -54,7 +58,7 @@ def _run(config: Config, on_gpus: bool, has_any_size: bool) -> Stop | None:
 
 
 def _require_gpus() -> None:
-    """A node whose driver is not ready is no mistake in the config, and the next start may get another."""
+    """Raise a transient error if this node has no usable GPU, since the next start of the job may get another node."""
     try:
         gpus = count_gpus()
     except UserError as error:

@@ -4,13 +4,25 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.parse import number_range
-from shardwright.conf.schema import DEFAULT_PRECISIONS, Config
+from shardwright.conf.schema import DEFAULT_PRECISIONS, Config, ParallelConfig
 from shardwright.conf.stages import in_stages
 from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
+
+
+class JobSizes(NamedTuple):
+    """The sizes at which a Slurm job can run."""
+
+    node_counts: list[int]  # in ascending order
+    ranks_per_node: int
+
+    @property
+    def is_range(self) -> bool:
+        return len(self.node_counts) > 1
 
 
 def order_kernels(config: Config) -> None:
@@ -23,9 +35,10 @@ def order_kernels(config: Config) -> None:
 
 
 def count_gpus() -> int:
+    """Count the visible GPUs, and refuse ones that torch cannot use."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return 0
-    import torch  # takes seconds, so not before the checks
+    import torch  # This import takes seconds, which must not delay a config's errors.
 
     gpus = torch.cuda.device_count()
     if gpus and not torch.cuda.is_available():
@@ -37,6 +50,7 @@ def count_gpus() -> int:
 
 
 def check_device(config: Config, gpus: int) -> None:
+    """Refuse a `run.device` that is not what the run would get."""
     if config.run.device == "gpu" and not gpus:
         raise UserError("run.device=gpu, and the run would have no GPU. Give it one, or set run.device=null.")
     if config.run.device == "cpu" and gpus:
@@ -47,6 +61,7 @@ def check_device(config: Config, gpus: int) -> None:
 
 
 def check_kernels(config: Config, on_gpus: bool) -> None:
+    """Refuse Apex or fp8 where the package or the device is missing."""
     if config.train.kernels == "apex":
         from shardwright.kernels import apex
 
@@ -58,75 +73,104 @@ def check_kernels(config: Config, on_gpus: bool) -> None:
 
 
 def fit_to_machine(config: Config, gpus: int, ranks: int | None) -> Config:
-    """Fill in what depends on the hardware. `ranks` is the world's size, where a launcher has fixed it."""
-    layout, train = config.parallel, config.train
-    available, replica = ranks or gpus, layout.replica_size
-    unit = f"the job has {ranks} ranks" if ranks else f"this machine has {gpus} GPU(s)"
-    sizes = f"parallel.tensor={layout.tensor} × parallel.pipeline={layout.pipeline}"
-    if layout.context > 1:
-        sizes += f" × parallel.context={layout.context}"
-    if layout.data is None:
-        if available % replica:
-            raise UserError(
-                f"{unit}, which is not a multiple of {sizes}. Change either"
-                + ("." if ranks else ", set parallel.data, or train on the CPU with CUDA_VISIBLE_DEVICES=''.")
-            )
-        layout = replace(layout, data=available // replica or layout.expert)
-    elif (ranks and layout.world_size != ranks) or (available and layout.world_size > available):
-        raise UserError(f"{unit}, and {sizes} × parallel.data={layout.data} needs {layout.world_size}.")
+    """Fill in the keys that depend on the hardware, and check the result.
+
+    `ranks` is the world size, where a launcher has fixed it.
+    """
+    layout = _fit_layout(config.parallel, gpus, ranks)
     run = replace(config.run, device="gpu" if gpus else "cpu")
-    precision = train.precision or DEFAULT_PRECISIONS[str(run.device)]
-    train = replace(train, precision=precision, compile=gpus > 0 if train.compile is None else train.compile)
-    if train.micro_batch_size is None:  # the fewest that give every stage one, unless that would change results
-        batch = math.gcd(train.ramp_batch_size or 0, *(each.train.global_batch_size for each in in_stages(config)))
-        size, left_over = divmod(batch, layout.world_size // replica * layout.pipeline)
-        is_one = left_over or config.model.depends_on_micro_batch or train.deterministic
-        train = replace(train, micro_batch_size=1 if is_one else size)
+    train = config.train
+    train = replace(
+        train,
+        precision=train.precision or DEFAULT_PRECISIONS[str(run.device)],
+        compile=gpus > 0 if train.compile is None else train.compile,
+        micro_batch_size=train.micro_batch_size or _default_micro_batch_size(config, layout),
+    )
     config = replace(config, run=run, parallel=layout, train=train)
     check_stages(config)
     return config
 
 
+def _fit_layout(layout: ParallelConfig, gpus: int, ranks: int | None) -> ParallelConfig:
+    """Fill in the data-parallel size that uses all ranks or GPUs, or check the one that is given."""
+    available = ranks or gpus  # This is 0 on a CPU without a launcher, where any number of ranks can start.
+    hardware = f"the job has {ranks} ranks" if ranks else f"this machine has {gpus} GPU(s)"
+    sizes = f"parallel.tensor={layout.tensor} × parallel.pipeline={layout.pipeline}"
+    if layout.context > 1:
+        sizes += f" × parallel.context={layout.context}"
+    if layout.data is None:
+        if available % layout.replica_size:
+            alternatives = "" if ranks else ", set parallel.data, or train on the CPU with CUDA_VISIBLE_DEVICES=''"
+            raise UserError(f"{hardware}, which is not a multiple of {sizes}. Change either{alternatives}.")
+        return replace(layout, data=available // layout.replica_size or layout.expert)
+    if (ranks and layout.world_size != ranks) or (available and layout.world_size > available):
+        raise UserError(f"{hardware}, and {sizes} × parallel.data={layout.data} needs {layout.world_size}.")
+    return layout
+
+
+def _default_micro_batch_size(config: Config, layout: ParallelConfig) -> int:
+    """Return the largest size that gives each pipeline stage a micro-batch, or 1 where the size changes results."""
+    batch_sizes = [stage_config.train.global_batch_size for stage_config in in_stages(config)]
+    common_divisor = math.gcd(config.train.ramp_batch_size or 0, *batch_sizes)
+    data_size = layout.world_size // layout.replica_size
+    size, remainder = divmod(common_divisor, data_size * layout.pipeline)
+    if remainder or config.model.depends_on_micro_batch or config.train.deterministic:
+        return 1
+    return size
+
+
 def fit_to_cluster(config: Config) -> Config:
-    """To the nodes that the launcher will ask for, or the most of a range. All of a range get one micro-batch size."""
+    """Fit the config to the nodes that the launcher will ask for, or to the most that fit out of a range.
+
+    All sizes in a range get the same micro-batch size.
+    """
     launcher = config.launcher
-    if len(counts := number_range(launcher.nodes)) > 1 and config.parallel.data:
+    node_counts = number_range(launcher.nodes)
+    is_range = len(node_counts) > 1
+    if is_range and config.parallel.data:
         raise UserError(f"with launcher.nodes={launcher.nodes}, the job picks the data size. Set parallel.data=null.")
-    fitted, refusals = [], []
-    for nodes in counts:
+    fitted_configs = []
+    refusals = []
+    for nodes in node_counts:
         try:
-            fitted.append(_fit_to_nodes(config, nodes, is_range=len(counts) > 1))
+            fitted_configs.append(_fit_to_nodes(config, nodes, is_range))
         except UserError as error:
             refusals.append(f"with launcher.nodes={nodes} and launcher.gpus_per_node={launcher.gpus_per_node}, {error}")
-    if not fitted:
-        raise UserError(f"no number of nodes in {launcher.nodes} fits the run: " * (len(counts) > 1) + refusals[0])
-    size = math.gcd(*(each.train.micro_batch_size or 1 for each in fitted))
-    return replace(fitted[-1], train=replace(fitted[-1].train, micro_batch_size=size))
+    if not fitted_configs:
+        heading = f"no number of nodes in {launcher.nodes} fits the run: " if is_range else ""
+        raise UserError(heading + refusals[0])
+    micro_batch_size = math.gcd(*(fitted.train.micro_batch_size or 1 for fitted in fitted_configs))
+    largest = fitted_configs[-1]
+    return replace(largest, train=replace(largest.train, micro_batch_size=micro_batch_size))
 
 
 def _fit_to_nodes(config: Config, nodes: int, is_range: bool) -> Config:
-    """A rank for each GPU. Without GPUs a node has one rank in a range, and otherwise as few as the layout allows."""
-    gpus, layout = config.launcher.gpus_per_node, config.parallel
-    ranks = nodes * gpus or (nodes if is_range else math.lcm(layout.world_size, nodes))
-    if not gpus and layout.data and layout.world_size != ranks:
+    """Fit the config to a rank per GPU. A node without GPUs has one rank in a range, and otherwise as few as fit."""
+    gpus = config.launcher.gpus_per_node
+    layout = config.parallel
+    if gpus:
+        return fit_to_machine(config, gpus, nodes * gpus)
+    ranks = nodes if is_range else math.lcm(layout.world_size, nodes)
+    if layout.data and layout.world_size != ranks:
         raise UserError(f"the layout's {layout.world_size} rank(s) do not divide among launcher.nodes={nodes}.")
     return fit_to_machine(config, gpus, ranks)
 
 
 def with_ranks(config: Config, ranks: int) -> Config:
-    """A config that has been fitted, with the data size of so many ranks."""
-    return fit_to_machine(
-        replace(config, parallel=replace(config.parallel, data=None)), config.run.device == "gpu", ranks
-    )
+    """Fit an already fitted config again, with the data-parallel size that fills `ranks`."""
+    without_data_size = replace(config, parallel=replace(config.parallel, data=None))
+    return fit_to_machine(without_data_size, gpus=1 if config.run.device == "gpu" else 0, ranks=ranks)
 
 
-def usable_nodes(config: Config, launcher: LauncherConfig) -> tuple[list[int], int]:
-    """For a config from `fit_to_cluster`: the numbers of nodes that it can run on, and the ranks of each node."""
-    counts, usable = number_range(launcher.nodes), []
-    if len(counts) == 1:
-        return [*counts], config.parallel.world_size // counts[0]
-    for nodes in counts:
+def job_sizes(config: Config, launcher: LauncherConfig) -> JobSizes:
+    """Return the sizes out of `launcher.nodes` at which a config from `fit_to_cluster` can run."""
+    node_counts = number_range(launcher.nodes)
+    if len(node_counts) == 1:
+        return JobSizes(list(node_counts), config.parallel.world_size // node_counts[0])
+    ranks_per_node = launcher.gpus_per_node or 1
+    usable_counts = []
+    for nodes in node_counts:
         with suppress(UserError):
-            with_ranks(config, nodes * (launcher.gpus_per_node or 1))
-            usable.append(nodes)
-    return usable, launcher.gpus_per_node or 1
+            with_ranks(config, nodes * ranks_per_node)
+            usable_counts.append(nodes)
+    return JobSizes(usable_counts, ranks_per_node)

@@ -11,53 +11,62 @@ from shardwright.conf.stages import in_stages
 from shardwright.data.cache import default_cache
 from shardwright.errors import UserError
 
+_WILDCARD = re.compile(r"[*?\[{]")  # A glob or a brace range begins with one of these characters.
+
 
 def cache_folder(config: Config) -> Path:
     return Path(config.data.cache_dir) if config.data.cache_dir else default_cache()
 
 
 def container_mounts(config: Config, launcher: LauncherConfig, run: Path) -> list[str]:
-    """Pyxis's `HOST:INSIDE` entries: the folders that the job uses, each at its own path, and then the user's."""
-    own = launcher.mounts or []
-    covered = [Path(mount.split(":")[:2][-1]) for mount in own]
+    """Return Pyxis's `HOST:INSIDE` entries: the folders that the job uses, each at its own path, then the user's."""
+    user_mounts = launcher.mounts or []
+    mounted = [_path_inside(mount) for mount in user_mounts]
     # A finished stage's corpus may be gone, and Pyxis would fail for it. A dry run may be on another machine.
-    read = [folder for folder in _folders_read(config) if launcher.dry_run or folder.exists()]
-    folders = [Path.cwd(), run, cache_folder(config), *read]
+    inputs = [folder for folder in _input_folders(config) if launcher.dry_run or folder.exists()]
+    folders = [Path.cwd(), run, cache_folder(config), *inputs]
     mounts = []
     # A link leads nowhere in the container unless its target is there too.
     for folder in sorted({*folders, *(folder.resolve() for folder in folders)}):
-        if any(folder.is_relative_to(other) for other in covered):
+        if any(folder.is_relative_to(parent) for parent in mounted):
             continue
         if re.search("[,:]", str(folder)):
             raise UserError(f"Pyxis cannot mount {folder}, whose name has a comma or a colon. Rename it.")
-        covered.append(folder)
+        mounted.append(folder)
         mounts.append(f"{folder}:{folder}")
-    return [*mounts, *own]
+    return [*mounts, *user_mounts]
 
 
-def _folders_read(config: Config) -> Iterator[Path]:
-    data, retrieval = config.data, config.retrieval
-    names = [path for stage in in_stages(config) for path in as_list(stage.data.path)]
-    names += [*as_list(data.val_path), *as_list(config.eval.tasks), *as_list(retrieval.path)]
-    models = [*as_list(data.tokenizer), *as_list(config.init_from), *as_list(retrieval.embedder)]
-    for name in [*names, *models, *as_list(config.resume_from)]:
-        if name.startswith("/"):  # and so is neither a URL nor a Hugging Face name
+def _path_inside(mount: str) -> Path:
+    """Return where a mount `HOST[:INSIDE[:FLAGS]]` appears in the container."""
+    host, *rest = mount.split(":")
+    return Path(rest[0] if rest else host)
+
+
+def _input_folders(config: Config) -> Iterator[Path]:
+    """Yield the local folders of all data and models that the config names."""
+    data_names = [path for stage_config in in_stages(config) for path in as_list(stage_config.data.path)]
+    data_names += [*as_list(config.data.val_path), *as_list(config.eval.tasks), *as_list(config.retrieval.path)]
+    model_names = [*as_list(config.data.tokenizer), *as_list(config.init_from), *as_list(config.retrieval.embedder)]
+    for name in [*data_names, *model_names, *as_list(config.resume_from)]:
+        if name.startswith("/"):  # Anything else is a URL or a Hugging Face name.
             folder = _folder_of(Path(name))
             yield folder
-            yield from (_folder_of(entry.resolve()) for entry in folder.glob("*") if _is_read_link(entry, name))
-    hub = Path(os.environ.get("HF_HOME") or default_cache().with_name("huggingface"))
-    if hub.exists() and any(not name.startswith("/") for name in models):
-        yield hub
+            yield from (_folder_of(child.resolve()) for child in folder.glob("*") if _is_input_link(child, name))
+    hub_cache = Path(os.environ.get("HF_HOME") or default_cache().with_name("huggingface"))
+    if hub_cache.exists() and any(not name.startswith("/") for name in model_names):
+        yield hub_cache
 
 
-def _is_read_link(entry: Path, name: str) -> bool:
-    """Whether `entry` is a link in the folder `name`, or among the files that it stands for."""
-    return str(entry).startswith(re.split(r"[*?\[{]", name)[0]) and entry.is_symlink() and entry.exists()
+def _is_input_link(path: Path, name: str) -> bool:
+    """Tell whether `path` is a symbolic link in the folder `name`, or among the files that `name` stands for."""
+    literal_prefix = _WILDCARD.split(name)[0]
+    return str(path).startswith(literal_prefix) and path.is_symlink() and path.exists()
 
 
 def _folder_of(path: Path) -> Path:
-    """The folder that holds all that a path stands for: a file, a .bin/.idx pair, a glob or a brace range."""
-    while not path.exists() and re.search(r"[*?\[{]", str(path)):
+    """Return the folder that holds all that a path stands for: a file, a .bin/.idx pair, a glob or a brace range."""
+    while not path.exists() and _WILDCARD.search(str(path)):
         path = path.parent
     is_file = path.is_file() or Path(f"{path}.idx").exists()
     return path.parent if is_file and path.parent != Path("/") else path

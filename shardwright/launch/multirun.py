@@ -1,4 +1,7 @@
-"""Hydra's `-m`. Its sweeper chooses the trials, and this launcher gives each a folder and hands them to a `Sweep`."""
+"""Sweeps with Hydra's `-m`.
+
+Its sweeper chooses the trials, and this launcher gives each a folder and hands them to a `Sweep`.
+"""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -21,65 +24,80 @@ from omegaconf import DictConfig, open_dict
 from shardwright.conf.identity import trial_name
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
-from shardwright.launch.compose import key_of, read_config
-from shardwright.launch.run import settle
+from shardwright.launch.compose import read_config
+from shardwright.launch.hydra_errors import key_of
+from shardwright.launch.run import resolve_config
 from shardwright.launch.sweep import Sweep
 
 
 class SweepLauncher(Launcher):
+    """The Hydra launcher that runs a sweep's trials in subfolders of the sweep's run folder."""
+
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        """Note which keys the sweep does not vary. Hydra calls this before `launch`."""
         if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
             raise UserError("a sweep starts its own trials. Leave hydra/launcher out; for Slurm, add launcher=slurm.")
-        self._loader, self._config, self.sweep = hydra_context.config_loader, config, Sweep()
+        self._loader = hydra_context.config_loader
+        self._config = config
+        self._sweep = Sweep()
         # A sweeper writes its files before any trial is checked. They move to the sweep's folder once there is one.
         self._scratch = TemporaryDirectory(prefix="shardwright-")
         if config.hydra.sweep.dir == ".":
             config.hydra.sweep.dir = self._scratch.name
-        parsed = OverridesParser.create(self._loader).parse_overrides(list(config.hydra.overrides.task))
-        last = {key_of(each.input_line or ""): each for each in parsed}  # of a key that is given twice
-        self._fixed = {key for key, each in last.items() if not each.is_sweep_override()}
+        overrides = OverridesParser.create(self._loader).parse_overrides(list(config.hydra.overrides.task))
+        # Of a key that is given twice, the last override counts.
+        override_by_key = {key_of(override.input_line or ""): override for override in overrides}
+        self._fixed_keys = {key for key, override in override_by_key.items() if not override.is_sweep_override()}
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        """Run a batch of trials, and return their validation losses for the sweeper to optimize."""
         setup_globals()
-        varied = [[each for each in overrides if key_of(each) not in self._fixed] for overrides in job_overrides]
-        trials = {
-            trial_name(own): partial(self._settle, overrides, own, number)
-            for number, (overrides, own) in enumerate(zip(job_overrides, varied, strict=True), initial_job_idx)
-        }
-        varies_blend = any(key_of(each).startswith("data") for own in varied for each in own)
-        losses = dict(zip(trials, self.sweep.run(trials, varies_blend), strict=True))
+        names = []
+        trials = {}
+        varies_blend = False
+        for number, overrides in enumerate(job_overrides, initial_job_idx):
+            varied = [override for override in overrides if key_of(override) not in self._fixed_keys]
+            name = trial_name(varied)
+            names.append(name)
+            trials[name] = partial(self._trial_config, overrides, varied, number)
+            varies_blend |= any(key_of(override).startswith("data") for override in varied)
+        losses = dict(zip(trials, self._sweep.run(trials, varies_blend), strict=True))
         return [
-            JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=losses[trial_name(own)])
-            for overrides, own in zip(job_overrides, varied, strict=True)
+            JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=losses[name])
+            for overrides, name in zip(job_overrides, names, strict=True)
         ]
 
-    def _settle(self, overrides: Sequence[str], varied: list[str], number: int) -> Config:
+    def _trial_config(self, overrides: Sequence[str], varied: list[str], number: int) -> Config:
+        """Compose and resolve the config of one trial. `varied` are those of its overrides that the sweep varies."""
         composed = self._loader.load_sweep_config(self._config, list(overrides))
         with open_dict(composed):
             composed.hydra.job.id = composed.hydra.job.num = number
             HydraConfig.instance().set_config(composed)
             del composed["hydra"]
-        config, given = read_config(composed, HydraConfig.get(), [*map(key_of, varied)])
-        sweep, name = config.run, trial_name(varied)
-        config = replace(config, run=replace(sweep, name=name, dir=f"{sweep.dir}/{name}"))
+        config, given = read_config(composed, HydraConfig.get(), [key_of(override) for override in varied])
+        sweep_run = config.run
+        name = trial_name(varied)
+        config = replace(config, run=replace(sweep_run, name=name, dir=f"{sweep_run.dir}/{name}"))
         if config.logger.kind == "wandb":
-            config = replace(config, logger=replace(config.logger, group=config.logger.group or sweep.name))
-        return settle(config, given)
+            config = replace(config, logger=replace(config.logger, group=config.logger.group or sweep_run.name))
+        return resolve_config(config, given)
 
     def conclude(self) -> None:
+        """Move the sweeper's files into the sweep's folder, and print the results."""
         with self._scratch as scratch:
-            for folder in {trial.parent for trial in self.sweep.folders if trial.exists()}:
+            for folder in {trial.parent for trial in self._sweep.folders if trial.exists()}:
                 for file in Path(scratch).glob("*.yaml"):
-                    if file.name != "multirun.yaml":  # which says nothing that the trials' folders do not
+                    if file.name != "multirun.yaml":  # That file says nothing that the trials' folders do not.
                         shutil.copy(file, folder)
-        self.sweep.conclude()
+        self._sweep.conclude()
 
 
 @contextmanager
 def sweeping(is_allowed: bool) -> Iterator[None]:
-    """If Hydra sweeps within this, it does so with our launcher.
+    """Make a sweep that Hydra starts within this context use our launcher, or refuse it.
 
-    As a plugin it would have to be installed as `hydra_plugins`, which every Hydra program imports.
+    This patches Hydra, because a launcher plugin would have to be installed as `hydra_plugins`, which every Hydra
+    program imports.
     """
     launchers = []
 
@@ -88,9 +106,10 @@ def sweeping(is_allowed: bool) -> Iterator[None]:
             raise UserError(
                 "only train.py sweeps, and not under torchrun or srun: it starts each trial's ranks itself."
             )
-        launchers.append(SweepLauncher())
-        launchers[-1].setup(**arguments)
-        return launchers[-1]
+        launcher = SweepLauncher()
+        launcher.setup(**arguments)
+        launchers.append(launcher)
+        return launcher
 
     with patch.object(Plugins.instance(), "instantiate_launcher", instantiate_launcher):
         yield

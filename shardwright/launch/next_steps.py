@@ -7,30 +7,35 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families import FAMILIES
 from shardwright.convert.hf_config import obstacles
 from shardwright.registry import RECIPES
 from shardwright.training.start import Start
 
-_COMMANDS = {
-    "Generate": "generate {run} --prompt 'import '",
-    "Evaluate": "evaluate {run}",
-    "Export": "convert {run} {release} --to hf",
-}
-
 
 def next_steps(start: Start) -> Iterator[str]:
-    run, model, plugins = start.folder, start.config.model, start.config.plugins
-    has_validation = start.dataset.validation and RECIPES.of(start.config).reads_corpora
-    can_export = model.arch == "retro" or any(
-        not obstacles(replace(model, mtp_num_layers=0), family) for family in FAMILIES.values()
-    )
+    """Yield a line for each command that works on the finished run."""
+    config = start.config
+    run = str(start.folder)
+    plugins = f" --plugins {' '.join(config.plugins)}" if config.plugins else ""
+    yield f"Generate    {_command('generate', run, '--prompt', 'import ')}{plugins}"
+    if start.dataset.validation and RECIPES.of(config).reads_corpora:
+        yield f"Evaluate    {_command('evaluate', run)}{plugins}"
+    if _can_export(config.model):
+        yield f"Export      {_command('convert', run, str(start.folder / 'hf'), '--to', 'hf')}{plugins}"
+
+
+def _command(tool: str, *arguments: str) -> str:
+    """Spell a tool's command in the way in which this run was started: as a script, or through `shardwright`."""
     script = Path(sys.argv[0])
-    for label, command in _COMMANDS.items():
-        if (label == "Evaluate" and not has_validation) or (label == "Export" and not can_export):
-            continue
-        name, arguments = command.split(" ", 1)
-        tool = script.parent / "tools" / f"{name}.py"
-        words = ["python", os.path.relpath(tool)] if script.name == "train.py" else ["shardwright", name]
-        arguments = arguments.format(run=shlex.quote(str(run)), release=shlex.quote(str(run / "hf")))
-        yield f"{label:12}{shlex.join(words)} {arguments}" + (f" --plugins {' '.join(plugins)}" if plugins else "")
+    if script.name == "train.py":
+        return shlex.join(["python", os.path.relpath(script.parent / "tools" / f"{tool}.py"), *arguments])
+    return shlex.join(["shardwright", tool, *arguments])
+
+
+def _can_export(model: ModelConfig) -> bool:
+    if model.arch == "retro":
+        return True
+    without_mtp = replace(model, mtp_num_layers=0)
+    return any(not obstacles(without_mtp, family) for family in FAMILIES.values())

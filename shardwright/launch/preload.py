@@ -1,7 +1,7 @@
-"""Importing this imports all that a rank needs, and hides it from the garbage collector.
+"""Importing this module imports all that a rank needs, and hides those objects from the garbage collector.
 
-That is half a million objects, which stay. Walking them again and again would take almost as long as the imports
-themselves. A forked rank would also copy the memory of each.
+They are half a million, and are never freed. Walking them in each collection would take almost as long as the imports
+themselves, and would make a forked rank copy the memory that they lie in.
 """
 
 import atexit
@@ -11,8 +11,8 @@ from importlib import import_module
 gc.disable()
 try:
     import_module("shardwright.launch.build_trainer")
-    import_module("shardwright.training.campaign")
+    import_module("shardwright.training.restarts")
     gc.freeze()
-    atexit.register(gc.unfreeze)  # Triton lists on stderr each object of its own that outlives the interpreter
+    atexit.register(gc.unfreeze)  # Otherwise Triton lists on stderr its objects that outlive the interpreter.
 finally:
     gc.enable()

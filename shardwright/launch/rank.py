@@ -1,4 +1,7 @@
-"""A process that is one rank, and how it ends when torchrun or srun has started it."""
+"""Running as one rank that torchrun or srun has started: joining the others, and ending the job when one fails.
+
+No parent process of ours watches these ranks, so they explain a failure themselves, through files in the run folder.
+"""
 
 import faulthandler
 import os
@@ -7,45 +10,47 @@ import shutil
 import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from shardwright.conf.schema import Config
 from shardwright.convert.formats import describe_formats
-from shardwright.errors import RankError, TransientError
+from shardwright.errors import RankError, TransientError, UserError
 from shardwright.launch.batch_script import note_refusal
-from shardwright.launch.failures import SECONDS_TO_ANSWER, FailureLog, Report, is_about_peers, report_of, this_host
-from shardwright.launch.local import SPARE_SECONDS
-from shardwright.launch.next_steps import next_steps
-from shardwright.launch.start import plan_start
-from shardwright.launch.watchdog import Watchdog, longest_wait
+from shardwright.launch.environment import has_lost_torchrun
+from shardwright.launch.failures import (
+    SECONDS_TO_ANSWER,
+    FailureLog,
+    FailureReport,
+    is_about_peers,
+    report_of,
+    this_host,
+)
+from shardwright.launch.watchdog import SPARE_SECONDS, Watchdog, longest_wait
 from shardwright.loggers.follower import following
+from shardwright.parallel.world import World, gather, join, on_all_ranks
 from shardwright.progress import say
 from shardwright.training import stopping
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.start import Start, data_identity
 
-if TYPE_CHECKING:
-    from shardwright.parallel.world import World
-
-_FAILURE_LOGS = ".failures"  # in the run folder
-_SECONDS_OF_NFS_CACHE = 65
-_LAUNCHER = os.getppid()
+_FAILURE_LOGS = ".failures"  # This folder lies in the run folder.
+_NFS_CACHE_SECONDS = 65
+_POLL_SECONDS = 0.1
 _SHARE_IT = "Put it on a file system that all hosts share."
 
 
-def train_rank(world: "World", start: Start) -> stopping.Stop | None:
-    from shardwright.launch.build_trainer import build_trainer  # in the ranks; their parent needs no megatron-core
-    from shardwright.training.campaign import run_campaign
-
-    return run_campaign(world, start, build_trainer, next_steps(start))
-
-
-def run_as_rank(config: Config) -> stopping.Stop | None:
+@contextmanager
+def joined(config: Config) -> Iterator[World]:
+    """Join the other ranks. A lost connection before or after the watchdog's time becomes an error with advice."""
+    timeout = config.run.timeout + SPARE_SECONDS
+    step_timeout = longest_wait(config.run.timeout, config.parallel) + SPARE_SECONDS
     try:
-        return _run_as_rank(config)
-    except RuntimeError as error:  # before or after the watchdog's time
+        with join(config.parallel, timeout=timeout, step_timeout=step_timeout) as world:
+            yield world
+    except RuntimeError as error:
         if not is_about_peers(error):
             raise
         raise RankError(
@@ -56,41 +61,26 @@ def run_as_rank(config: Config) -> stopping.Stop | None:
         ) from None
 
 
-def _run_as_rank(config: Config) -> stopping.Stop | None:
-    from shardwright.parallel.world import gather, join, on_all_ranks
+def check_ranks_agree(start: Start) -> None:
+    """Refuse to train if the ranks, each of which has planned its own start, found different checkpoints or data."""
+    if len(set(gather(start.counters.step))) > 1:
+        raise TransientError(f"the ranks see different checkpoints in {start.folder}. {_SHARE_IT}")
+    gone = [source.identity for source in start.dataset.gone]
+    if len(set(gather(str((data_identity(start.dataset), gone))))) > 1:
+        raise TransientError("the ranks see different data. Give every host the same files as data.path.")
 
-    timeout = config.run.timeout + SPARE_SECONDS
-    step_timeout = longest_wait(config.run.timeout, config.parallel) + SPARE_SECONDS
-    with join(config.parallel, timeout=timeout, step_timeout=step_timeout) as world, ExitStack() as stack:
-        # Every rank plans, so that hosts with caches of their own each prepare raw text.
-        start = on_all_ranks(lambda: plan_start(config, say), is_alike=True)
-        folder = RunFolder(start.folder)
-        if len(set(gather(start.counters.step))) > 1:
-            raise TransientError(f"the ranks see different checkpoints in {folder.path}. {_SHARE_IT}")
-        gone = [source.identity for source in start.dataset.gone]
-        if len(set(gather(str((data_identity(start.dataset), gone))))) > 1:
-            raise TransientError("the ranks see different data. Give every host the same files as data.path.")
-        if not start.has_work:
-            on_all_ranks(lambda: say(folder.settle(start)) if world.is_leader else None)
-            return None
 
-        failures = FailureLog(folder.path / _FAILURE_LOGS / gather(secrets.token_hex(8))[0], gather(this_host()))
+@contextmanager
+def claimed_by_leader(world: World, start: Start) -> Iterator[FailureLog]:
+    """Have the leader lock the run folder and start the logger. Yield a new failure log that all ranks can see."""
+    leaders_token = gather(secrets.token_hex(8))[0]
+    failures = FailureLog(start.folder / _FAILURE_LOGS / leaders_token, hosts=gather(this_host()))
+    with ExitStack() as stack:
         on_all_ranks(lambda: _claim(start, failures, stack) if world.is_leader else None)
-        if not all(gather(_appears(failures.folder, min(config.run.timeout, _SECONDS_OF_NFS_CACHE)))):
-            raise TransientError(f"not every rank can see {folder.path}. {_SHARE_IT}")
-        return _train_watched(world, start, failures)
-
-
-def _appears(path: Path, seconds: int) -> bool:
-    """NFS remembers that a name was missing, until the folder that holds it is opened or its cache expires."""
-    for _ in range(seconds):
-        for parent in reversed(path.parents):
-            with suppress(OSError):
-                os.close(os.open(parent, os.O_RDONLY))
-        if path.exists():
-            return True
-        time.sleep(1)
-    return False
+        is_visible = _wait_until_visible(failures.folder, min(start.config.run.timeout, _NFS_CACHE_SECONDS))
+        if not all(gather(is_visible)):
+            raise TransientError(f"not every rank can see {start.folder}. {_SHARE_IT}")
+        yield failures
 
 
 def _claim(start: Start, failures: FailureLog, stack: ExitStack) -> None:
@@ -102,60 +92,96 @@ def _claim(start: Start, failures: FailureLog, stack: ExitStack) -> None:
     stack.enter_context(following(start))
 
 
-def _train_watched(world: "World", start: Start, failures: FailureLog) -> stopping.Stop | None:
-    timeout, ending = start.config.run.timeout, threading.Lock()
+def _wait_until_visible(path: Path, seconds: int) -> bool:
+    """Wait for a path that another host has created, and tell whether it appeared.
 
-    def fail(report: Report) -> NoReturn:
-        faulthandler.dump_traceback_later(SPARE_SECONDS, exit=True)  # should the file system hang too
-        with ending:  # the watchdog and the main thread may both get here
+    NFS remembers that a name was missing, until the folder that holds it is opened or its cache expires.
+    """
+    for _ in range(seconds):
+        for parent in reversed(path.parents):
+            with suppress(OSError):
+                os.close(os.open(parent, os.O_RDONLY))
+        if path.exists():
+            return True
+        time.sleep(1)
+    return False
+
+
+def run_watched(
+    world: World, work: Callable[[World, Start], stopping.Stop | None], start: Start, failures: FailureLog
+) -> stopping.Stop | None:
+    """Call `work` under a watchdog. If any rank fails or hangs, this process exits once the cause is printed."""
+    exit_lock = threading.Lock()
+
+    def fail(report: FailureReport) -> NoReturn:
+        faulthandler.dump_traceback_later(SPARE_SECONDS, exit=True)  # This ends the rank if the file system hangs too.
+        with exit_lock:  # The watchdog and the main thread may both get here.
             _end_job(report, failures, RunFolder(start.folder))
 
-    def each_second() -> None:
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _LAUNCHER:  # USR1 kills torchrun
-            stopping.ask(stopping.BY_ORPHANING)
+    def stop_if_orphaned() -> None:
+        if has_lost_torchrun():
+            stopping.request(stopping.BY_ORPHANING)
 
     stopping.listen()
+    timeout = start.config.run.timeout
     watchdog = Watchdog(world.rank, failures, timeout, longest_wait(timeout, world.layout))
-    watchdog.start(fail, each_second)
+    watchdog.start(fail, stop_if_orphaned)
     try:
-        return train_rank(world, start)
+        return work(world, start)
     except BaseException as error:
         fail(report_of(world.rank, error))
     finally:
         watchdog.stop()
 
 
-def _end_job(report: Report, failures: FailureLog, folder: RunFolder) -> NoReturn:
-    """No rank leaves before the cause is printed, since its launcher would then kill the others."""
+def _end_job(report: FailureReport, failures: FailureLog, folder: RunFolder) -> NoReturn:
+    """Post this rank's report, and exit. No rank leaves before the cause is printed.
+
+    A launcher kills all ranks when one exits. Each torchrun has an output of its own, and srun has one for all.
+    The first rank of each output prints the cause there, and then names the exit status in a file, for which the
+    others wait.
+    """
     status = RankError.exit_status
     try:
         failures.post(report)
-        log = f"log{os.environ.get('GROUP_RANK', '')}"  # each torchrun has its own, and srun one for all
-        is_teller = _is_first(failures.folder / log)
-        error = None
-        while is_teller and not (error := failures.verdict()):
-            time.sleep(0.1)
-        if error:
+        output_folder = failures.folder / f"log{os.environ.get('GROUP_RANK', '')}"
+        if _is_first_to_create(output_folder):
+            error = _wait_for_verdict(failures)
             print(f"error: {error}", file=sys.stderr, flush=True)
-            if _is_first(failures.folder / "record"):
+            if _is_first_to_create(failures.folder / "record"):
                 folder.record_end("failed", str(error))
             note_refusal(folder.path, error)
-            (failures.folder / log / str(error.exit_status)).touch()
-        deadline = time.monotonic() + 2 * SECONDS_TO_ANSWER
-        while not (told := list((failures.folder / log).iterdir())) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        status = int(told[0].name) if told else status
+            (output_folder / str(error.exit_status)).touch()
+        status = _wait_for_exit_status(output_folder)
     except OSError:
         print(f"error: rank {report.rank} on {this_host()}: {report.text}", file=sys.stderr)
     finally:
         with suppress(OSError):
             sys.stdout.flush()
-        os._exit(status)  # the main thread may be inside a collective that will never end
+        os._exit(status)  # The main thread may be inside a collective that will never end.
 
 
-def _is_first(token: Path) -> bool:
+def _wait_for_verdict(failures: FailureLog) -> UserError:
+    while (error := failures.verdict()) is None:
+        time.sleep(_POLL_SECONDS)
+    return error
+
+
+def _wait_for_exit_status(output_folder: Path) -> int:
+    deadline = time.monotonic() + 2 * SECONDS_TO_ANSWER
+    while True:
+        status_files = list(output_folder.iterdir())
+        if status_files:
+            return int(status_files[0].name)
+        if time.monotonic() >= deadline:
+            return RankError.exit_status
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_first_to_create(folder: Path) -> bool:
+    """Elect one rank: creating a folder is atomic, also on NFS."""
     try:
-        token.mkdir()
+        folder.mkdir()
     except FileExistsError:
         return False
     return True

@@ -1,4 +1,4 @@
-"""The reference of config keys, for docs/reference.md and `--help KEY`. No torch here.
+"""The reference of config keys, for docs/reference.md and `--help KEY`. Nothing here imports torch.
 
 A key's description is the docstring under its field. A line that starts with `* ` is an item of a list.
 """
@@ -40,87 +40,116 @@ schema's. A preset or an experiment may set others, and `--cfg job` prints the v
 
 
 @dataclass(frozen=True)
-class Key:
+class KeyDescription:
+    """The reference's entry for a config key, or for a section, which has neither `values` nor a `default`."""
+
     name: str
     meaning: str
-    values: str = ""  # empty for a section
+    values: str = ""
     default: str = ""
 
 
 @cache
-def _descriptions(owner: type) -> dict[str, str]:
-    found = {}
-    for base in filter(is_dataclass, reversed(owner.__mro__)):
+def _field_docstrings(schema: type) -> dict[str, str]:
+    """Read the docstring under each field of a dataclass from its source, since Python does not keep them."""
+    docstrings = {}
+    for base in filter(is_dataclass, reversed(schema.__mro__)):
         (definition,) = ast.parse(inspect.getsource(base)).body
         assert isinstance(definition, ast.ClassDef)
-        for pair in pairwise(definition.body):
-            match pair:
+        for statements in pairwise(definition.body):
+            match statements:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                    found[name] = " ".join(text.split()).replace(" * ", "\n* ")
-    return found
+                    docstrings[name] = " ".join(text.split()).replace(" * ", "\n* ")
+    return docstrings
 
 
-def _keys_of(owner: Any, prefix: str = "") -> Iterator[Key]:
-    for each in fields(owner):
-        name, meaning = prefix + each.name, _descriptions(owner).get(each.name, "")
-        if is_dataclass(each.type):
-            yield Key(name, meaning)
-            yield from _keys_of(each.type, f"{name}.")
+def _keys_of(schema: Any, prefix: str = "") -> Iterator[KeyDescription]:
+    """Describe each field of a dataclass, followed by the keys that lie under it."""
+    for field in fields(schema):
+        name = prefix + field.name
+        meaning = _field_docstrings(schema).get(field.name, "")
+        if is_dataclass(field.type):
+            yield KeyDescription(name, meaning)
+            yield from _keys_of(field.type, f"{name}.")
             continue
-        if prefix == "model." and each.name in COMPUTATION_OPTIONS and meaning:
+        if prefix == "model." and field.name in COMPUTATION_OPTIONS and meaning:
             meaning += " It may change on a resume."
-        values = "a list of entries or null" if name in _LIST_ENTRIES else describe(each.type)
-        yield Key(name, meaning, values, "required" if each.default is MISSING else spell(each.default))
+        values = "a list of entries or null" if name in _LIST_ENTRIES else describe(field.type)
+        default = "required" if field.default is MISSING else spell(field.default)
+        yield KeyDescription(name, meaning, values, default)
         if name in _LIST_ENTRIES:
             yield from _keys_of(_LIST_ENTRIES[name], f"{name}.N.")
         yield from _options_under(name)
 
 
-def _options_under(name: str) -> Iterator[Key]:
-    for choice in (*PARTS, RECIPES, OPTIMIZERS):
-        for chosen, entry in sorted(choice.items()) if choice.options_key == name else ():
+def _options_under(name: str) -> Iterator[KeyDescription]:
+    """Describe the options of the built-in model parts, recipes or optimizers, if `name` is the key that holds them."""
+    for registry in (*PARTS, RECIPES, OPTIMIZERS):
+        if registry.options_key != name:
+            continue
+        for entry_name, entry in sorted(registry.items()):
             if entry.__module__.startswith("shardwright."):
                 for key in _keys_of(entry, f"{name}."):
-                    yield replace(key, meaning=key.meaning and f"With `{choice.key}={chosen}`. {key.meaning}")
+                    meaning = f"With `{registry.key}={entry_name}`. {key.meaning}" if key.meaning else ""
+                    yield replace(key, meaning=meaning)
 
 
-def all_keys() -> list[Key]:
-    """Every section and key, with the options of the parts that ship."""
+def all_keys() -> list[KeyDescription]:
+    """Return every section and key, with the options of the parts that ship."""
     return list(_keys_of(Config))
 
 
 def help_for(name: str) -> str:
-    """The entry of a key, followed by those of the keys under it."""
-    keys, wanted = all_keys(), re.sub(r"\.\d+\b", ".N", name.lstrip("+"))
-    if found := [key for key in keys if f"{key.name}.".startswith(f"{wanted}.")]:
-        return "\n\n".join(map(_as_text, found))
-    word = re.compile(rf"\b{re.escape(wanted)}\b", re.IGNORECASE)
-    near = [key.name for key in keys if key.name.endswith(f".{wanted.rpartition('.')[2]}")]
-    near += difflib.get_close_matches(wanted, [key.name for key in keys], cutoff=0.7)
-    near += [key.name for key in keys if word.search(f"{key.name.replace('_', ' ')} {key.meaning}")]
-    hint = f"the nearest are {', '.join(list(dict.fromkeys(near))[:5])}" if near else "--help lists them all"
+    """Return the text of `--help NAME`: the entry of that key, followed by those of the keys under it."""
+    keys = all_keys()
+    query = re.sub(r"\.\d+\b", ".N", name.lstrip("+"))
+    matches = [key for key in keys if f"{key.name}.".startswith(f"{query}.")]
+    if matches:
+        return "\n\n".join(map(_as_text, matches))
+    suggestions = _similar_names(query, keys)
+    hint = f"the nearest are {', '.join(suggestions[:5])}" if suggestions else "--help lists them all"
     raise UserError(f"there is no key {name}; {hint}")
 
 
-def _as_text(key: Key) -> str:
-    lines = [*key.meaning.splitlines(), *([f"Values: {key.values}", f"Default: {key.default}"] if key.values else [])]
+def _similar_names(query: str, keys: list[KeyDescription]) -> list[str]:
+    """Return the keys with the same last name, then those that are spelled alike, then those that mention `query`."""
+    names = [key.name for key in keys if key.name.endswith(f".{query.rpartition('.')[2]}")]
+    names += difflib.get_close_matches(query, [key.name for key in keys], cutoff=0.7)
+    word = re.compile(rf"\b{re.escape(query)}\b", re.IGNORECASE)
+    names += [key.name for key in keys if word.search(f"{key.name.replace('_', ' ')} {key.meaning}")]
+    return list(dict.fromkeys(names))
+
+
+def _as_text(key: KeyDescription) -> str:
+    lines = key.meaning.splitlines()
+    if key.values:
+        lines += [f"Values: {key.values}", f"Default: {key.default}"]
     wrapped = (textwrap.fill(line, _WIDTH, break_long_words=False, break_on_hyphens=False) for line in lines)
     return key.name + "\n" + textwrap.indent("\n".join(wrapped), "    ")
 
 
 def page() -> str:
+    """Return docs/reference.md, which has a table for the top-level keys and one for each section."""
     keys = all_keys()
-    sections = {key.name: key.meaning for key in keys if not key.values}
-    rows: dict[str, list[str]] = {name: [] for name in ("Top level", *sections)}
-    for key in (key for key in keys if key.values):
-        meaning = re.sub(r"docs/(\w+\.md)(#[\w-]+)?", r"[\1](\1\2)", key.meaning).replace("\n* ", "<br>• ")
-        row = f"| `{key.name}` | {key.values} | {key.default} | {meaning} |\n"
-        rows.get(key.name.partition(".")[0], rows["Top level"]).append(row)
+    section_meanings = {key.name: key.meaning for key in keys if not key.values}
+    tables: dict[str, list[str]] = {title: [] for title in ("Top level", *section_meanings)}
+    for key in keys:
+        if key.values:
+            section = key.name.partition(".")[0]
+            tables[section if section in tables else "Top level"].append(_as_table_row(key))
     text = _HEADING
-    for name, lines in rows.items():
-        text += f"\n## {name}\n\n" + (f"{sections[name]}\n\n" if name in sections else "")
-        text += "| Key | Values | Default | Meaning |\n|---|---|---|---|\n" + "".join(lines)
+    for title, rows in tables.items():
+        text += f"\n## {title}\n\n"
+        if title in section_meanings:
+            text += f"{section_meanings[title]}\n\n"
+        text += "| Key | Values | Default | Meaning |\n|---|---|---|---|\n" + "".join(rows)
     return text
+
+
+def _as_table_row(key: KeyDescription) -> str:
+    with_links = re.sub(r"docs/(\w+\.md)(#[\w-]+)?", r"[\1](\1\2)", key.meaning)
+    meaning = with_links.replace("\n* ", "<br>• ")
+    return f"| `{key.name}` | {key.values} | {key.default} | {meaning} |\n"
 
 
 if __name__ == "__main__":

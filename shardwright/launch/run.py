@@ -1,14 +1,27 @@
-"""From a config to a finished run: on this machine, as one rank under torchrun or srun, or as a Slurm job."""
+"""Start-up, from the composed config to the training loop. Each step is a call to a function in another module.
 
-from collections.abc import Collection
+    command.py        1. Compose the config from the command line, and call the next two functions.
+    resolve_config    2. Inherit the model.   3. Check the config.   4. Fit it to the machine.
+    launch            5. Find the checkpoint.   6. Resolve the data.   7. Check that they fit.   (`plan_start`)
+                      8. Lock the run folder.   9. Start the ranks.
+    train_rank       10. Build the trainer.   11. Run the loop.
+
+Steps 8 and 9 come in three forms: this process starts the ranks, or it is one rank that torchrun or srun has started,
+or it submits a Slurm job. Importing torch takes seconds, so that waits until the config has passed its checks.
+"""
+
+import time
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config
 from shardwright.convert.formats import describe_formats
 from shardwright.errors import UserError
-from shardwright.launch import slurm
+from shardwright.launch import continuation, slurm, stage_data
+from shardwright.launch.batch_script import batch_script
 from shardwright.launch.checks import check
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.inherit import inherit_model
@@ -21,18 +34,29 @@ from shardwright.launch.machine import (
     fit_to_machine,
     order_kernels,
 )
-from shardwright.launch.rank import run_as_rank, train_rank
-from shardwright.launch.start import plan_start
+from shardwright.launch.next_steps import next_steps
+from shardwright.launch.origin import check_origin, find_starting_point, with_saved_origin
+from shardwright.launch.validation import refuse_trained_validation
 from shardwright.loggers.follower import check_logger, following
 from shardwright.progress import say
+from shardwright.stored.checkpoint import Checkpoint
 from shardwright.training.run_folder import RunFolder
+from shardwright.training.start import Start, run_folder
 from shardwright.training.stopping import Stop
 
+if TYPE_CHECKING:
+    from shardwright.parallel.world import World
 
-def settle(config: Config, given: Collection[str] = ()) -> Config:
-    """Check `config`, and fill in what follows from `init_from` and the hardware. The user has set the keys `given`."""
+
+def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
+    """Check the config, and fill in what follows from `init_from` and the hardware. The user set the keys `given`."""
+    # 2. Take the model's shape from the checkpoint that the run starts from.
     config = inherit_model(config, given)
+
+    # 3. Check the rules that join several keys.
     check(config)
+
+    # 4. Fit the config to the nodes that the job will ask for, or to this machine.
     if config.launcher.kind == "slurm":
         if started_ranks():
             raise UserError("launcher=slurm submits a job. Under torchrun or srun, leave it out.")
@@ -47,29 +71,142 @@ def settle(config: Config, given: Collection[str] = ()) -> Config:
     return fit_to_machine(config, gpus, started_ranks())
 
 
+def plan_start(config: Config, say: Callable[[str], None]) -> Start:
+    """Find the checkpoint and every stage's data, and refuse what does not fit. The run folder is only read."""
+    # 5. Find the checkpoint, and the stage that has the next step.
+    point = find_starting_point(config)
+    checkpoint = stage_data.relocate_finished_stages(point, say)
+
+    # Steps 6 and 7 cover this stage and all later ones, so that a mistake in the last stage shows before step 1.
+    start = plan_stage(point.config, checkpoint, point.is_resumed, say, point.stage, point.ended_stage)
+    tasks = stage_data.read_eval_tasks(start, point.stage_configs)
+    later = stage_data.plan_later_stages(start, point.stage_configs, say)
+    return replace(start, tasks=tasks, later=later, rollbacks=point.rollbacks)
+
+
+def plan_stage(
+    config: Config,
+    checkpoint: Checkpoint | None,
+    is_resumed: bool,
+    say: Callable[[str], None],
+    stage: int = 0,
+    ended_stage: Config | None = None,
+) -> Start:
+    """Plan one stage from a checkpoint. If that ends the stage before, `ended_stage` is that stage's config."""
+    check_origin(config, checkpoint)
+    if checkpoint and is_resumed:
+        config = with_saved_origin(config, checkpoint.config)
+
+    # 6. Resolve the tokenizer and the data, and fill in the sizes of the model that follow from them.
+    start = stage_data.resolve_data(config, checkpoint, is_resumed, stage, ended_stage, say)
+    start = replace(start, config=stage_data.fit_model_to_data(config, start.dataset, start.checkpoint))
+
+    # 7. Check that they fit. A retrieval database may take long to build, so the checks that do not need it go first.
+    if start.continued:
+        continuation.check_state_fits(start, ended_stage)
+    else:
+        refuse_trained_validation(start.config, start.dataset, trained_on=[], validated_on=[], say=say)
+    config, dataset = stage_data.with_architecture_data(start.config, start.dataset, say)
+    start = replace(start, config=config, dataset=dataset)
+    return replace(start, changes=continuation.review_changes(start, ended_stage, say))
+
+
 def launch(config: Config) -> Stop | None:
-    """Run what is left of a settled run, or submit it. Returns what stopped it early."""
+    """Train what is left of a run whose config is resolved, or submit it. Return what stopped it early, if anything."""
     if config.launcher.kind == "slurm":
-        slurm.submit(replace(config, launcher=LauncherConfig()), config.launcher)
-        say("# " * config.launcher.dry_run + describe_formats(config))  # a dry run has printed a script
+        # The job's config has no launcher: set-up lines may hold secrets, which must not reach a checkpoint.
+        _submit_job(replace(config, launcher=LauncherConfig()), config.launcher)
+        comment = "# " if config.launcher.dry_run else ""  # A dry run has printed a script.
+        say(comment + describe_formats(config))
         return None
-    if not started_ranks():
-        return _run_here(config)
-    import_module(PRELOAD)
-    return run_as_rank(config)
+    if started_ranks():
+        return _run_as_rank(config)
+    return _run_on_this_machine(config)
 
 
-def _run_here(config: Config) -> Stop | None:
+def _run_on_this_machine(config: Config) -> Stop | None:
     order_kernels(config)
     on_gpus = count_gpus() > 0
     if not on_gpus:
-        warm_up([PRELOAD])  # while the data is prepared
+        warm_up([PRELOAD])  # The ranks' imports then run while the data is prepared.
     start = plan_start(config, say)
     folder = RunFolder(start.folder)
     if not start.has_work:
-        say(folder.settle(start))
+        say(folder.close_without_training(start))
         return None
+
+    # 8. Lock the run folder, and start the logger that follows its metrics.
     with folder.claimed(start), following(start):
         say(describe_formats(config, start.extras.context))
-        timeout = config.run.timeout
-        return run_ranks(config.parallel, train_rank, start, on_gpus=on_gpus, timeout=timeout, can_stop=True)[0]
+        # 9. Start a process for each rank.
+        stops = run_ranks(
+            config.parallel, train_rank, start, on_gpus=on_gpus, timeout=config.run.timeout, can_stop=True
+        )
+    return stops[0]
+
+
+def _run_as_rank(config: Config) -> Stop | None:
+    import_module(PRELOAD)
+    from shardwright.launch import rank
+    from shardwright.parallel.world import on_all_ranks
+
+    # 9. The ranks are running already, and join each other.
+    with rank.joined(config) as world:
+        # Every rank plans, so that hosts with caches of their own each prepare raw text.
+        start = on_all_ranks(lambda: plan_start(config, say), is_alike=True)
+        rank.check_ranks_agree(start)
+        if not start.has_work:
+            folder = RunFolder(start.folder)
+            on_all_ranks(lambda: say(folder.close_without_training(start)) if world.is_leader else None)
+            return None
+
+        # 8. The leader locks the run folder.
+        with rank.claimed_by_leader(world, start) as failures:
+            return rank.run_watched(world, train_rank, start, failures)
+
+
+def _submit_job(config: Config, launcher: LauncherConfig) -> None:
+    script = batch_script(config, launcher, run_folder(config).absolute())
+    if launcher.dry_run:
+        say(script.rstrip())
+        return
+    slurm.check_submission(config, launcher)
+    start = plan_start(config, say)
+    folder = RunFolder(start.folder)
+    if not start.has_work:
+        say(folder.close_without_training(start))
+        return
+
+    # 8. Lock the run folder while the job's files are written.
+    with folder.claimed(start):
+        # 9. Slurm starts the ranks. Each of them runs job.py, which calls `launch` with the resolved config.
+        slurm.submit(config, launcher, script, start.counters.step)
+
+
+def train_rank(world: "World", start: Start) -> Stop | None:
+    """Train on one rank, with a new trainer and loop for each stage and after each rollback."""
+    # Only the ranks need megatron-core, and not the process that starts them.
+    from shardwright.launch.build_trainer import build_trainer
+    from shardwright.training.closing import close_run
+    from shardwright.training.loop import Loop
+    from shardwright.training.restarts import free_previous_model, prepare_restart
+
+    began = time.monotonic()
+    suggestions = next_steps(start)
+    while True:
+        # 10. Build the model and the optimizer, and fill them from the checkpoint or the recipe.
+        trainer = build_trainer(world, start)
+
+        # 11. Run the loop.
+        loop = Loop(trainer, start)
+        last_row = loop.train()
+        if loop.has_ended_run:
+            break
+        start = prepare_restart(loop)
+        del trainer, loop
+        free_previous_model()
+
+    if loop.folder:
+        seconds = time.monotonic() - began
+        close_run(loop.folder, start.config.train, loop.counters, loop.stop, last_row, seconds, suggestions)
+    return loop.stop

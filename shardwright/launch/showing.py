@@ -1,4 +1,7 @@
-"""`--cfg job`. Hydra would print what it has composed, before that is checked or has the model of `init_from`."""
+"""Printing a run's config for `--cfg job`.
+
+Hydra's own `--cfg` would print what it has composed, before that is checked or has the model of `init_from`.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
@@ -13,7 +16,7 @@ from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
 from shardwright.launch.inherit import inherit_model
 
-NO_DATA = "not given"  # stands for `data.path` in a command that needs none
+NO_DATA = "not given"  # This stands for `data.path` in a command that needs no data.
 
 
 def split_request(arguments: Sequence[str]) -> tuple[list[str], str | None]:
@@ -24,15 +27,18 @@ def split_request(arguments: Sequence[str]) -> tuple[list[str], str | None]:
     if {"-m", "--multirun"} & set(rest):
         raise UserError("--cfg job shows one run. Leave -m out, and give one trial's values.")
     rest, key = _without_option(rest, "--package", "-p")
-    return [word for word in rest if word != "--resolve"], "" if key in (None, "_global_") else key
+    if key in (None, "_global_"):
+        key = ""
+    return [word for word in rest if word != "--resolve"], key
 
 
 def _without_option(arguments: Sequence[str], long: str, short: str) -> tuple[list[str], str | None]:
-    for place, word in enumerate(arguments):
+    """Return the arguments without an option, and the option's value, which is None if it is not there."""
+    for index, word in enumerate(arguments):
         if word.startswith(f"{long}="):
-            return [*arguments[:place], *arguments[place + 1 :]], word.partition("=")[2]
-        if word in (long, short) and place + 1 < len(arguments):
-            return [*arguments[:place], *arguments[place + 2 :]], arguments[place + 1]
+            return [*arguments[:index], *arguments[index + 1 :]], word.partition("=")[2]
+        if word in (long, short) and index + 1 < len(arguments):
+            return [*arguments[:index], *arguments[index + 2 :]], arguments[index + 1]
     return list(arguments), None
 
 

@@ -1,13 +1,14 @@
-"""A copy of this package and a run's plugins in a run folder, so that a job runs the code that was submitted."""
+"""Copying this package and a run's plugins into the run folder, so that a job runs the code that was submitted."""
 
 import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 import shardwright
 
-CODE = "code"  # in the run folder; Python runs it as a program
+CODE = "code"  # This folder of a run holds the copy. Python runs it as a program.
 _MAIN = '''"""Written by shardwright. It runs a task of the job, and its children, with the package beside it."""
 
 import os
@@ -24,27 +25,35 @@ if __name__ == "__main__":
 
 
 def snapshot(run: Path, plugins: Iterable[str] = ()) -> None:
-    """The run has no job in the queue, so an earlier copy is not in use."""
+    """Copy the code, in place of an earlier copy. The run must have no job in the queue, which might use that one."""
     code = run / CODE
     if (code / "__main__.py").exists() and (code / "shardwright").is_dir():
         shutil.rmtree(code)
-    code.mkdir()  # which refuses a folder of the user's
+    code.mkdir()  # This fails if the user has a folder of that name.
     (code / "__main__.py").write_text(_MAIN)
     ignored = shutil.ignore_patterns("__pycache__", ".*")
     shutil.copytree(Path(shardwright.__file__).parent, code / "shardwright", ignore=ignored)
-    for module in (sys.modules[name] for name in {plugin.partition(".")[0] for plugin in plugins} - {"shardwright"}):
-        path = Path(next(iter(getattr(module, "__path__", [module.__file__])), "")).absolute()
-        if not {"site-packages", "dist-packages"} & set(path.parts):  # where the job's Python has its own
+    for name in {plugin.partition(".")[0] for plugin in plugins} - {"shardwright"}:
+        path = _location_of(sys.modules[name])
+        is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+        if not is_installed:  # The job's Python has its own copy of an installed package.
             _copy_python(path, code / path.name)
 
 
+def _location_of(module: ModuleType) -> Path:
+    """Return a package's folder, or a plain module's file."""
+    locations = getattr(module, "__path__", [module.__file__])
+    return Path(next(iter(locations), "")).absolute()
+
+
 def _copy_python(path: Path, copy: Path) -> None:
-    """Data may lie beside a plugin, so all but Python files and their folders is linked."""
-    if path.is_dir() and not (path / CODE / "__main__.py").exists() and any(path.rglob("*.py")):
+    """Copy Python files and their folders. All else is linked, since data may lie beside a plugin."""
+    is_run_folder = path.is_dir() and (path / CODE / "__main__.py").exists()
+    if path.is_dir() and not is_run_folder and any(path.rglob("*.py")):
         copy.mkdir()
-        for each in path.glob("[!.]*"):
-            if each.name != "__pycache__":
-                _copy_python(each, copy / each.name)
+        for child in path.glob("[!.]*"):
+            if child.name != "__pycache__":
+                _copy_python(child, copy / child.name)
     elif path.suffix == ".py":
         shutil.copy(path, copy)
     else:

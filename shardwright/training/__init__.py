@@ -1,1 +1,1 @@
-"""The step, the loop around it, checkpoints and the run folder."""
+"""The training step, the loop around it, saving checkpoints, and the run folder."""

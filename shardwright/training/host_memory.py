@@ -1,4 +1,4 @@
-"""Room in host memory for a copy of many tensors."""
+"""Allocating host memory for a copy of many tensors."""
 
 from collections.abc import Sequence
 
@@ -17,17 +17,20 @@ def empty_on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     largest first, into a few blocks whose sizes are powers of two.
     """
     sizes = [round_up(max(tensor.nbytes, 1), _ALIGNMENT) for tensor in tensors]
-    is_pinned, bytes_left = any(tensor.is_cuda for tensor in tensors), sum(sizes)
-    free: list[Tensor] = []  # the unused end of each block
+    is_pinned = any(tensor.is_cuda for tensor in tensors)
+    bytes_left = sum(sizes)
+    unused_ends: list[Tensor] = []  # one for each block
     copies = {}
-    for number in sorted(range(len(tensors)), key=lambda number: -sizes[number]):
-        tensor, size = tensors[number], sizes[number]
-        block = next((block for block, end in enumerate(free) if len(end) >= size), len(free))
-        if block == len(free):
-            # The largest power of two that the remaining tensors fill, or the smallest that holds this one.
+    for index in sorted(range(len(tensors)), key=lambda index: -sizes[index]):
+        tensor = tensors[index]
+        size = sizes[index]
+        block = next((block for block, end in enumerate(unused_ends) if len(end) >= size), None)
+        if block is None:
+            # Take the largest power of two that the remaining tensors fill, or the smallest that holds this one.
             exponent = max(bytes_left.bit_length() - 1, (size - 1).bit_length())
-            free.append(torch.empty(1 << exponent, dtype=torch.uint8, pin_memory=is_pinned))
-        copies[number] = free[block][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        free[block] = free[block][size:]
+            block = len(unused_ends)
+            unused_ends.append(torch.empty(1 << exponent, dtype=torch.uint8, pin_memory=is_pinned))
+        copies[index] = unused_ends[block][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        unused_ends[block] = unused_ends[block][size:]
         bytes_left -= size
-    return [copies[number] for number in range(len(tensors))]
+    return [copies[index] for index in range(len(tensors))]

@@ -1,286 +1,258 @@
-"""The training loop. Every rank runs it; the leader also prints and keeps the record."""
+"""The training loop. Every rank runs it, and the leader (rank 0) also prints and writes the run folder."""
 
 import math
 import time
-from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardwright.conf.schema import round_up
-from shardwright.data.dataset import Source
 from shardwright.errors import SharedError
-from shardwright.parallel.world import gather, largest
-from shardwright.progress import Progress, duration, heartbeat, say
-from shardwright.stored.checkpoint import step_path
-from shardwright.stored.metrics import METRICS
+from shardwright.parallel.world import largest
+from shardwright.progress import Progress, heartbeat
 from shardwright.training.balance import IMBALANCE
+from shardwright.training.closing import advice_after_divergence
+from shardwright.training.divergence import DivergenceDetector
+from shardwright.training.evaluator import Evaluator, validation_losses
 from shardwright.training.feed import Feed
 from shardwright.training.fingerprints import Fingerprints, computed_with
-from shardwright.training.health import Health
 from shardwright.training.monitor import Monitor
-from shardwright.training.profiling import profiled, trace_path
-from shardwright.training.run_folder import RunFolder
+from shardwright.training.profiling import profiled
+from shardwright.training.run_folder import RunFolder, announce
 from shardwright.training.saving import Saver
-from shardwright.training.scoring import score
-from shardwright.training.spikes import note_loss
 from shardwright.training.start import Start
-from shardwright.training.stopping import BY_FILE, STOPS, Stop, Stopping
-from shardwright.training.summary import MOST_SOURCES, summary
+from shardwright.training.stopping import STOPS, Stop, StopConditions
+from shardwright.training.summary import summary
 from shardwright.training.trainer import Observer, StepResult, Trainer
 from shardwright.training.usage import Usage, keep_freed_memory
-from shardwright.training.validation_sources import samples_unless_gone
+
+MetricsRow = dict[str, Any]  # This is one line of metrics.jsonl.
+
+
+class _SharedStatus(NamedTuple):
+    """What any rank has noticed during a step. All ranks get the same, and so act on it after the same step."""
+
+    stop: Stop | None
+    background_save_has_ended: bool
+    peak_gigabytes: float
 
 
 class Loop:
+    """Trains one stage of a run, from `start` on. The next stage, or a rollback, gets a new `Loop`."""
+
     def __init__(self, trainer: Trainer, start: Start) -> None:
-        recipe = trainer.recipe
-        self.trainer, self.start, self.config, self.counters = trainer, start, start.config, start.counters
-        config, train, world = self.config, self.config.train, trainer.world
+        config = start.config
+        world = trainer.world
         if world.device.type == "cpu":
             keep_freed_memory()
-        self.folder = RunFolder(start.folder) if world.is_leader else None
-        self.stopping = Stopping(start.folder, config.run.stop_margin, world.is_leader)
-        self.stop: Stop | None = None
-        self.usage, self.health = Usage(trainer, config), Health(self.counters, start.dataset.tokenizer.vocab_size)
-        self.latest_update: int | None = None  # its step
-        self.latest_good_step: int | None = None  # whose batch the weights could predict
-        self.collapsed_layers: set[int] = set()  # the MoE layers that have been warned of
-        self.saver, self.schedule = Saver(trainer, start, self.counters, self.folder), start.schedule
-        self.feed, self.monitor = Feed(trainer, start), Monitor(trainer, config, start.blend)
-        self.observers: list[Observer] = [Fingerprints(trainer).observe] if train.deterministic else []
-        self.validation = [  # the samples of a source that the stage has dropped are opened for each validation
-            None if source in start.dataset.dropped else recipe.validation_samples(source, train.seq_length)
-            for source in start.dataset.readable_validation
-        ]
+        self.trainer = trainer
+        self.start = start
+        self.config = config
+        self.counters = start.counters
+        self.schedule = start.schedule
         self.first_step = self.counters.step + 1
+        self.folder = RunFolder(start.folder) if world.is_leader else None
+
+        self.stop_conditions = StopConditions(start.folder, config.run.stop_margin, world.is_leader)
+        self.usage = Usage(trainer, config)
+        self.divergence = DivergenceDetector(self.counters, config.train, start.dataset.tokenizer.vocab_size)
+        self.saver = Saver(trainer, start, self.counters, self.folder)
+        self.feed = Feed(trainer, start)
+        self.monitor = Monitor(trainer, config, start.blend)
+        self.observers: list[Observer] = [Fingerprints(trainer).observe] if config.train.deterministic else []
+        self.evaluator = Evaluator(trainer, start, self.feed, self.folder)
+
         steps = range(self.first_step, start.last_step + 1)
-        self.batches = self.feed.batches(step for step in steps if not train.skips(step))
+        self.batches = self.feed.batches(step for step in steps if not config.train.skips(step))
+        self.stop: Stop | None = None  # This says why the loop ended early, if it was asked to.
+        self._layers_warned_of: set[int] = set()
 
-    @property
-    def has_spiked(self) -> bool:
-        return self.counters.spiking >= self.config.train.spike_steps
-
-    def train(self) -> dict[str, Any]:
-        """To the stage's last step, a stop or a sustained spike. Returns the last row of metrics."""
+    def train(self) -> MetricsRow:
+        """Train until the stage's last step, a request to stop or a sustained spike. Return the last step's row."""
         for line in summary(self.start, self.usage.parameters, self.trainer.world.device, self.usage.device_name):
-            self.say(line)
-        if self.start.takes_weights_only and (baseline := self.evaluate()) and self.folder:
-            self.folder.add_metrics({"step": 0, "loss": None, "grad_norm": None, "tokens": 0} | baseline)
+            announce(self.folder, line)
+        if self.start.takes_weights_only:
+            self._evaluate_initial_weights()
         log = self.folder.log if self.folder else None
         with closing(self.batches), Progress(self.start.final_step, self.counters.step, log) as progress:
-            row = self.advance(progress)
-            while self.counters.step < self.start.last_step and not self.stop and not self.has_spiked:
+            while True:
                 row = self.advance(progress)
+                if self.counters.step >= self.start.last_step or self.stop or self.divergence.has_sustained_spike:
+                    break
         self.saver.finish()
         return row
 
-    def advance(self, progress: Progress) -> dict[str, Any]:
-        """One step, and whatever is due after it. Returns its row of metrics."""
-        row, counters, config = self.train_step(), self.counters, self.config
-        step, is_last = counters.step, counters.step == self.start.last_step
-        failure = None
-        if self.has_spiked:
+    @property
+    def has_ended_run(self) -> bool:
+        """Tell whether the run is over after `train`, with neither a rollback nor another stage to follow."""
+        if self.divergence.has_sustained_spike:
+            return False
+        return self.stop is not None or self.counters.step == self.start.final_step
+
+    def advance(self, progress: Progress) -> MetricsRow:
+        """Do one step and all that is due after it. Return the step's row of metrics."""
+        counters = self.counters
+
+        # Train. A step that completes a spike is rolled back, so nothing of it is recorded.
+        row = self.train_step()
+        if self.divergence.has_sustained_spike:
             return row
-        if row.get("skipped") == "nonfinite" and counters.nonfinite_in_a_row >= config.train.max_nonfinite_steps:
+        step = counters.step
+        is_last = step == self.start.last_step
+        self._show_progress(progress, row)
+
+        # Evaluate, and judge whether the run has failed.
+        failure = None
+        final_weights_are_good = False
+        if row.get("skipped") == "nonfinite" and counters.nonfinite_in_a_row >= self.config.train.max_nonfinite_steps:
             failure = f"the loss or the gradient was not finite in {counters.nonfinite_in_a_row} steps in a row, up to"
-        if self.folder and progress.update(step, self.describe(row), step == self.first_step or is_last):
-            self.folder.set_status("running", step)
-        if not failure and (is_last or step % config.eval.every == 0):
-            row |= self.evaluate()
-        last_loss = self.probe() if is_last and not failure else 0.0
-        if is_last and not failure and self.has_diverged(last_loss, row):
-            failure = "the run has diverged: its loss is no better than guessing, or its gradient is not finite, after"
+        elif is_last or step % self.config.eval.every == 0:
+            row |= self.evaluator.evaluate(step)
+        if is_last and not failure:
+            failure, final_weights_are_good = self._judge_final_weights(row)
         heartbeat.set()
-        # What one rank has noticed, all act on after the same step.
-        noticed = [self.stopping.wanted(), self.saver.has_written, self.usage.peak_gigabytes()]
-        stop, has_written, memory = largest(noticed, self.trainer.world.device)
-        # The weights of a non-finite step may be past saving.
-        can_save = not counters.nonfinite_in_a_row
-        self.stop = STOPS[int(stop)] if can_save and step < self.start.final_step else None
-        row["memory_gb"] = round(memory, 3)
+
+        # Agree with the other ranks on whether to stop. A stop saves, so it waits for a finite step.
+        status = self._share_status()
+        can_stop = not counters.nonfinite_in_a_row and step < self.start.final_step
+        self.stop = status.stop if can_stop else None
+
+        # Record the step.
+        row["memory_gb"] = round(status.peak_gigabytes, 3)
         if self.folder:
             self.folder.add_metrics(row)
-        if has_written or failure:
+
+        # Save a checkpoint, or fail.
+        if status.background_save_has_ended or failure:
             self.saver.finish()
         if failure:
             raise self.give_up(f"{failure} step {step}")
         if self.stop:
-            self.say(f"step {step}: stopping, because of {self.stop.cause}")
-        is_due = (step % config.checkpoint.every == 0 and not counters.spiking) or config.checkpoint.is_milestone(step)
-        if is_last or self.stop or (is_due and can_save and not self.health.is_hopeless(row["loss"] or 0)):
-            is_proven = is_last and self.latest_update is not None and self.health.is_good(last_loss)
-            self.saver.save(now=bool(is_last or self.stop), is_proven=is_proven)
+            announce(self.folder, f"step {step}: stopping, because of {self.stop.cause}")
+        if is_last or self.stop:
+            self.saver.save(blocking=True, is_good=final_weights_are_good)
+        elif self._is_checkpoint_due(row):
+            self.saver.save(blocking=False)
         return row
 
-    def probe(self) -> float:
-        """The loss of the last weights on a batch that has worked before, or NaN if its gradient is not finite."""
-        if self.latest_update is None:
-            return math.nan if self.counters.nonfinite_in_a_row and self.counters.step == self.config.train.steps else 0
-        step = self.latest_good_step or self.latest_update
-        (batch,) = self.feed.batches([step])
-        result = self.trainer.compute_gradients(step, self.trainer.inputs(batch))
-        return result.loss if result.is_finite else math.nan
+    def train_step(self) -> MetricsRow:
+        """Fetch a batch, train on it, and advance the counters. Return the step's row of metrics."""
+        train = self.config.train
+        step = self.counters.step + 1
+        lr = self.schedule.rate(step)
+        samples = self.feed.samples_of(step)
+        row: MetricsRow = {"step": step, "loss": None, "grad_norm": None, "lr": lr, "tokens_per_s": None}
+        if train.deterministic and step == self.first_step:
+            row["computed_with"] = computed_with(self.trainer.world.device)
 
-    def has_diverged(self, probed_loss: float, row: dict[str, Any]) -> bool:
-        """Judge the last weights. A batch or a source that is hard for them, or forgotten, does not condemn them."""
-        losses = [loss for key, loss in row.items() if key.partition("/")[0] == "val_loss"]
-        if not all(map(math.isfinite, [probed_loss, *losses])):
-            return True
-        if self.latest_good_step is not None and self.health.has_collapsed(probed_loss):
-            return True
-        return self.health.is_hopeless(min(losses, default=0))
+        if train.skips(step):
+            row["skipped"] = "skip_steps"
+            announce(self.folder, f"step {step}: passed over, as train.skip_steps asks")
+        else:
+            began = time.perf_counter()
+            batch = next(self.batches)
+            data_seconds = time.perf_counter() - began
+            self.monitor.note_wait(data_seconds)
+
+            # The forward passes for the health metrics do not count towards the step's time.
+            health_metrics = {}
+            observers = self.observers
+            if self.monitor.is_due(step):
+                health_metrics = self.monitor.before_step(batch, self.feed.loader.numbers(samples))
+                observers = [*observers, self.monitor.norms]
+
+            with profiled(train.profile, step, self.start.folder, self.trainer.world.rank):
+                began = time.perf_counter()
+                result = self.trainer.step(step, batch, lr, observers)
+                step_seconds = time.perf_counter() - began
+
+            row |= {"loss": result.loss, "grad_norm": result.grad_norm}
+            row |= self.usage.speed(len(samples) * train.seq_length, data_seconds + step_seconds)
+            row |= result.metrics | health_metrics
+            self._count_result(step, result, row)
+
+        self.counters.step = step
+        self.counters.samples = samples.stop
+        return row | {"tokens": self.counters.tokens}
 
     def give_up(self, cause: str) -> SharedError:
         """Save the last weights, since they may have been misjudged, and return the error that ends the run."""
-        return SharedError(f"{cause}. Its last weights are in {self.saver.save_diverged()}. {self.remedy()}")
+        path = self.saver.save_diverged()
+        advice = advice_after_divergence(self.start.folder, last_good_step=self.counters.proven)
+        return SharedError(f"{cause}. Its last weights are in {path}. {advice}")
 
-    def remedy(self) -> str:
-        if not (step := self.counters.proven):
-            return "Start it anew with a lower optim.lr, or pass over the bad batches with train.skip_steps."
-        return (
-            f"Fork its last good checkpoint with resume_from={step_path(self.start.folder, step)}, and lower optim.lr "
-            "or pass over the bad batches with train.skip_steps."
-        )
+    def _count_result(self, step: int, result: StepResult, row: MetricsRow) -> None:
+        """Add a step's result to the counters and the divergence detector, and mark a non-finite step in `row`."""
+        counters = self.counters
+        counters.loss_scale = self.trainer.loss_scale
+        if result.is_finite:
+            counters.tokens += result.tokens
+            counters.updates += 1
+            counters.nonfinite_in_a_row = 0
+            self.divergence.observe(step, result.loss)
+            self._warn_of_collapsed_routers(row)
+            if self.divergence.latest_healthy_step == step and not counters.spiking:
+                self.saver.mark_newest_as_good()
+        else:
+            counters.nonfinite += 1
+            counters.nonfinite_in_a_row += 1
+            self.divergence.observe(step, math.nan)
+            row["skipped"] = "nonfinite"
+            values = f"loss {result.loss:.4g} and gradient norm {result.grad_norm:.4g}"
+            announce(self.folder, f"step {step}: skipped, with {values}")
 
-    def describe(self, row: dict[str, Any]) -> str:
-        text = f"step {row['step']}/{self.config.train.steps}"
+    def _warn_of_collapsed_routers(self, row: MetricsRow) -> None:
+        """Warn, once per layer, if an MoE router sent every token to one expert."""
+        layers = sorted(self.trainer.balance.collapsed_layers(row) - self._layers_warned_of)
+        if layers:
+            self._layers_warned_of.update(layers)
+            announce(
+                self.folder,
+                f"Warning: in step {row['step']}, one expert got every token in layer {', '.join(map(str, layers))}. "
+                f"If {IMBALANCE} stays that high, the router has collapsed: raise model.moe_aux_loss_coeff or "
+                "model.moe_bias_update_rate, or lower optim.lr.",
+            )
+
+    def _evaluate_initial_weights(self) -> None:
+        """Record the metrics of the weights from `init_from` as step 0."""
+        metrics = self.evaluator.evaluate(step=0)
+        if metrics and self.folder:
+            self.folder.add_metrics({"step": 0, "loss": None, "grad_norm": None, "tokens": 0} | metrics)
+
+    def _show_progress(self, progress: Progress, row: MetricsRow) -> None:
+        """Update the leader's progress display, and status.json whenever that prints a line."""
+        if self.folder is None:
+            return
+        step = row["step"]
+        text = f"step {step}/{self.config.train.steps}"
         if "skipped" not in row:
             text += f"  loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s"
         if "mfu" in row:
             text += f"  MFU {row['mfu']:.1%}"
-        if loads := [value for key, value in row.items() if key.startswith(IMBALANCE)]:
-            text += f"  busiest expert {max(loads):.2f} × its share"
-        return text
+        expert_loads = [value for key, value in row.items() if key.startswith(IMBALANCE)]
+        if expert_loads:
+            text += f"  busiest expert {max(expert_loads):.2f} × its share"
+        if progress.update(step, text, now=step in (self.first_step, self.start.last_step)):
+            self.folder.set_status("running", step)
 
-    def train_step(self) -> dict[str, Any]:
-        counters, train = self.counters, self.config.train
-        step = counters.step + 1
-        lr, samples = self.schedule.rate(step), self.feed.samples_of(step)
-        row: dict[str, Any] = {"step": step, "loss": None, "grad_norm": None, "lr": lr, "tokens_per_s": None}
-        if train.deterministic and step == self.first_step:
-            row["computed_with"] = computed_with(self.trainer.world.device)
-        if train.skips(step):
-            row["skipped"] = "skip_steps"
-            self.say(f"step {step}: passed over, as train.skip_steps asks")
-        else:
-            result, seconds = self.timed_step(step, lr)
-            row |= {"loss": result.loss, "grad_norm": result.grad_norm}
-            row |= self.usage.speed(len(samples) * train.seq_length, seconds) | result.metrics
-            counters.loss_scale = self.trainer.loss_scale
-            if train.on_spike == "rollback":
-                note_loss(counters, step, result.loss if result.is_finite else math.nan)
-            if result.is_finite:
-                counters.tokens += result.tokens
-                counters.updates += 1
-                counters.nonfinite_in_a_row = 0
-                self.latest_update = step
-                self.health.note(result.loss)
-                self.warn_of_collapsed_routers(row)
-                if self.health.is_good(result.loss):
-                    self.latest_good_step = step
-                    if not counters.spiking:
-                        self.saver.prove()
-            else:
-                counters.nonfinite += 1
-                counters.nonfinite_in_a_row += 1
-                row["skipped"] = "nonfinite"
-                self.say(f"step {step}: skipped, with loss {result.loss:.4g} and gradient norm {result.grad_norm:.4g}")
-        counters.step, counters.samples = step, samples.stop
-        return row | {"tokens": counters.tokens}
+    def _judge_final_weights(self, row: MetricsRow) -> tuple[str | None, bool]:
+        """Test the stage's last weights. Return why the run fails, if it does, and whether they are known to work."""
+        divergence = self.divergence
+        loss = divergence.probe(self.trainer, self.feed)
+        if divergence.final_weights_have_diverged(loss, validation_losses(row)):
+            cause = "the run has diverged: its loss is no better than guessing, or its gradient is not finite, after"
+            return cause, False
+        return None, divergence.latest_update_step is not None and divergence.is_healthy(loss)
 
-    def warn_of_collapsed_routers(self, row: dict[str, Any]) -> None:
-        """Warn once of each layer."""
-        if layers := sorted(self.trainer.balance.collapsed_layers(row) - self.collapsed_layers):
-            self.collapsed_layers.update(layers)
-            self.say(
-                f"Warning: in step {row['step']}, one expert got every token in layer {', '.join(map(str, layers))}. "
-                f"If {IMBALANCE} stays that high, the router has collapsed: raise model.moe_aux_loss_coeff or "
-                "model.moe_bias_update_rate, or lower optim.lr."
-            )
+    def _share_status(self) -> _SharedStatus:
+        """Combine what the ranks have noticed, with one all-reduce."""
+        noticed = [self.stop_conditions.poll(), self.saver.background_save_has_ended, self.usage.peak_gigabytes()]
+        stop_index, save_has_ended, peak_gigabytes = largest(noticed, self.trainer.world.device)
+        return _SharedStatus(STOPS[int(stop_index)], bool(save_has_ended), peak_gigabytes)
 
-    def timed_step(self, step: int, lr: float) -> tuple[StepResult, float]:
-        """The seconds are without the forward passes for the health metrics."""
-        began, batch = time.perf_counter(), next(self.batches)
-        self.monitor.note_wait(waited := time.perf_counter() - began)
-        health, observers = {}, self.observers
-        if self.monitor.is_due(step):
-            health = self.monitor.before_step(batch, self.feed.loader.numbers(self.feed.samples_of(step)))
-            observers = [*observers, self.monitor.norms]
-        with profiled(self.config.train.profile, step, self.start.folder, self.trainer.world.rank):
-            began = time.perf_counter()
-            result = self.trainer.step(step, batch, lr, observers)
-            return result._replace(metrics=result.metrics | health), waited + time.perf_counter() - began
-
-    def evaluate(self) -> dict[str, float]:
-        return self.validate() | self.score_tasks()
-
-    def score_tasks(self) -> dict[str, float]:
-        row: dict[str, float] = {}
-        for task in self.start.tasks:
-            metrics = task.metrics(results := score(task, self.trainer, self.config))
-            row |= {f"{key}/{task.name}": value for key, value in metrics.items()}
-            self.say(
-                f"step {self.counters.step}: {task.name}, " + ", ".join(f"{k} {x:.4f}" for k, x in metrics.items())
-            )
-            if self.folder:
-                self.folder.set_task_results(task.name, results)
-        return row
-
-    def readable_validation(self) -> Iterator[tuple[Source, Any]]:
-        """Yield each source with its samples, but no dropped source that some rank cannot open any more."""
-        for source, samples in zip(self.start.dataset.readable_validation, self.validation, strict=True):
-            if samples is None:
-                samples = samples_unless_gone(source, self.config)
-                if any(gather(samples is None)):
-                    self.say(f"step {self.counters.step}: {source.name} is gone, so validation leaves it out")
-                    continue
-            yield source, samples
-
-    def validate(self) -> dict[str, float]:
-        """The validation loss: of each source, and their mean by the sources' weights."""
-        readable, losses, loader = list(self.readable_validation()), {}, self.feed.loader
-        if not (sources := [source for source, _ in readable]):
-            return {}
-        for source, samples in readable:
-            firsts = range(0, samples.count, loader.global_batch_size)
-            batches = loader.batches(self.feed.with_extras(samples, [source]), firsts)
-            # Without the micro-batches that are padding on every rank. An interleaved pipeline needs whole rounds.
-            at_once, rounds = loader.micro_batch_size * loader.data_size, self.config.parallel.pipeline
-            counts = (round_up(math.ceil((samples.count - first) / at_once), rounds) for first in firsts)
-            losses[source.name], _ = self.trainer.evaluate(each[:n] for each, n in zip(batches, counts, strict=True))
-        weights = [source.weight for source in sources]
-        if not any(weights):  # the first stage's corpora are gone
-            weights = [source.tokens for source in sources]
-        mean = sum(weight * loss for weight, loss in zip(weights, losses.values(), strict=True)) / sum(weights)
-        by_source = losses if len(self.start.dataset.validation) > 1 else {}
-        listed = "".join(f", {name} {loss:.4f}" for name, loss in by_source.items() if len(losses) <= MOST_SOURCES)
-        self.say(f"step {self.counters.step}: validation loss {mean:.4f}{listed}")
-        return {"val_loss": mean} | {f"val_loss/{name}": loss for name, loss in by_source.items()}
-
-    def conclude(self, row: dict[str, Any], seconds: float, next_steps: Iterable[str]) -> None:
-        """A finished run ends with the lines `next_steps`."""
-        counters, folder = self.counters, self.folder
-        if folder is None:
-            return
-        is_finished = counters.step == self.config.train.steps
-        folder.set_status("finished" if is_finished else "stopped", counters.step, self.stop.cause if self.stop else "")
-        if self.stop in (BY_FILE, None):
-            self.stopping.file.unlink(missing_ok=True)
-        outcome = f"{'Finished' if is_finished else 'Stopped'} at step {counters.step:,}"
-        validation = f"; validation loss {row['val_loss']:.4f}" if "val_loss" in row else ""
-        skipped = f"; {counters.nonfinite} non-finite step(s) skipped" if counters.nonfinite else ""
-        self.say(f"{outcome} after {duration(seconds)}{validation}{skipped}")
-        self.say(f"Checkpoint  {step_path(folder.path, counters.step)}")
-        self.say(f"Metrics     {folder.path / METRICS}")
-        if self.config.train.profile and (traces := trace_path(folder.path, 0, 0).parent).exists():
-            self.say(f"Traces      {traces}")
-        if is_finished:
-            for line in next_steps:
-                self.say(line)
-        else:
-            self.say(f"The same command{'' if self.stop else ' without train.stop_at'} goes on.")
-
-    def say(self, line: str) -> None:
-        if self.folder:
-            say(line)
-            self.folder.log(line)
+    def _is_checkpoint_due(self, row: MetricsRow) -> bool:
+        """Tell whether this step gets a periodic checkpoint. Weights that may be beyond recovery get none."""
+        counters = self.counters
+        if counters.nonfinite_in_a_row or self.divergence.has_diverged(row["loss"] or 0):
+            return False
+        if self.config.checkpoint.is_milestone(counters.step):
+            return True
+        return counters.step % self.config.checkpoint.every == 0 and not counters.spiking

@@ -8,18 +8,20 @@ import torch
 
 from shardwright.conf.parse import number_range
 
+TRACES = "profile"  # This folder of a run holds the traces.
+
 
 def trace_path(folder: Path, step: int, rank: int) -> Path:
-    return folder / "profile" / f"step_{step:08}_rank_{rank}.json.gz"
+    return folder / TRACES / f"step_{step:08}_rank_{rank}.json.gz"
 
 
 @contextmanager
 def profiled(profile: int | str | None, step: int, folder: Path, rank: int) -> Iterator[None]:
-    """Around a training step, on every rank. A step that fails leaves no trace."""
+    """Profile the enclosed step if `profile` names it, and write this rank's trace. A step that fails leaves none."""
     if profile is None or step not in number_range(profile):
         yield
         return
-    # It records the GPU where there is one, and waits for that at the end.
+    # The profiler also records the GPU where there is one, and synchronizes with it at the end.
     with torch.profiler.profile(record_shapes=True) as profiler:
         yield
     path = trace_path(folder, step, rank)

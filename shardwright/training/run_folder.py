@@ -13,38 +13,39 @@ import yaml
 
 from shardwright.errors import UserError
 from shardwright.files import locked, parse_versioned, sync, write_json, write_whole, writing
+from shardwright.progress import say
 from shardwright.stored.checkpoint import clear_unpublished, list_checkpoints, prune, unpublished
 from shardwright.stored.metrics import METRICS, read_metrics, validation_loss
 from shardwright.stored.stretches import DATA, read_stretches
-from shardwright.training.spikes import write_rollbacks
+from shardwright.training.rollbacks import write_rollbacks
 from shardwright.training.start import Start
 
-FORMAT, VERSION = "shardwright run", 2
-STATUS, CONFIG, LOG = "status.json", "config.yaml", "train.log"
+FORMAT = "shardwright run"
+VERSION = 2
+STATUS = "status.json"
+CONFIG = "config.yaml"
+LOG = "train.log"
 _LOCK = ".lock"
 
 
 class RunFolder:
+    """A run's folder, with its status, config, metrics and log."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @contextmanager
     def claimed(self, start: Start) -> Iterator[None]:
-        """Be the folder's only writer, set it back to the step of `start`, and record a bad end."""
-        path = self.path
-        if (path / STATUS).exists():
-            if self.status().get("checkpoint") and not list_checkpoints(path):
-                raise UserError(
-                    f"the checkpoints of {path} are gone, and starting again would overwrite its record. Remove the "
-                    "folder, or start another run with run.name=NAME."
-                )
-        elif foreign := [name for name in (CONFIG, METRICS, DATA, "tokenizer.json") if (path / name).exists()]:
-            raise UserError(f"{path} is not a run folder, and has a {foreign[0]} of its own. Choose another run.dir.")
-        busy = f"another process is training in {path}. Wait for it, or start another run with run.name=NAME."
-        with locked(path / _LOCK, busy):
-            own = [start.checkpoint.path] if start.checkpoint and start.is_resumed else []
-            if list_checkpoints(path)[-1:] != own:  # it has saved, and ended, since `start` was planned
-                raise UserError(busy)
+        """Lock the folder as its only writer, and set its records back to the step of `start`.
+
+        If the enclosed code raises, status.json records that the run has failed or was interrupted.
+        """
+        self._refuse_overwriting()
+        busy = f"another process is training in {self.path}. Wait for it, or start another run with run.name=NAME."
+        with locked(self.path / _LOCK, busy):
+            planned_newest = [start.checkpoint.path] if start.checkpoint and start.is_resumed else []
+            if list_checkpoints(self.path)[-1:] != planned_newest:
+                raise UserError(busy)  # Another process has saved, and ended, since `start` was planned.
             self._begin(start)
             try:
                 yield
@@ -52,28 +53,46 @@ class RunFolder:
                 self.record_end("stopped" if isinstance(error, KeyboardInterrupt) else "failed", str(error))
                 raise
 
+    def _refuse_overwriting(self) -> None:
+        """Refuse a folder with files that a new run would destroy: the record of a trained run, or the user's own."""
+        path = self.path
+        if (path / STATUS).exists():
+            if self.status().get("checkpoint") and not list_checkpoints(path):
+                raise UserError(
+                    f"the checkpoints of {path} are gone, and starting again would overwrite its record. Remove the "
+                    "folder, or start another run with run.name=NAME."
+                )
+            return
+        for name in (CONFIG, METRICS, DATA, "tokenizer.json"):
+            if (path / name).exists():
+                raise UserError(f"{path} is not a run folder, and has a {name} of its own. Choose another run.dir.")
+
     def record_end(self, state: str, reason: str) -> None:
-        with suppress(OSError):  # the disk may be full
-            self.set_status(
-                state, max([self.status()["step"], *(row["step"] for row in read_metrics(self.path))]), reason
-            )
+        """Record that the run has ended early, as `failed` or `stopped`, at the last step that is on record."""
+        with suppress(OSError):  # The disk may be full.
+            steps = [self.status()["step"], *(row["step"] for row in read_metrics(self.path))]
+            self.set_status(state, max(steps), reason)
             self.log(f"The run {state}. {reason}")
 
     def record_failed_start(self, reason: str) -> None:
-        """Unless another process holds the folder, or has recorded the same."""
+        """Record a failure before training, unless another process holds the folder or has recorded the same."""
         with suppress(UserError), locked(self.path / _LOCK, "busy"):
             if self.status().get("reason") != reason:
                 self.record_end("failed", reason)
 
-    def go_on(self, start: Start) -> None:
-        """With the next stage, or from an earlier checkpoint. The later ones go before the rollback is on record."""
+    def restart_from(self, start: Start) -> None:
+        """Set the claimed folder to the start of the next stage, or back to an earlier checkpoint.
+
+        Later checkpoints are removed first, so that none is left once the rollback is on record.
+        """
         for path in reversed(list_checkpoints(self.path)):
             if start.checkpoint and path.name > start.checkpoint.path.name:
                 path.rename(unpublished(path))
         self._begin(start)
 
     def _begin(self, start: Start) -> None:
-        clear_unpublished(self.path)  # first, since it may be what fills the disk
+        """Write the records of a run that trains from `start` on, and drop those of later steps."""
+        clear_unpublished(self.path)  # This comes first, since an unfinished checkpoint may be what fills the disk.
         step = start.counters.step
         self.set_status("running", step)
         write_whole(self.path / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True))
@@ -86,8 +105,9 @@ class RunFolder:
         write_whole(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
 
     def _record_data(self, start: Start) -> None:
-        """Note what the steps from here on will read. Earlier steps may have had other settings."""
-        config, counters = start.config, start.counters
+        """Record in data.json what the steps from here on will read. Earlier steps may have had other settings."""
+        config = start.config
+        counters = start.counters
         stretch = {
             "first_step": counters.step + 1,
             "first_sample": counters.samples,
@@ -99,12 +119,13 @@ class RunFolder:
             "config": asdict(config),
             "checkpoint": start.checkpoint and str(start.checkpoint.path.absolute()),
         }
-        earlier = [each for each in read_stretches(self.path) if each["first_step"] <= counters.step]
+        earlier = [record for record in read_stretches(self.path) if record["first_step"] <= counters.step]
         write_whole(self.path / DATA, json.dumps([*earlier, stretch]) + "\n")
 
-    def settle(self, start: Start) -> str:
+    def close_without_training(self, start: Start) -> str:
         """Describe a run with no step left, and finish the bookkeeping that a kill after its last save cuts short."""
-        step, steps = start.counters.step, start.config.train.steps
+        step = start.counters.step
+        steps = start.config.train.steps
         if step == steps and (self.path / STATUS).exists() and self.status()["state"] != "finished":
             with self.claimed(start):
                 prune(self.path, start.config.checkpoint.keep)
@@ -115,29 +136,50 @@ class RunFolder:
         return f"{self.path} {state} at step {step:,}{validation}. There is nothing to do."
 
     def status(self) -> dict[str, Any]:
+        """Read status.json."""
         return parse_versioned((self.path / STATUS).read_bytes(), self.path / STATUS, FORMAT, VERSION)
 
     def set_status(self, state: str, step: int, reason: str = "") -> None:
-        status: dict[str, Any] = {"format": FORMAT, "version": VERSION, "state": state, "step": step}
-        status["checkpoint"] = next((path.name for path in reversed(list_checkpoints(self.path))), None)
-        write_json(self.path / STATUS, status | ({"reason": reason} if reason else {}))
+        """Write status.json, which also names the newest checkpoint."""
+        checkpoints = list_checkpoints(self.path)
+        status = {
+            "format": FORMAT,
+            "version": VERSION,
+            "state": state,
+            "step": step,
+            "checkpoint": checkpoints[-1].name if checkpoints else None,
+        }
+        if reason:
+            status["reason"] = reason
+        write_json(self.path / STATUS, status)
 
     def add_metrics(self, row: dict[str, Any]) -> None:
-        # JSON has no NaN, and strict readers refuse a file with one.
-        row = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
-        self._append(METRICS, json.dumps(row))
+        """Append a row to metrics.jsonl. A value that is not finite becomes null, since strict readers refuse NaN."""
+        nonfinite = [key for key, value in row.items() if isinstance(value, float) and not math.isfinite(value)]
+        self._append(METRICS, json.dumps(row | dict.fromkeys(nonfinite)))
 
     def set_task_results(self, name: str, results: list[dict[str, Any]]) -> None:
-        (path := self.path / "task_results" / f"{name.replace('/', '_')}.jsonl").parent.mkdir(exist_ok=True)
+        """Write the result of each item of a task, in place of those of the previous evaluation."""
+        path = self.path / "task_results" / f"{name.replace('/', '_')}.jsonl"
+        path.parent.mkdir(exist_ok=True)
         write_whole(path, "".join(json.dumps(result) + "\n" for result in results))
 
     def sync_metrics(self) -> None:
+        """Make the rows written so far survive a power cut."""
         sync(self.path / METRICS)
 
     def log(self, line: str) -> None:
+        """Append a line to train.log, with the time."""
         self._append(LOG, f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}")
 
     def _append(self, name: str, line: str) -> None:
         path = self.path / name
         with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(line + "\n")
+
+
+def announce(folder: RunFolder | None, line: str) -> None:
+    """Print a line and append it to train.log. Only the leader has a `folder`, so the other ranks stay silent."""
+    if folder:
+        say(line)
+        folder.log(line)

@@ -1,4 +1,4 @@
-"""When a rank's checkpoints are written, and which of them may go. All ranks call these together."""
+"""Saving a run's checkpoints, and deciding which old ones may be removed. All ranks call these methods together."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,24 +8,32 @@ from shardwright.parallel.world import on_all_ranks
 from shardwright.stored.checkpoint import Checkpoint, Counters, clear_diverged, diverged_path, prune, step_path
 from shardwright.training import state
 from shardwright.training.background import BackgroundSave
-from shardwright.training.fingerprints import compare_replicas
+from shardwright.training.replicas import compare_replicas
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.start import Start, data_identity
 from shardwright.training.trainer import Trainer
 
 
 class Saver:
-    """A checkpoint holds weights that nothing has run yet. So the one before stays until these are seen to work."""
+    """Saves checkpoints, blocking or in the background. `folder` is None on all ranks but the leader.
+
+    A new checkpoint holds weights that no forward pass has tested yet. So the last good checkpoint, whose step is
+    `Counters.proven`, is kept until a newer one is seen to work, even beyond `checkpoint.keep`.
+    """
 
     def __init__(self, trainer: Trainer, start: Start, counters: Counters, folder: RunFolder | None) -> None:
-        self._trainer, self._start, self._counters, self._folder = trainer, start, counters, folder
+        self._trainer = trainer
+        self._start = start
+        self._counters = counters
+        self._folder = folder
         self._background = BackgroundSave(trainer.optimizer.state()) if start.config.checkpoint.background else None
-        self._newest, self._spared = counters.step if start.is_resumed else 0, counters.proven
         self._is_writing = False
+        self._newest_step = counters.step if start.is_resumed else 0
+        self._spared_step = counters.proven  # The latest pruning kept this checkpoint as the last good one.
 
     @property
     def checkpoint(self) -> Checkpoint:
-        """Of the present step, as `save` describes it."""
+        """The description of the current step's checkpoint, as `save` writes it."""
         start = self._start
         return Checkpoint(
             step_path(start.folder, self._counters.step),
@@ -38,19 +46,22 @@ class Saver:
         )
 
     @property
-    def has_written(self) -> bool:
-        """Once this holds on one rank, `finish` returns or fails at once on all."""
-        return bool(self._background and self._background.has_ended)
+    def background_save_has_ended(self) -> bool:
+        """Tell whether a background save has ended. Once it has on one rank, `finish` does not block on any."""
+        return self._background is not None and self._background.has_ended
 
-    def prove(self) -> None:
-        """The weights have just worked, so the newest checkpoint is a good one."""
-        self._counters.proven = self._newest
-        self._remove_spare()
+    def mark_newest_as_good(self) -> None:
+        """Make the newest checkpoint the last good one, because a later step has had a healthy loss."""
+        self._counters.proven = self._newest_step
+        self._prune_superseded()
 
-    def save(self, now: bool, is_proven: bool = False) -> None:
-        """Unless it must be done `now`, training goes on while a copy of the state is written."""
+    def save(self, blocking: bool, is_good: bool = False) -> None:
+        """Save the current step. Unless the save is `blocking`, training goes on while a copy is written.
+
+        `is_good` says that these weights have already been seen to work.
+        """
         self.finish()
-        counters, tokenizer = self._counters, self._start.dataset.tokenizer
+        counters = self._counters
         try:
             compare_replicas(self._trainer)
         except SharedError as error:
@@ -59,18 +70,22 @@ class Saver:
                 "wrong on this layout, which tools/verify.py would show. Earlier checkpoints are kept, "
                 "and the same command goes on from the last."
             ) from None
-        self._newest = counters.step
-        self._spared = counters.proven = counters.step if is_proven else counters.proven
+        self._newest_step = counters.step
+        if is_good:
+            counters.proven = counters.step
+        self._spared_step = counters.proven
+
         checkpoint = self.checkpoint
-        if now or not self._background:
+        tokenizer = self._start.dataset.tokenizer
+        if blocking or not self._background:
             state.save(self._trainer.optimizer.state(), checkpoint, tokenizer)
-            self._note_saved(checkpoint.path)
+            self._record_saved(checkpoint.path)
         else:
             self._background.start(checkpoint, tokenizer)
             self._is_writing = True
 
     def save_diverged(self) -> Path:
-        """Keep weights that are judged bad, in place of those of an earlier failure. No run resumes from them."""
+        """Save weights that are judged bad, in place of those of an earlier failure. No run resumes from them."""
         self.finish()
         on_all_ranks(lambda: clear_diverged(self._folder.path) if self._folder else None)
         checkpoint = replace(self.checkpoint, path=diverged_path(self._start.folder, self._counters.step))
@@ -78,18 +93,20 @@ class Saver:
         return checkpoint.path
 
     def finish(self) -> None:
-        """Wait for the checkpoint under way, if there is one."""
-        if self._background and (path := self._background.finish()):
+        """Wait for the background save, if one is under way."""
+        path = self._background.finish() if self._background else None
+        if path:
             self._is_writing = False
-            self._remove_spare()
-            self._note_saved(path)
+            self._prune_superseded()
+            self._record_saved(path)
 
-    def _remove_spare(self) -> None:
-        if self._folder and not self._is_writing and self._spared != self._counters.proven:
-            self._spared = self._counters.proven
-            prune(self._folder.path, self._start.config.checkpoint.keep, self._spared)
+    def _prune_superseded(self) -> None:
+        """Prune again if there is a newer last good checkpoint. Pruning would delete a save that is under way."""
+        if self._folder and not self._is_writing and self._spared_step != self._counters.proven:
+            self._spared_step = self._counters.proven
+            prune(self._folder.path, self._start.config.checkpoint.keep, self._spared_step)
 
-    def _note_saved(self, path: Path) -> None:
+    def _record_saved(self, path: Path) -> None:
         if self._folder:
             self._folder.log(f"saved {path}")
             self._folder.set_status("running", self._counters.step)

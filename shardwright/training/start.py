@@ -1,4 +1,4 @@
-"""Where a run starts: all that is settled before a model is built. Importing this imports no torch."""
+"""Where a run starts: all that is decided before a model is built. Nothing here imports torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,19 +14,25 @@ from shardwright.data.tasks import Task
 from shardwright.optim.schedule import Schedule
 from shardwright.stored.checkpoint import Checkpoint, Counters
 from shardwright.stored.extras import Extras
-from shardwright.training.spikes import Rollback, with_rollbacks
+from shardwright.training.rollbacks import Rollback, with_rollbacks
 
 
 @dataclass(frozen=True)
 class Start:
-    config: Config  # with nothing left to derive
+    """The plan that every rank gets: the config, data and checkpoint of the stage that has the run's next step.
+
+    There are four kinds of start. A new run has no checkpoint. A run with `init_from` takes only the checkpoint's
+    weights. A fork, with `resume_from`, continues another run's checkpoint, and a resumed run continues its own.
+    """
+
+    config: Config  # with every derived value filled in
     dataset: Dataset
     checkpoint: Checkpoint | None  # where the weights come from
     is_resumed: bool  # whether that is the run's own checkpoint
-    changes: list[str]  # of results, against the checkpoint
+    changes: list[str]  # descriptions of what differs from the checkpoint and changes results
     extras: Extras
-    stage: int = 0  # the one that `config` and `dataset` are for
-    later: Sequence[tuple[Config, Dataset]] = ()  # of the stages after it
+    stage: int = 0  # the stage that `config` and `dataset` are for
+    later: Sequence[tuple[Config, Dataset]] = ()  # the config and the data of each later stage
     rollbacks: Sequence[Rollback] = ()
     tasks: Sequence[Task] = ()
 
@@ -45,34 +51,43 @@ class Start:
 
     @property
     def counters(self) -> Counters:
+        """A new copy of the counters to start with: the checkpoint's, without the statistics that no longer apply."""
         if not self.continued:
             return Counters()
-        counters = self.continued.counters
-        if self.blend.first_sample == counters.samples:  # other data has another loss
-            counters = replace(counters, usual_loss=None)
-        if self.blend.first_sample == counters.samples or counters.step in stage_ends(self.config):
-            counters = replace(counters, steady_loss=None, spiking=0)
+        counters = replace(self.continued.counters, lr_anchor=self.schedule.anchor, lr_start=self.schedule.start_rate)
+        data_changes_here = self.blend.first_sample == counters.samples
+        if data_changes_here:  # Other data has another loss.
+            counters.usual_loss = None
+        if data_changes_here or counters.step in stage_ends(self.config):
+            counters.steady_loss = None
+            counters.spiking = 0
         if self.config.train.on_spike != "rollback":
-            counters = replace(counters, spiking=0)
-        counters = replace(counters, lr_anchor=self.schedule.anchor, lr_start=self.schedule.start_rate)
-        return replace(counters, proven=counters.proven * self.is_resumed)
+            counters.spiking = 0
+        if not self.is_resumed:  # A fork has no good checkpoint in its own folder yet.
+            counters.proven = 0
+        return counters
 
     @cached_property
     def schedule(self) -> Schedule:
+        """The stage's learning-rate schedule, which goes on from the rate that the checkpoint had reached."""
         if not self.continued:
             return Schedule.of(self.config, self.stage)
-        saved, counters = self.continued.config, self.continued.counters
-        so_far = Schedule.of(saved, stage_of(saved, counters.step), counters.lr_start)
-        return replace(so_far, anchor=counters.lr_anchor).followed_by(self.config, self.stage, counters.step)
+        saved = self.continued.config
+        counters = self.continued.counters
+        saved_schedule = Schedule.of(saved, stage_of(saved, counters.step), counters.lr_start)
+        saved_schedule = replace(saved_schedule, anchor=counters.lr_anchor)
+        return saved_schedule.followed_by(self.config, self.stage, counters.step)
 
     @cached_property
     def blend(self) -> Blend:
+        """The blend of the stage's training sources, each of which goes on from where the checkpoint left it."""
         earlier = (self.continued and self.continued.blend) or Blend([], [])
-        config, sample = self.config, self.continued.counters.samples if self.continued else 0
-        return earlier.continued(sample, self.dataset.training, config.train.seq_length, config.seed)
+        samples_done = self.continued.counters.samples if self.continued else 0
+        return earlier.continued(samples_done, self.dataset.training, self.config.train.seq_length, self.config.seed)
 
     @property
     def final_step(self) -> int:
+        """The step after which this command ends."""
         return self.config.train.stop_at or self.config.train.steps
 
     @property
@@ -82,7 +97,7 @@ class Start:
 
     @property
     def last_step(self) -> int:
-        """Within its stage."""
+        """The last step that this command does in this stage."""
         return min(self.final_step, stage_ends(self.config)[self.stage])
 
     @property
@@ -90,25 +105,32 @@ class Start:
         return self.counters.step < self.last_step
 
     def next_stage(self, checkpoint: Checkpoint) -> "Start":
-        """From the checkpoint at this stage's end."""
+        """Return the start of the next stage, from the checkpoint at the end of this one."""
         (config, dataset), *later = self.later
-        config = with_rollbacks(config, self.rollbacks)
-        start = replace(self, config=config, dataset=dataset, checkpoint=checkpoint, is_resumed=True)
-        extras = replace(self.extras, context=max(self.extras.context, self.config.train.seq_length))
-        return replace(start, extras=extras, changes=[], stage=self.stage + 1, later=later)
+        return replace(
+            self,
+            config=with_rollbacks(config, self.rollbacks),
+            dataset=dataset,
+            checkpoint=checkpoint,
+            is_resumed=True,
+            changes=[],
+            extras=replace(self.extras, context=max(self.extras.context, self.config.train.seq_length)),
+            stage=self.stage + 1,
+            later=later,
+        )
 
-    def rollback_step(self, proven: int) -> int:
+    def rollback_step(self, last_good_step: int) -> int:
         """Return the step to go back to: that of the last good checkpoint, but none within a finished stage.
 
         A spike is counted from within its stage, so the steps before that stage would only be repeated as they were.
         """
-        return max(proven, self.steps_before)
+        return max(last_good_step, self.steps_before)
 
-    def rolled_back(self, checkpoint: Checkpoint, rollback: Rollback, proven: int) -> "Start":
-        """Go on from a checkpoint of this stage, or from the one that it began with."""
+    def rolled_back(self, checkpoint: Checkpoint, rollback: Rollback, last_good_step: int) -> "Start":
+        """Return the start after a rollback to a checkpoint of this stage, or to the one that it began with."""
         rollbacks = [*self.rollbacks, rollback]
         config = with_rollbacks(self.config, rollbacks)
-        checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, proven=proven))
+        checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, proven=last_good_step))
         return replace(self, config=config, checkpoint=checkpoint, is_resumed=True, changes=[], rollbacks=rollbacks)
 
 
@@ -117,5 +139,8 @@ def run_folder(config: Config) -> Path:
 
 
 def data_identity(dataset: Dataset) -> dict[str, str]:
+    """Return digests of the data's contents. A checkpoint stores them, so that a resume notices other data."""
     identity = {"training": identity_of(dataset.training), "validation": identity_of(dataset.validation)}
-    return identity | ({"retrieval": dataset.database.identity} if dataset.database else {})
+    if dataset.database:
+        identity["retrieval"] = dataset.database.identity
+    return identity

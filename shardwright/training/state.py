@@ -1,4 +1,4 @@
-"""Saving and restoring a trainer. All ranks call these together."""
+"""Saving a trainer's state as a checkpoint, and loading it again. All ranks call these together."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +16,7 @@ from shardwright.training.run_folder import RunFolder
 
 
 def save(state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-    """Write `checkpoint` into its run folder, and only then remove the oldest."""
+    """Write `checkpoint` into its run folder, and only then remove the oldest checkpoints."""
     run = checkpoint.path.parents[1]
     group = host_group("saving")
 
@@ -26,7 +26,7 @@ def save(state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer
     try:
         as_leader(lambda: clear_unpublished(run))
         tensor_store.save(unpublished(checkpoint.path), state, group)
-        as_leader(RunFolder(run).sync_metrics)  # no checkpoint without its rows
+        as_leader(RunFolder(run).sync_metrics)  # No checkpoint may appear without its rows of metrics.
         as_leader(lambda: publish(checkpoint, tokenizer))
     except UserError as error:
         if dist.get_rank() == 0:
@@ -41,6 +41,7 @@ def save(state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer
 
 
 def load(path: Path, state: tensor_store.State) -> None:
+    """Fill `state` in place from the checkpoint at `path`, which may have been saved on any layout."""
     try:
         tensor_store.load(path, state)
     except UserError as error:

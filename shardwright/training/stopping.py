@@ -1,4 +1,4 @@
-"""Why a run should save and stop before its last step. Nothing here imports torch."""
+"""Requests for a run to save and stop before its last step. Nothing here imports torch."""
 
 import math
 import os
@@ -8,10 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+STOP_FILE = "STOP"  # A user creates this file in the run folder to stop the run.
+
 
 class Stop(NamedTuple):
+    """A reason to stop. A run that should be started again exits with an error, lest a scheduler think it finished."""
+
     cause: str
-    exit_status: int  # not 0 where the run wants to be started again: a scheduler would take it for finished
+    exit_status: int
 
 
 BY_TIME = Stop("the time limit", os.EX_TEMPFAIL)
@@ -22,35 +26,42 @@ BY_SIGNAL = {
     signal.SIGINT: Stop("Ctrl-C", 128 + signal.SIGINT),
 }
 BY_FILE = Stop("its STOP file", 0)
-STOPS = [None, BY_TIME, BY_ORPHANING, *BY_SIGNAL.values(), BY_FILE]  # of several, the last one counts
+# Of several requests, the one that comes last in this list counts. Ranks agree on it by the maximum of the indices.
+STOPS = [None, BY_TIME, BY_ORPHANING, *BY_SIGNAL.values(), BY_FILE]
 
-_asked: set[Stop] = set()
-
-
-def ask(stop: Stop) -> None:
-    _asked.add(stop)
+_requests: set[Stop] = set()  # Signal handlers add to this, so it belongs to the whole process.
 
 
-def asked() -> Stop | None:
-    return max(_asked.copy(), key=STOPS.index, default=None)
+def request(stop: Stop) -> None:
+    """Ask this process to save and stop after its current step."""
+    _requests.add(stop)
 
 
-def listen(numbers: Iterable[int] = BY_SIGNAL) -> None:
-    """From now on, these signals only ask this process to stop. A launcher may well deliver one twice."""
-    for number in numbers:
-        signal.signal(number, lambda received, _: ask(BY_SIGNAL[signal.Signals(received)]))
+def requested() -> Stop | None:
+    """Return the request that takes precedence among those that this process has received."""
+    return max(_requests.copy(), key=STOPS.index, default=None)
 
 
-class Stopping:
+def listen(signals: Iterable[int] = BY_SIGNAL) -> None:
+    """Turn these signals into requests to stop. A repeated one does no more, since a launcher may deliver one twice."""
+    for number in signals:
+        signal.signal(number, lambda received, _: request(BY_SIGNAL[signal.Signals(received)]))
+
+
+class StopConditions:
+    """Watches for the stops that no signal announces: the time limit of the Slurm job, and the STOP file."""
+
     def __init__(self, run: Path, margin: int, is_leader: bool) -> None:
-        self.file, self._is_leader = run / "STOP", is_leader
-        end = float(os.environ.get("SLURM_JOB_END_TIME") or math.inf)
-        self._deadline = max(end - margin, (time.time() + end) / 2)  # a short job still trains for half its time
+        self._file = run / STOP_FILE
+        self._is_leader = is_leader
+        job_end = float(os.environ.get("SLURM_JOB_END_TIME") or math.inf)
+        halfway = (time.time() + job_end) / 2
+        self._deadline = max(job_end - margin, halfway)  # A short job still trains for half its time.
 
-    def wanted(self) -> int:
-        """This rank's weightiest cause to stop, as its place in `STOPS`."""
+    def poll(self) -> int:
+        """Check both conditions, and return the index in `STOPS` of this rank's request that takes precedence."""
         if time.time() > self._deadline:
-            ask(BY_TIME)
-        if self._is_leader and self.file.exists():
-            ask(BY_FILE)
-        return STOPS.index(asked())
+            request(BY_TIME)
+        if self._is_leader and self._file.exists():
+            request(BY_FILE)
+        return STOPS.index(requested())

@@ -1,4 +1,4 @@
-"""What a run says before its first step."""
+"""The summary that a run prints before its first step."""
 
 from collections.abc import Iterator
 
@@ -15,17 +15,38 @@ from shardwright.registry import ARCHITECTURES
 from shardwright.training.kernels_in_use import describe_kernels
 from shardwright.training.start import Start
 
-MOST_SOURCES = 10  # that are listed one by one
+MAX_LISTED_SOURCES = 10
+_MAX_LISTED_CHANGES = 20
 
 
 def summary(start: Start, parameters: int, device: torch.device, device_name: str) -> Iterator[str]:
-    config, dataset = start.config, start.dataset
-    model, train = config.model, config.train
-    yield f"Run     {start.folder}"
+    """Yield the lines that describe a stage: its model, layout, length, data, and where it starts from."""
+    config = start.config
+    train = config.train
+    counters = start.counters
+    last_step = stage_ends(config)[start.stage]
+    samples_at_end = train.samples_of(last_step, after=(counters.step, counters.samples)).stop
 
+    yield f"Run     {start.folder}"
+    yield from _model_lines(config.model, parameters, start.dataset.tokenizer)
+    compiled = ", compiled" if train.compile else ""
+    yield f"Layout  {describe_layout(config.parallel, device_name)}; {train.precision}{compiled}"
+    if config.parallel.pipeline > 1:
+        yield f"Stages  of {', '.join(str(len(layers)) for layers in stage_layers(config))} layers"
+    yield f"Kernels {describe_kernels(config, device)}"
+    yield from _length_lines(start, last_step, samples_at_end)
+    yield from _data_lines(start, samples_at_end)
+    yield from ARCHITECTURES.of(config.model).describe(config, start.dataset)
+    yield f"Eval    {_describe_validation(start.dataset.readable_validation)}"
+    if config.optim.warmup_steps > train.steps:
+        yield f"Note    the run ends within its warm-up of {config.optim.warmup_steps:,} steps, below optim.lr"
+    yield from _origin_lines(start)
+
+
+def _model_lines(model: ModelConfig, parameters: int, tokenizer: Tokenizer) -> Iterator[str]:
     vocabulary = f"vocabulary {model.vocab_size:,}"
-    if model.vocab_size != dataset.tokenizer.vocab_size:
-        vocabulary += f" (the tokenizer uses {dataset.tokenizer.vocab_size:,})"
+    if model.vocab_size != tokenizer.vocab_size:
+        vocabulary += f" (the tokenizer uses {tokenizer.vocab_size:,})"
     yield (
         f"Model   {model.arch}, {quantity(parameters)} parameters: {model.num_layers} layers × "
         f"{model.hidden_size}, {model.num_attention_heads} heads, {vocabulary}"
@@ -40,54 +61,67 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
             f"{len(model.moe_layers)} layers"
         )
 
-    compiled = ", compiled" if train.compile else ""
-    yield f"Layout  {describe_layout(config.parallel, device_name)}; {train.precision}{compiled}"
-    if config.parallel.pipeline > 1:
-        yield f"Stages  of {', '.join(str(len(layers)) for layers in stage_layers(config))} layers"
-    yield f"Kernels {describe_kernels(config, device)}"
 
-    counters = start.counters
-    first, last = start.steps_before, stage_ends(config)[start.stage]
-    samples = train.samples_of(last, after=(counters.step, counters.samples)).stop
+def _length_lines(start: Start, last_step: int, samples_at_end: int) -> Iterator[str]:
+    """Describe the stage's steps, tokens and learning rate."""
+    config = start.config
+    train = config.train
+    steps_before = start.steps_before
     if config.stages:
         name = name_of(config.stages[start.stage], start.stage).removeprefix("stage ")
-        yield f"Stage   {name} of {len(config.stages)}: steps {first + 1:,} to {last:,}"
-    in_stage = train.samples_through(last) - train.samples_through(first) if start.stage else samples
+        yield f"Stage   {name} of {len(config.stages)}: steps {steps_before + 1:,} to {last_step:,}"
+    samples = train.samples_through(last_step) - train.samples_through(steps_before) if start.stage else samples_at_end
     ramp = f", from {train.ramp_batch_size} over {train.ramp_steps:,} steps" if train.ramp_steps else ""
     yield (
-        f"Tokens  {quantity(in_stage * train.seq_length)}: {last - first:,} steps of {train.global_batch_size} × "
-        f"{train.seq_length}{ramp}, in micro-batches of {train.micro_batch_size}"
+        f"Tokens  {quantity(samples * train.seq_length)}: {last_step - steps_before:,} steps of "
+        f"{train.global_batch_size} × {train.seq_length}{ramp}, in micro-batches of {train.micro_batch_size}"
     )
-    yield f"Rate    {start.schedule.describe(first, last)}"
-    total, ends = sum(source.weight for source in dataset.training), start.blend.cursors_at(samples)
-    for number, (source, end) in enumerate(zip(dataset.training[:MOST_SOURCES], ends, strict=False)):
-        share = source.weight / total
-        yield (
-            f"{'' if number else 'Data':8}{source.name}: {quantity(source.tokens)} tokens, {end.epochs:,.2f} epochs"
-            + (f", {share:.1%} of samples" if share < 1 else "")
-            + _describe_frames(source, dataset.tokenizer)
-        )
-    if rest := ends[MOST_SOURCES:]:
-        tokens, epochs = quantity(sum(end.tokens for end in rest)), max(end.epochs for end in rest)
-        yield f"        and {len(rest):,} more sources: {tokens} tokens, up to {epochs:,.2f} epochs"
-    validated = dataset.readable_validation
-    validation = ", ".join(f"{source.tokens:,} tokens of {source.name}" for source in validated)
-    if len(validated) > MOST_SOURCES:
-        validation = f"{sum(source.tokens for source in validated):,} tokens of {len(validated):,} sources"
-    if len({bool(source.weight) for source in validated}) > 1:
-        validation += "; val_loss is that of the first stage's sources"
-    yield from ARCHITECTURES.of(model).describe(config, dataset)
-    yield f"Eval    {validation or 'none'}"
+    yield f"Rate    {start.schedule.describe(steps_before, last_step)}"
 
-    if config.optim.warmup_steps > train.steps:
-        yield f"Note    the run ends within its warm-up of {config.optim.warmup_steps:,} steps, below optim.lr"
+
+def _data_lines(start: Start, samples_at_end: int) -> Iterator[str]:
+    """Describe the training sources, with the epochs that each will have had by the end of the stage."""
+    sources = start.dataset.training
+    total_weight = sum(source.weight for source in sources)
+    cursors = start.blend.cursors_at(samples_at_end)
+    for number, (source, cursor) in enumerate(zip(sources[:MAX_LISTED_SOURCES], cursors, strict=False)):
+        label = "Data" if number == 0 else ""
+        line = f"{label:8}{source.name}: {quantity(source.tokens)} tokens, {cursor.epochs:,.2f} epochs"
+        share = source.weight / total_weight
+        if share < 1:
+            line += f", {share:.1%} of samples"
+        yield line + _describe_added_tokens(source, start.dataset.tokenizer)
+    unlisted = cursors[MAX_LISTED_SOURCES:]
+    if unlisted:
+        tokens = quantity(sum(cursor.tokens for cursor in unlisted))
+        epochs = max(cursor.epochs for cursor in unlisted)
+        yield f"        and {len(unlisted):,} more sources: {tokens} tokens, up to {epochs:,.2f} epochs"
+
+
+def _origin_lines(start: Start) -> Iterator[str]:
+    """Name the checkpoint that the run starts from, and the settings that have changed since."""
     if start.checkpoint:
-        what = "Weights from" if start.takes_weights_only else "Resuming from" if start.is_resumed else "Forking from"
-        yield f"{what} {start.checkpoint.path}"
-    for change in start.changes[: 2 * MOST_SOURCES]:
+        if start.takes_weights_only:
+            yield f"Weights from {start.checkpoint.path}"
+        elif start.is_resumed:
+            yield f"Resuming from {start.checkpoint.path}"
+        else:
+            yield f"Forking from {start.checkpoint.path}"
+    for change in start.changes[:_MAX_LISTED_CHANGES]:
         yield f"Changed: {change}"
-    if more := len(start.changes[2 * MOST_SOURCES :]):
-        yield f"Changed: and {more:,} more"
+    if len(start.changes) > _MAX_LISTED_CHANGES:
+        yield f"Changed: and {len(start.changes) - _MAX_LISTED_CHANGES:,} more"
+
+
+def _describe_validation(sources: list[Source]) -> str:
+    if len(sources) > MAX_LISTED_SOURCES:
+        text = f"{sum(source.tokens for source in sources):,} tokens of {len(sources):,} sources"
+    else:
+        text = ", ".join(f"{source.tokens:,} tokens of {source.name}" for source in sources)
+    weighted = [source for source in sources if source.weight]
+    if 0 < len(weighted) < len(sources):
+        text += "; val_loss is that of the first stage's sources"
+    return text or "none"
 
 
 def _describe_attention(model: ModelConfig) -> str:
@@ -96,7 +130,8 @@ def _describe_attention(model: ModelConfig) -> str:
         text += f" with {model.query_groups} key-value heads"
     if model.sliding_window:
         text += f", in a window of {model.sliding_window:,}"
-        text += f" but for one layer in {model.global_layer_every}" if model.global_layer_every else ""
+        if model.global_layer_every:
+            text += f" but for one layer in {model.global_layer_every}"
     return text
 
 
@@ -114,16 +149,23 @@ def _describe_positions(model: ModelConfig) -> str:
     return text
 
 
-def _describe_frames(source: Source, tokenizer: Tokenizer) -> str:
+def _describe_added_tokens(source: Source, tokenizer: Tokenizer) -> str:
+    """Name the tokens that are put around a source's documents when they are read, if there are any."""
     added = dict.fromkeys(token for before, after, _ in source.frames for token in (*before, *after))
     names = " and ".join(str(tokenizer.decoder().id_to_token(token)) for token in added)
     return f"; its documents get {names} as they are read" if names else ""
 
 
 def describe_layout(layout: ParallelConfig, device: str) -> str:
-    data = f"data {layout.data}" + (f" with expert {layout.expert}" if layout.expert > 1 else "")
-    tensor = f"tensor {layout.tensor}" + (" with sequence" if layout.sequence else "")
-    virtual = f" interleaved {layout.virtual_pipeline}" if layout.virtual_pipeline > 1 else ""
-    context = f", context {layout.context}" if layout.context > 1 else ""
-    full = f", fully sharded over {layout.shards()}" * (layout.shard == "full")
-    return f"{layout.world_size} × {device}: {data}, {tensor}, pipeline {layout.pipeline}{virtual}{context}{full}"
+    """Describe a layout in one line, as in `8 × H100: data 4, tensor 2 with sequence, pipeline 1`."""
+    parts = [
+        f"data {layout.data}" + (f" with expert {layout.expert}" if layout.expert > 1 else ""),
+        f"tensor {layout.tensor}" + (" with sequence" if layout.sequence else ""),
+        f"pipeline {layout.pipeline}"
+        + (f" interleaved {layout.virtual_pipeline}" if layout.virtual_pipeline > 1 else ""),
+    ]
+    if layout.context > 1:
+        parts.append(f"context {layout.context}")
+    if layout.shard == "full":
+        parts.append(f"fully sharded over {layout.shards()}")
+    return f"{layout.world_size} × {device}: {', '.join(parts)}"

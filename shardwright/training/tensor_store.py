@@ -20,12 +20,14 @@ from shardwright.parallel.placement import Piece
 from shardwright.parallel.world import on_all_ranks
 from shardwright.stored.tensor_index import read_index
 
-State = Mapping[str, Sequence[Piece]]  # by kind; a tensor is stored as "KIND/NAME"
+# A rank's pieces by their kind, such as "weight". A tensor is stored as "KIND/NAME".
+State = Mapping[str, Sequence[Piece]]
 
 
 def save(folder: Path, state: State, group: dist.ProcessGroup | None = None) -> None:
-    """Called by all ranks. A failure on one is a `UserError` on all."""
-    writer = _Writer(folder, per_thread_copy_ahead=0)  # copying ahead would wait for the GPU, in the background too
+    """Write this rank's pieces. All ranks call this together, and a failure on one raises a `UserError` on all."""
+    # Copying ahead would synchronize with the GPU, also during a background save.
+    writer = _Writer(folder, per_thread_copy_ahead=0)
     try:
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(state), process_group=group)
     except dcp.CheckpointException as failure:
@@ -34,14 +36,15 @@ def save(folder: Path, state: State, group: dist.ProcessGroup | None = None) -> 
 
 
 def load(folder: Path, state: State) -> None:
-    """Fill the pieces in place, whatever pieces they were saved as. Called by all ranks."""
-    on_all_ranks(lambda: _read_own_pieces(folder, state))
+    """Fill the pieces in place, whatever pieces they were saved as. All ranks call this together."""
+    on_all_ranks(lambda: _read_local_pieces(folder, state))
 
 
-def _read_own_pieces(folder: Path, state: State) -> None:
-    """Not `dcp.load`, which sends every rank's plan through the leader, and back unchanged."""
+def _read_local_pieces(folder: Path, state: State) -> None:
+    """Read this rank's pieces. `dcp.load` would send every rank's plan through the leader, and back unchanged."""
     index = read_index(folder)
-    planner, reader = _LoadPlanner(state), _Reader(folder)
+    planner = _LoadPlanner(state)
+    reader = _Reader(folder)
     planner.set_up_planner({}, index)
     reader.set_up_storage_reader(index, is_coordinator=False)
     reader.read_data(planner.create_local_plan(), planner).wait()
@@ -52,6 +55,8 @@ def _chunk(piece: Piece) -> dcp.ChunkStorageMetadata:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
+    """Plans one fp32 chunk for each piece. Of a replicated piece, only the original is written."""
+
     def __init__(self, state: State) -> None:
         super().__init__(flatten_state_dict=False)
         self._pieces = {
@@ -62,19 +67,21 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         }
 
     def create_local_plan(self) -> dcp.SavePlan:
-        def describe(piece: Piece) -> TensorWriteData:
-            return TensorWriteData(_chunk(piece), TensorProperties(torch.float32), torch.Size(piece.shape))
-
-        items = self._pieces.items()
-        return dcp.SavePlan([dcp.WriteItem(i, WriteItemType.SHARD, tensor_data=describe(p)) for i, p in items])
+        items = []
+        for index, piece in self._pieces.items():
+            tensor_data = TensorWriteData(_chunk(piece), TensorProperties(torch.float32), torch.Size(piece.shape))
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=tensor_data))
+        return dcp.SavePlan(items)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        values = self._pieces[write_item.index].values.float()  # a frozen weight has no fp32 master
+        values = self._pieces[write_item.index].values.float()  # A frozen weight has no fp32 master.
         # The writer clones, and keeps, any view of a larger buffer. This is the same memory without one.
         return torch.from_numpy(values.numpy()) if values.is_cpu else values
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Plans reads of the stored chunks that overlap each piece, and refuses a checkpoint that does not cover it."""
+
     def __init__(self, state: State) -> None:
         super().__init__(flatten_state_dict=False)
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
@@ -89,10 +96,10 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
             stored = self.metadata.state_dict_metadata.get(name)
             if not isinstance(stored, dcp.TensorStorageMetadata) or stored.size != pieces[0].shape:
                 raise UserError(f"it has no tensor {name} of shape {pieces[0].shape}")
-            found = create_read_items_for_chunk_list(name, stored, [_chunk(piece) for piece in pieces])
-            if sum(item.lengths.numel() for item in found) != sum(piece.values.numel() for piece in pieces):
+            reads = create_read_items_for_chunk_list(name, stored, [_chunk(piece) for piece in pieces])
+            if sum(read.lengths.numel() for read in reads) != sum(piece.values.numel() for piece in pieces):
                 raise UserError(f"it holds only a part of {name}")
-            items += found
+            items += reads
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
@@ -102,9 +109,10 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
-        """The default is a pickled path, whose class depends on the Python version."""
+        """Store no metadata. The default is a pickled path, whose class depends on the Python version."""
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        """Write the pieces, and report a full disk as the `OSError` that it is."""
         try:
             return super().write_data(plan, planner)
         except RuntimeError as error:
@@ -114,10 +122,11 @@ class _Writer(dcp.FileSystemWriter):
 
 class _Reader(dcp.FileSystemReader):
     def _slice_file(self, file: Any, sinfo: Any) -> io.BytesIO:
-        """A piece is a zip file, whose checksums `torch.save` writes and `torch.load` never looks at."""
+        """Read a stored chunk, which is a zip file, and verify the checksums that `torch.load` never looks at."""
         file.seek(sinfo.offset)
         piece = io.BytesIO(file.read(sinfo.length))
         if not zipfile.is_zipfile(piece) or zipfile.ZipFile(piece).testzip():
+            # Git LFS may hold only the large data files, and then the index and the description opened without error.
             refuse_pointer_at(Path(self.path, sinfo.relative_path))
             raise UserError(f"{sinfo.relative_path} is damaged between bytes {sinfo.offset:,} and {file.tell():,}")
         piece.seek(0)

@@ -10,33 +10,44 @@ from shardwright.devices import peak_flops
 from shardwright.models.flops import training_flops
 from shardwright.training.trainer import Trainer
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's malloc.h
+# These are parameters of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def keep_freed_memory() -> None:
-    """As CUDA's allocator does. glibc would hand each large tensor's pages back, and fault them in again each step."""
+    """Make glibc keep freed memory for reuse, as CUDA's caching allocator does.
+
+    It would otherwise hand each large tensor's pages back to the kernel, and fault them in again in every step.
+    """
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 class Usage:
+    """Computes a run's throughput, MFU and peak memory. All ranks construct it together, to count the parameters."""
+
     def __init__(self, trainer: Trainer, config: Config) -> None:
-        self._device, train = trainer.world.device, config.train
+        train = config.train
+        self._device = trainer.world.device
         self.device_name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "CPU rank"
         self.parameters = trainer.count_parameters()
-        self._flops_per_rank = training_flops(config) / config.parallel.world_size
-        known = peak_flops(self.device_name, train.precision or "fp32")
-        self._peak = train.peak_tflops * 1e12 if train.peak_tflops else known
+        self._flops_per_token_and_rank = training_flops(config) / config.parallel.world_size
+        data_sheet_peak = peak_flops(self.device_name, train.precision or "fp32")
+        self._peak_flops = train.peak_tflops * 1e12 if train.peak_tflops else data_sheet_peak
 
     def speed(self, tokens: int, seconds: float) -> dict[str, float]:
-        """Of a step that computed those tokens, with a label or not."""
-        rate = tokens / seconds
-        share = {"mfu": float(f"{rate * self._flops_per_rank / self._peak:.4g}")} if self._peak else {}
-        return {"tokens_per_s": round(rate, 1)} | share
+        """Return a step's `tokens_per_s`, and its `mfu` if the peak is known. Tokens without a label count too."""
+        tokens_per_second = tokens / seconds
+        metrics = {"tokens_per_s": round(tokens_per_second, 1)}
+        if self._peak_flops:
+            mfu = tokens_per_second * self._flops_per_token_and_rank / self._peak_flops
+            metrics["mfu"] = float(f"{mfu:.4g}")
+        return metrics
 
     def peak_gigabytes(self) -> float:
-        """The most that this rank has held: in tensors on a GPU, and in all on a CPU."""
+        """Return this rank's peak memory: that of its tensors on a GPU, and its resident set on a CPU."""
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device) / 1e9
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -9,7 +9,10 @@ from shardwright.registry import RECIPES
 
 
 def samples_unless_gone(source: Source, config: Config) -> Any | None:
-    """Return None also if its server does not answer, since the run can train without it."""
+    """Open a source's validation samples, or return None if it is gone.
+
+    A source whose server does not answer counts as gone too, since the run can train without it.
+    """
     try:
         return RECIPES.of(config).validation_samples(source, config.train.seq_length)
     except UserError:

@@ -73,9 +73,9 @@ def hosts(tmp_path):
     names = "127.0.0.1 localhost\n10.0.0.1 alpha\n10.0.0.2 beta\n"
     with host("alpha", names, tmp_path) as alpha, host("beta", names, tmp_path) as beta:
         alpha.run("ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", beta.pid)
-        for number, each in enumerate((alpha, beta), 1):
-            each.run("ip", "address", "add", f"10.0.0.{number}/24", "dev", "wire")
-            each.run("ip", "link", "set", "wire", "up")
+        for number, machine in enumerate((alpha, beta), 1):
+            machine.run("ip", "address", "add", f"10.0.0.{number}/24", "dev", "wire")
+            machine.run("ip", "link", "set", "wire", "up")
         yield alpha, beta
 
 

@@ -15,7 +15,7 @@ def compose(call, monkeypatch):
 
     def compose(*arguments):
         found = []
-        monkeypatch.setattr(command, "settle", lambda config, given: check(config) or config)
+        monkeypatch.setattr(command, "resolve_config", lambda config, given: check(config) or config)
         monkeypatch.setattr(command, "launch", found.append)
         result = call(command.main, *arguments)
         assert bool(found) == (result.code == 0)

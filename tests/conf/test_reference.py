@@ -2,10 +2,9 @@
 
 import pytest
 
-from shardwright.conf import reference
 from shardwright.conf.parse import defaults, flatten
 from shardwright.conf.schema import Config
-from shardwright.launch import command
+from shardwright.launch import command, reference
 from tests.support import ROOT, python
 
 

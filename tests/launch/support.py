@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from shardwright.launch import command, job, rank, run
+from shardwright.launch import command, job, run
 from shardwright.launch.snapshot import CODE
 from tests.support import ROOT, SMALL_RUN, pretrain_after, wait_until
 
@@ -142,7 +142,7 @@ def endless_run(text, *overrides, script=(ROOT / "train.py",)):
 
 
 if __name__ == "__main__":
-    rank.train_rank = run.train_rank = partial(pretrain_after, FAULTS[sys.argv.pop(1)])
+    run.train_rank = partial(pretrain_after, FAULTS[sys.argv.pop(1)])
     if Path(sys.argv[1]).name == CODE:  # in place of a Slurm job's Python
         del sys.argv[1]
         job.main()

@@ -12,7 +12,7 @@ import torch
 from shardwright.conf.schema import ParallelConfig
 from shardwright.launch import failures
 from shardwright.launch.environment import first_host
-from shardwright.launch.failures import FailureLog, Report, report_of
+from shardwright.launch.failures import FailureLog, FailureReport, report_of
 from shardwright.launch.local import run_ranks
 from shardwright.launch.watchdog import longest_wait
 from shardwright.parallel.mcore import parallel_state
@@ -108,7 +108,7 @@ def test_the_verdict(tmp_path, monkeypatch, reports, message):
     board = FailureLog(tmp_path, "abc")
     assert board.verdict() is None
     for rank, (kind, text) in enumerate(reports):
-        board.post(Report(rank, kind, text, 10 - rank))
+        board.post(FailureReport(rank, kind, text, 10 - rank))
     wait_until(board.verdict)
     assert str(board.verdict()).startswith(message)
 

@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.utils import _DistWrapper
 
 from shardwright.conf.schema import DataConfig, ParallelConfig
 from shardwright.launch.local import run_ranks
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from shardwright.parallel.host_groups import host_group, lazy_gloo_group
 from shardwright.parallel.placement import Piece
 from shardwright.parallel.world import gather, join

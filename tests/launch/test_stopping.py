@@ -79,13 +79,13 @@ def test_the_end_of_a_slurm_job_stops_the_run_without_a_signal(train, tamper):
 
 @pytest.mark.parametrize(("length", "deadline"), [(3600, 3300), (200, 100)])
 def test_a_job_stops_its_margin_early_but_trains_for_half_its_time(monkeypatch, tmp_path, length, deadline):
-    monkeypatch.setattr(stopping, "_asked", set())
+    monkeypatch.setattr(stopping, "_requests", set())
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(length))
     monkeypatch.setattr(time, "time", lambda: 0)
-    watch = stopping.Stopping(tmp_path, 300, True)
+    watch = stopping.StopConditions(tmp_path, 300, True)
     for now, stop in [(deadline - 1, None), (deadline + 1, stopping.BY_TIME)]:
         monkeypatch.setattr(time, "time", lambda now=now: now)
-        assert stopping.STOPS[watch.wanted()] is stop
+        assert stopping.STOPS[watch.poll()] is stop
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def test_a_signal_stops_the_whole_sweep(sweep, tamper):
 
 
 def test_so_does_one_that_comes_too_late_for_its_trial(sweep, tamper, monkeypatch):
-    monkeypatch.setattr(stopping, "_asked", set())
+    monkeypatch.setattr(stopping, "_requests", set())
     tamper(partial(at_step, 6, partial(os.kill, os.getpid(), signal.SIGTERM)))
     assert sweep("seed=1,2").code == 75
     assert [(path.name, status(path)) for path in Path("sweep").iterdir()] == [("seed_1", ("finished", 6))]

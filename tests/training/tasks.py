@@ -13,10 +13,10 @@ def write_tasks():
     draw, words = random.Random(0), " ".join(make_documents(40)).split()
     contexts = [" ".join(draw.sample(words, 1 + number % 23)) + " " * (number % 7 == 0) for number in range(61)]
     quiz = [
-        {"context": each, "choices": draw.sample(sorted({*words}), 3), "answer": len(each) % 3}
-        for each in contexts[:13]
+        {"context": context, "choices": draw.sample(sorted({*words}), 3), "answer": len(context) % 3}
+        for context in contexts[:13]
     ]
-    cloze = [{"context": each, "answer": draw.choice(words)} for each in contexts]
+    cloze = [{"context": context, "answer": draw.choice(words)} for context in contexts]
     for name, items in {"quiz": quiz, "cloze": cloze}.items():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
 

@@ -21,7 +21,7 @@ from shardwright.launch import command
 from shardwright.launch.checks import check
 from shardwright.optim.schedule import Schedule
 from shardwright.tools import average, batch
-from shardwright.training import campaign
+from shardwright.training import loop
 from tests.observe import assert_parity, observe_all
 from tests.support import (
     ANY_LENGTH,
@@ -44,7 +44,9 @@ DECAY = {"schedule": "linear", "min_lr_ratio": 0}
 @pytest.fixture
 def staged(call, text):
     """Three stages: a ramp; a second source and longer sequences; and a decay on the first source alone."""
-    Path("more.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in make_documents(200, seed=5)))
+    Path("more.jsonl").write_text(
+        "".join(json.dumps({"text": document}) + "\n" for document in make_documents(200, seed=5))
+    )
     Path("mine/exp").mkdir(parents=True)
     stages = [
         {"name": "first", "tokens": 380},
@@ -63,7 +65,7 @@ def staged(call, text):
 
 def samples(call, run, steps):
     lines = [call(batch.main, run, "--step", step, "--json").out.splitlines() for step in steps]
-    return [[(each["source"], each["tokens"]) for each in map(json.loads, step)] for step in lines]
+    return [[(sample["source"], sample["tokens"]) for sample in map(json.loads, step)] for step in lines]
 
 
 def test_each_stage_has_its_settings_and_a_run_stopped_in_each_is_the_same_on_other_layouts(staged, call):
@@ -72,7 +74,7 @@ def test_each_stage_has_its_settings_and_a_run_stopped_in_each_is_the_same_on_ot
     assert column("whole", "tokens") == [64, 128, 256, 384, *range(512, 1281, 128)]
     assert column("whole", "lr") == pytest.approx([0.005, *[0.01] * 6, 0.0075, 0.005, 0.0025, 0])
     assert checkpoints("whole") == ["step_00000004", "step_00000007", "step_00000011"]
-    assert [open_model(f"whole/checkpoints/{each}").model.rotary_base for each in checkpoints("whole")] == [
+    assert [open_model(f"whole/checkpoints/{name}").model.rotary_base for name in checkpoints("whole")] == [
         1e4,
         500,
         500,
@@ -123,14 +125,14 @@ def test_a_finished_stages_data_may_move_and_may_not_change(staged, text):
 
 
 def refuse_two_models(world):
-    build, earlier = campaign.Loop, []
+    build, earlier = loop.Loop, []
 
-    def loop(trainer, start):
+    def checked_loop(trainer, start):
         assert not any(tensor() is not None for tensor in earlier)
-        earlier.extend(weakref.ref(each) for each in [*trainer.stages[0].parameters(), trainer.optimizer])
+        earlier.extend(weakref.ref(part) for part in [*trainer.stages[0].parameters(), trainer.optimizer])
         return build(trainer, start)
 
-    campaign.Loop = loop
+    loop.Loop = checked_loop
 
 
 @pytest.mark.parametrize("shard", ["optimizer", "full"])
@@ -178,10 +180,10 @@ def test_a_length_in_tokens_is_the_fewest_steps_that_have_them(train, staged):
 def test_a_ramp_rises_evenly_and_ends_after_its_steps(first, factor, steps):
     train = TrainConfig(global_batch_size=first * factor, ramp_batch_size=first, ramp_steps=steps)
     batches = [train.samples_of(step, after=(0, 0)) for step in range(1, steps + 4)]
-    assert [len(each) for each in batches] == [
+    assert [len(batch) for batch in batches] == [
         first * min(1 + n * (factor - 1) // steps, factor) for n in range(steps + 3)
     ]
-    assert [number for each in batches for number in each] == list(range(batches[-1].stop))
+    assert [number for batch in batches for number in batch] == list(range(batches[-1].stop))
 
 
 def test_the_z_loss_acts_and_is_the_same_on_a_split_vocabulary():
@@ -198,7 +200,7 @@ def test_an_average_is_the_mean_of_checkpoints_from_any_layouts(train, call):
     assert call(average.main, *sorted(Path("run/checkpoints").iterdir()), "--out", "soup").code == 0
     parts = [stored_tensors("run", step) for step in (2, 4, 6)]
     for name, lazy in open_model("soup").tensors.items():
-        assert lazy.load().equal(torch.stack([each[f"weight/{name}"] for each in parts]).double().mean(0).float())
+        assert lazy.load().equal(torch.stack([tensors[f"weight/{name}"] for tensors in parts]).double().mean(0).float())
     train("next", "init_from=soup", "train.steps=1")
     assert "exists already" in call(average.main, "run", "next", "--out", "soup").err
     train("other", "model.rotary_base=500", "train.steps=1")
@@ -239,4 +241,4 @@ def test_the_schedules_of_olmo_2_and_smollm3_each_fit_one_file():
         | {"stages": [*stages, longer(32768, 1.5e6), longer(65536, 5e6)]}
     )
     wanted = [[8e12, 1e-7, 2e-4], [2e12, 2e-4, 2e-4], [1.1e12, 2e-4, 0], *[[50e9, 2e-5, 2e-5]] * 2]
-    assert smol == [pytest.approx(each, rel=1e-3) for each in wanted]
+    assert smol == [pytest.approx(stage, rel=1e-3) for stage in wanted]

@@ -142,6 +142,7 @@ def edit_description(**changes):
         (lambda: Path(LAST, "__1_0.distcp").unlink(), "__1_0.distcp"),
         (lambda: Path(LAST, ".metadata").write_bytes(pickle.dumps(MakesAFolder())), "names posix.mkdir"),
         (change_one_weight, "is damaged between bytes"),
+        (lambda: Path(LAST, "__1_0.distcp").write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda: edit_description(version=4), "format version 4"),
         (lambda: os.truncate(f"{LAST}/checkpoint.json", 50), "is damaged"),
     ],

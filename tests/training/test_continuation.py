@@ -11,7 +11,7 @@ import torch
 
 from shardwright.launch import command, run
 from shardwright.launch.machine import fit_to_machine
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from shardwright.parallel.layers import replicated
 from shardwright.stored.metrics import read_metrics
 from shardwright.tools import batch
@@ -195,12 +195,12 @@ def test_a_run_from_weights_is_validated_before_its_first_step(train, trained):
 def test_the_same_command_resumes_on_a_gpu_with_that_devices_precision(train, trained, monkeypatch):
     trained("run", "train.stop_at=2")
     starts = []
-    monkeypatch.setattr(command, "settle", lambda config, _: fit_to_machine(config, 1, None))
+    monkeypatch.setattr(command, "resolve_config", lambda config, _: fit_to_machine(config, 1, None))
     monkeypatch.setattr(command, "launch", lambda config: starts.append(plan_start(config, print)))
     train("run")
     assert starts[0].changes == ["train.precision was fp32 and is now bf16, which is this device's default"]
     assert "train.precision was fp32 and is now fp16" in train("run", "train.precision=fp16", ok=False).err
-    monkeypatch.setattr(command, "settle", run.settle)
+    monkeypatch.setattr(command, "resolve_config", run.resolve_config)
     assert "train.precision was fp32 and is now bf16" in train("run", "train.precision=bf16", ok=False).err
     assert "would have no GPU" in train("run", "run.device=gpu", ok=False).err
 

@@ -16,10 +16,10 @@ from shardwright.conf.schema import Config
 from shardwright.conf.stages import with_length
 from shardwright.data.order import Cursor
 from shardwright.errors import UserError
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from shardwright.stored.checkpoint import Checkpoint, open_checkpoint, publish, step_path, unpublished
+from shardwright.training.rollbacks import Rollback
 from shardwright.training.run_folder import RunFolder
-from shardwright.training.spikes import Rollback
 from shardwright.training.start import data_identity
 from tests.data.support import json_lines
 from tests.support import LLAMA, make_documents, small_config
@@ -163,12 +163,12 @@ def test_each_step_has_the_samples_and_the_rate_of_its_stage(seed, corpora, toke
         event = event if len(happened) < MOST_EVENTS else "none"
         happened += [event] * (event != "none")
         if event == "rollback" and step not in skipped and saved[-1]:
-            proven = draw.choice(saved[1:])
-            target = max(proven, before)
-            assert start.rollback_step(proven) == target
+            last_good_step = draw.choice(saved[1:])
+            target = max(last_good_step, before)
+            assert start.rollback_step(last_good_step) == target
             checkpoint = open_checkpoint(step_path(start.folder, target))
-            start = start.rolled_back(checkpoint, Rollback(step, target, f"{step}-{step}"), proven)
-            RunFolder(start.folder).go_on(start)
+            start = start.rolled_back(checkpoint, Rollback(step, target, f"{step}-{step}"), last_good_step)
+            RunFolder(start.folder).restart_from(start)
             saved, counters = [kept for kept in saved if kept <= target], start.counters
             skipped.add(step)
             continue

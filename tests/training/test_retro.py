@@ -80,7 +80,9 @@ def test_a_database_for_something_else_is_refused(call, train, text):
     def refusal(name, *overrides):
         return train("run", *RETRO, "data.path=corpus", f"retrieval.path={name}", *overrides, ok=False).err
 
-    Path("other.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in make_documents(9, seed=1)))
+    Path("other.jsonl").write_text(
+        "".join(json.dumps({"text": document}) + "\n" for document in make_documents(9, seed=1))
+    )
     call(prepare.main, text, "--out", "corpus", "--vocab-size", 300)
     call(prepare.main, text, "--out", "recut", "--vocab-size", 280)
     call(prepare.main, "other.jsonl", "--out", "other", "--tokenizer", "./corpus")
@@ -171,7 +173,9 @@ def test_the_longest_shared_run():
         runs = [chunk[a:b] for a in range(6) for b in range(a, 7)]
         return max(len(run) for run in runs if any(record[at : at + len(run)] == run for at in range(12)))
 
-    wanted = [max(longest(chunk, record) for record in each) for chunk, each in zip(chunks, records, strict=True)]
+    wanted = [
+        max(longest(chunk, record) for record in neighbors) for chunk, neighbors in zip(chunks, records, strict=True)
+    ]
     assert longest_shared_runs(np.array(chunks), np.array(records)).tolist() == wanted
 
 

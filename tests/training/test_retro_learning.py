@@ -63,8 +63,8 @@ def test_facts_come_from_the_database_and_change_with_it(call, train):
     vocabulary.save("words.json")
     facts, changed = made_up_facts(1), made_up_facts(2)
     unseen = facts[-200:]
-    for name, each in (("facts", facts), ("changed", changed)):
-        write(call, name, [[*fact, "."] for fact in each])  # other documents, since none may read itself
+    for name, documents in (("facts", facts), ("changed", changed)):
+        write(call, name, [[*fact, "."] for fact in documents])  # other documents, since none may read itself
     write(call, "corpus", facts[:-200])
     options = ["--chunk-size", M, "--embedder", "lexical"]
     assert call(neighbors.main, "corpus", "--out", "db", "--records", "facts", *options).code == 0
@@ -111,7 +111,7 @@ def test_a_retrofit_of_smollm2_trains_and_leaves_its_base_alone(train):
 
     tokens, (ours, base) = (
         torch.arange(1000, 1040)[:, None],
-        (load_model(open_model(each), CPU) for each in ("run", name)),
+        (load_model(open_model(folder), CPU) for folder in ("run", name)),
     )
     logits = ours.output(ours.hidden(tokens))
     assert torch.equal(logits, base.output(base.hidden(tokens)))

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from shardwright.conf.schema import TrainConfig
 from shardwright.data.batch import next_token_sample
 from shardwright.data.blend import TrainingSamples
 from shardwright.stored.checkpoint import Counters
-from shardwright.training.loop import Loop
-from shardwright.training.spikes import note_loss
+from shardwright.training.divergence import DivergenceDetector
 from shardwright.training.trainer import Trainer
 from tests.support import ANY_LENGTH, assert_identical, checkpoints, column, status, stored_tensors
 
@@ -36,7 +36,7 @@ def test_a_stretch_of_garbage_is_rolled_back_and_the_record_repeats_the_run(trai
     train("run", *WATCHED)
     assert status("run") == ("finished", 60)
     assert column("run", "step") == list(range(1, 61))
-    skipped = [each["skip_steps"] for each in json.loads(Path("run/rollbacks.json").read_text())["rollbacks"]]
+    skipped = [rollback["skip_steps"] for rollback in json.loads(Path("run/rollbacks.json").read_text())["rollbacks"]]
     train("again", *RUN, f"train.skip_steps=[{','.join(skipped)}]")
     assert column("again") == column("run")
     assert_identical(stored_tensors("again", 60), stored_tensors("run", 60))
@@ -60,8 +60,8 @@ def plant_bad_losses(steps, world):
         return real(self, number, *arguments)._replace(loss=loss)
 
     Trainer.step = step
-    Loop.probe = lambda self: 5.0
-    Loop.has_diverged = lambda *_: False
+    DivergenceDetector.probe = lambda *_: 5.0
+    DivergenceDetector.final_weights_have_diverged = lambda *_: False
 
 
 def test_a_loss_that_stays_bad_across_stages_repeats_no_step_with_another_stages_settings(train, tamper):
@@ -78,7 +78,8 @@ def test_a_loss_that_stays_bad_across_stages_repeats_no_step_with_another_stages
 @pytest.mark.parametrize("noise", [0.001, 0.3])
 def test_noise_and_single_bad_batches_are_no_sustained_spike(noise):
     counters, draw, longest = Counters(), random.Random(0), 0
+    detector = DivergenceDetector(counters, TrainConfig(on_spike="rollback"), vocab_size=50_000)
     for step in range(1, 20_001):
-        note_loss(counters, step, 3 + 5 / step**0.5 + draw.gauss(0, noise) + 3 * (step % 500 == 0))
+        detector.observe(step, 3 + 5 / step**0.5 + draw.gauss(0, noise) + 3 * (step % 500 == 0))
         longest = max(longest, counters.spiking)
     assert 0 < longest < 3

@@ -52,7 +52,7 @@ def test_the_rate_never_jumps_however_often_the_schedule_changes(stages):
         assert schedule.describe(0, step + more)
         if optim.schedule != "constant" and optim.warmup_steps < schedule.steps:
             assert schedule.rate(schedule.steps) == pytest.approx(optim.lr * optim.min_lr_ratio)
-        found += [schedule.rate(each) for each in range(step + 1, step + round(more * share) + 1)]
+        found += [schedule.rate(later_step) for later_step in range(step + 1, step + round(more * share) + 1)]
         step = len(found) - 1
     assert 0 <= min(found) <= max(found) <= 2 + 1e-9
     assert max(abs(a - b) for a, b in pairwise(found)) < 2 / 25
