@@ -112,7 +112,7 @@ def call(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def train(call, text, tmp_path):
-    """`train.py` on a very small model. The overrides win over `settings`. The run's folder is `tmp_path / name`."""
+    """Run `train.py` on a very small model, in the folder `tmp_path / name`. The overrides win over `settings`."""
 
     def train(name, *overrides, ok=True, settings=SMALL_RUN):
         log = tmp_path / name / "train.log"
@@ -129,7 +129,7 @@ def train(call, text, tmp_path):
 
 @pytest.fixture
 def planned(train, monkeypatch):
-    """As `train`, but it trains nothing. It returns the run's `Start`, or else the error message."""
+    """Plan a run as `train` would, and train nothing. Return the run's `Start`, or else the error message."""
 
     def planned(name, *overrides, **options):
         found = []
@@ -149,7 +149,7 @@ def _kept_runs():
 
 @pytest.fixture
 def trained(train, _kept_runs, tmp_path, tmp_path_factory):
-    """As `train`, but it copies a run that all tests share. So the run must depend on nothing but its overrides."""
+    """Copy a finished run that all tests share. So the run must depend on nothing but its overrides."""
 
     def trained(name, *overrides):
         if overrides not in _kept_runs:

@@ -58,7 +58,7 @@ class Result(NamedTuple):
 
 
 def small_config(model=GPT2, parallel=None, train=None, optim=None, seed=0):
-    """4 layers of width 32. The vocabulary of 37 divides by nothing, and pads to 40 or more."""
+    """Return a config with 4 layers of width 32. The vocabulary of 37 divides by nothing, and pads to 40 or more."""
     shape = {
         "num_layers": 4,
         "hidden_size": 32,
@@ -129,7 +129,7 @@ def wait_until(condition, pause=0.05):
 
 
 def rows(run):
-    """Without step 0, which has only the validation loss of the weights that a run starts from."""
+    """Return a run's rows of metrics, without step 0, which has only the initial weights' validation loss."""
     return [row for row in map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()) if row["step"]]
 
 
@@ -147,7 +147,7 @@ def checkpoints(run):
 
 
 def stored_tensors(run, step):
-    """A checkpoint's tensors, as PyTorch's own loader reads them."""
+    """Return a checkpoint's tensors, as PyTorch's own loader reads them."""
     folder = Path(run, "checkpoints", f"step_{step:08}")
     index = FileSystemReader(folder).read_metadata().state_dict_metadata
     tensors = {name: torch.full(entry.size, torch.nan) for name, entry in index.items()}
@@ -162,7 +162,7 @@ def assert_identical(ours, theirs):
 
 
 def assert_tensors_agree(ours, theirs, what="tensors"):
-    """Each differs by under 1e-4 of its own norm plus 1e-6 of the norm of all."""
+    """Assert that each tensor differs by under 1e-4 of its own norm plus 1e-6 of the norm of all."""
     assert ours.keys() == theirs.keys()
     whole = torch.cat([tensor.flatten() for tensor in theirs.values()]).norm()
     assert whole > 0

@@ -40,7 +40,7 @@ PartitionName=main Nodes=n1,n2 Default=YES State=UP
 
 
 class Host:
-    """`enter` is the prefix that runs a command there."""
+    """A simulated host. `enter` is the prefix that runs a command there."""
 
     def __init__(self, pid):
         self.pid, self.enter = pid, ["nsenter", f"--target={pid}", "--net", "--mount", "--uts"]
@@ -54,7 +54,7 @@ class Host:
 
 @contextmanager
 def host(name, names, folder):
-    """With `names` as its /etc/hosts."""
+    """Start a simulated host, with `names` as its /etc/hosts."""
     (folder / name).write_text(names)
     with started("unshare", "--net", "--mount", "--uts", "sleep", "infinity") as holder:
         wait_until(lambda: holder.poll() is not None or Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n")
@@ -69,7 +69,7 @@ def host(name, names, folder):
 
 @pytest.fixture
 def hosts(tmp_path):
-    """alpha and beta, joined by a link that is `wire` on both."""
+    """Start the hosts alpha and beta, joined by a link that is `wire` on both."""
     names = "127.0.0.1 localhost\n10.0.0.1 alpha\n10.0.0.2 beta\n"
     with host("alpha", names, tmp_path) as alpha, host("beta", names, tmp_path) as beta:
         alpha.run("ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", beta.pid)
@@ -81,7 +81,7 @@ def hosts(tmp_path):
 
 @pytest.fixture(scope="module")
 def slurm():
-    """The login node of a cluster with the nodes n1 and n2."""
+    """Start a cluster with the nodes n1 and n2, and yield its login node."""
     assert shutil.which("slurmctld"), "install Debian's slurm-wlm and munge"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

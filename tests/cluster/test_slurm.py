@@ -46,7 +46,7 @@ def job_of(result):
 
 
 def outcome(slurm, job):
-    """The job's last state and its number of restarts."""
+    """Return the job's last state and its number of restarts."""
     wait_until(lambda: job not in slurm.run("squeue", "--noheader", "--format=%i").split(), pause=1)
     facts = dict(word.partition("=")[::2] for word in slurm.run("scontrol", "show", "job", job).split())
     return facts["JobState"], int(facts["Restarts"])

@@ -11,7 +11,7 @@ from tests.support import ROOT, python, small_config
 
 @pytest.fixture
 def compose(call, monkeypatch):
-    """The checked config of a command line, or else its error message."""
+    """Return the checked config of a command line, or else its error message."""
 
     def compose(*arguments):
         found = []

@@ -20,7 +20,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone",
 
 
 def faulty(name):
-    """In place of train.py."""
+    """Return the Python arguments that run train.py with the fault `name`."""
     return ["-m", __name__, name]
 
 
@@ -47,7 +47,7 @@ def read_a_dead_disk():
 
 
 def dawdle(world):
-    """Slow steps leave a test the time to act, and other tests the cores."""
+    """Slow down each step, which leaves a test the time to act, and other tests the cores."""
     from shardwright.training.trainer import Trainer
 
     step = Trainer.step
@@ -89,7 +89,7 @@ FAULTS = {
 
 
 def offspring(process):
-    """The live processes that stem from `process`, also those in other sessions, by a mark in their environment."""
+    """Find the live descendants of `process`, also those in other sessions, by a mark in their environment."""
     found = []
     for path in Path("/proc").glob("[0-9]*/environ"):
         with suppress(OSError):

@@ -89,7 +89,7 @@ def test_a_machine_without_slurm_says_so(train, monkeypatch):
 
 
 def test_a_job_runs_the_code_that_was_submitted(call, text, tmp_path, monkeypatch):
-    """With a checkout of its own, and an sbatch that only takes the script."""
+    """This test has a checkout of its own, and an sbatch that only takes the script."""
     shutil.copytree(ROOT / "shardwright", "shardwright", ignore=shutil.ignore_patterns("__pycache__"))
     stand_in(monkeypatch, sbatch="echo 7", squeue="", srun='shift 3; exec "$@"')
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}

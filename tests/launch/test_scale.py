@@ -75,7 +75,7 @@ def save_as_all_ranks(folder, ranks):
 
 
 def costs_of_one_rank(config, folder):
-    """Its look-ups, as it starts and reads a batch, as it resumes, and as it saves."""
+    """Count a rank's file look-ups as it starts and reads a batch, as it resumes, and as it saves."""
     ranks = config.parallel.world_size
     plans = save_as_all_ranks(folder / "saved", ranks)
     os.environ["RANK"] = str(RANK)
@@ -129,7 +129,7 @@ def open_sockets():
 
 
 def sockets_of_a_host_group(world, folder):
-    """Those that a new group has once it has gathered, and once it has also saved."""
+    """Count the sockets that a new group has once it has gathered, and once it has also saved."""
 
     def settled():
         dist.barrier()

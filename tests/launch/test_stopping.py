@@ -115,7 +115,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(call, text):
     [(signal.SIGTERM, "SIGTERM"), pytest.param(signal.SIGUSR1, "the end of its launcher", marks=pytest.mark.slow)],
 )
 def test_a_signal_to_torchrun_gives_one_whole_checkpoint(train, text, number, cause):
-    """It passes TERM on. USR1 kills it, and would leave its ranks training for ever."""
+    """torchrun passes TERM on. USR1 kills it, and would leave its ranks training for ever."""
     with endless_run(text, script=[*TORCHRUN, *faulty("hold_saves")]) as process:
         process.send_signal(number)
         wait_until(Path("saving").exists)

@@ -88,7 +88,7 @@ def test_milestones_outlast_the_last_few_and_their_setting(train):
 
 
 def train_in_a_new_group(arguments):
-    """`train.py` in a warm process. Its ranks are forked from it, since a new interpreter would cost ten seconds."""
+    """Run `train.py` in a warm process, and fork its ranks from it, since a new interpreter would cost ten seconds."""
     os.setsid()
     fork = multiprocessing.get_context("fork")
     run.warm_up, multiprocessing.get_context = lambda _: None, lambda _: fork

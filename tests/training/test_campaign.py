@@ -43,7 +43,7 @@ DECAY = {"schedule": "linear", "min_lr_ratio": 0}
 
 @pytest.fixture
 def staged(call, text):
-    """Three stages: a ramp; a second source and longer sequences; and a decay on the first source alone."""
+    """Train three stages: a ramp; a second source and longer sequences; and a decay on the first source alone."""
     Path("more.jsonl").write_text(
         "".join(json.dumps({"text": document}) + "\n" for document in make_documents(200, seed=5))
     )
@@ -208,7 +208,7 @@ def test_an_average_is_the_mean_of_checkpoints_from_any_layouts(train, call):
 
 
 def planned(values):
-    """For each stage its tokens, and the rates of its first and last step."""
+    """Return each stage's tokens, and the rates of its first and last step."""
     configs = in_stages(with_length(parse(Config, {"model": asdict(small_config(LLAMA).model)} | values)))
     ends, found = [0, *stage_ends(configs[0])], []
     for number, config in enumerate(configs):

@@ -39,7 +39,7 @@ LAST = "run/checkpoints/step_00000001"
 
 @pytest.fixture
 def assert_recovers(train, trained, tamper):
-    """Leaves `run` stopped at step 1 of 2. Checks that it then ends as if nothing had happened."""
+    """Leave `run` stopped at step 1 of 2, and return a check that it then ends as if nothing had happened."""
     trained("whole", *SETTINGS)
     trained("run", *SETTINGS, "train.stop_at=1")
 
@@ -156,7 +156,7 @@ def test_a_damaged_checkpoint_is_named_and_runs_no_code(train, trained, damage, 
 
 
 class NewMemory(TorchDispatchMode):
-    """The most bytes that were in tensors outside the `held` ones at any time."""
+    """Tracks the most bytes that were in tensors outside the `held` ones at any time."""
 
     def __init__(self, held):
         super().__init__()

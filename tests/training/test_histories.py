@@ -60,7 +60,7 @@ def config_of(stages, tokenizer, draw, allow_changes):
 
 
 def stage_at(stages, step):
-    """Its number, and the steps before it."""
+    """Return the number of the stage that has `step`, and the steps before that stage."""
     before = 0
     for number, stage in enumerate(stages):
         if step <= before + stage["steps"]:
@@ -70,7 +70,7 @@ def stage_at(stages, step):
 
 
 class Curve:
-    """The rates that docs/campaigns.md and docs/training.md promise."""
+    """The learning rates that docs/campaigns.md and docs/training.md promise."""
 
     def __init__(self, stage, first, before, reached=None):
         self.optim, self.first, self.before, self.reached = stage["optim"], first, before, reached
@@ -102,7 +102,7 @@ class Curve:
 
 
 def expected_step(stages, step, curves, taken):
-    """The step's rate, its source, and which samples of that source it has. It adds to `curves` and `taken`."""
+    """Return the step's rate, its source, and which samples of that source it has. Add to `curves` and `taken`."""
     number, before = stage_at(stages, step)
     stage, curve = stages[number], curves.get(step - 1)
     reached = curve.rate(step - 1) if curve else 0.0

@@ -63,7 +63,7 @@ def test_six_steps_equal_three_and_three_bit_for_bit(train, settings):
 
 @pytest.mark.parametrize("model", [["model.share_embeddings_and_output_weights=false"], GPT2], ids=["llama", "gpt2"])
 def test_a_run_goes_on_through_a_chain_of_layouts(train, model):
-    """It stops in the warm-up, at its end and in the decay."""
+    """The run stops in the warm-up, at its end and in the decay."""
     model = [*model, FOUR_LAYERS]
     train("whole", *model)
     layouts = [

@@ -23,7 +23,7 @@ KEY = 2 * M - 1  # tokens, so that the last whole chunk before a value lies with
 
 
 def made_up_facts(seed):
-    """A pair of names, repeated, and then three values that are drawn afresh for each pair."""
+    """Make facts: a pair of names, repeated, and then three values that are drawn afresh for each pair."""
     draw = random.Random(seed)
     pairs = [(f"a{a}", f"b{b}") for a in range(NAMES) for b in range(NAMES)]
     random.Random(0).shuffle(pairs)

@@ -52,7 +52,7 @@ def test_it_gives_up_after_its_tries_on_all_ranks(train, tamper):
 
 
 def plant_bad_losses(steps, world):
-    """Losses that are bad from the first of these steps on, and far worse in the others."""
+    """Plant losses that are bad from the first of these steps on, and far worse in the others."""
     real = Trainer.step
 
     def step(self, number, *arguments):

@@ -54,7 +54,7 @@ def test_a_stage_that_is_lengthened_has_the_rates_of_a_run_that_is(run, plan):
 
 
 def test_a_checkpoint_that_lacks_the_rate_that_its_stage_began_with_keeps_its_schedule(run):
-    """As those of earlier releases do."""
+    """Checkpoints of earlier releases lack that rate."""
     stages = "stages=[{steps:4,schedule_steps:6},{steps:4,optim:{schedule:linear,min_lr_ratio:0}}]"
     settings = stages, "optim=linear", "optim.min_lr_ratio=0"
     run(*settings, "train.stop_at=5")
@@ -159,7 +159,7 @@ def test_a_fork_may_not_validate_on_a_part_of_what_it_has_trained_on(run, planne
 
 
 def test_the_share_of_a_leak_is_that_of_the_copied_tokens(plan, web, monkeypatch):
-    """Also where a document is longer than what is compared of it, and where validation cuts it."""
+    """This holds also where a document is longer than what is compared of it, and where validation cuts it."""
     monkeypatch.setattr(leaks, "_HEAD_TOKENS", 20)
     copied, fresh = make_documents(100, 2)[::7], make_documents(30, 9)
     Path("mixed.jsonl").write_text(json_lines([*fresh[:15], *copied, *fresh[15:]]))
