@@ -4,7 +4,7 @@ import os
 
 
 def spin_briefly() -> None:
-    """Call it before torch is imported, since OpenMP reads this once.
+    """Make idle OpenMP threads sleep soon. Call this before importing torch: OpenMP reads the setting once.
 
     An OpenMP thread spins 300,000 times for its peers before it sleeps. If another program has one of the cores, each
     small operation then waits out that program's time slice.

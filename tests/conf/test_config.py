@@ -11,11 +11,11 @@ from tests.support import ROOT, python, small_config
 
 @pytest.fixture
 def compose(call, monkeypatch):
-    """The checked config of a command line, or else its error message."""
+    """Return the checked config of a command line, or else its error message."""
 
     def compose(*arguments):
         found = []
-        monkeypatch.setattr(command, "settle", lambda config, given: check(config) or config)
+        monkeypatch.setattr(command, "resolve_config", lambda config, given: check(config) or config)
         monkeypatch.setattr(command, "launch", found.append)
         result = call(command.main, *arguments)
         assert bool(found) == (result.code == 0)
