@@ -29,13 +29,15 @@ BATCH = 256
 
 
 def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a new process, and return its result."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def bare_encoder(text: Path, tokenizer: Tokenizer) -> float:
-    """The library's fastest call on text that is already in memory, with its results thrown away."""
-    documents, backend = [json.loads(line)["text"] for line in text.open()], tokenizer.encoder()
+    """Time the library's fastest call on text that is already in memory, with its results thrown away."""
+    documents = [json.loads(line)["text"] for line in text.open()]
+    backend = tokenizer.encoder()
     began = time.perf_counter()
     for start in range(0, len(documents), 1000):
         backend.encode_batch_fast(documents[start : start + 1000], add_special_tokens=False)
@@ -43,8 +45,8 @@ def bare_encoder(text: Path, tokenizer: Tokenizer) -> float:
 
 
 def preparation(text: Path, out: Path, tokenizer: Tokenizer) -> tuple[float, float]:
-    """From the file to a durable corpus. The import of webdataset, which loads torch, comes before."""
-    import webdataset  # noqa: F401
+    """Return the seconds and peak megabytes from a file to a durable corpus, without the import of webdataset."""
+    import webdataset  # noqa: F401 (it loads torch, which must not be timed)
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     began = time.perf_counter()
@@ -53,6 +55,7 @@ def preparation(text: Path, out: Path, tokenizer: Tokenizer) -> tuple[float, flo
 
 
 def batches(corpus: Path, seq_length: int, step: int) -> Any:
+    """Return an endless iterator over a corpus's batches, from that step on."""
     dataset = resolve(DataConfig(path=str(corpus)), None, None, print)
     loader = Loader(BATCH, 1, dataset.tokenizer.vocab_size, workers=DataConfig.workers)
     return loader.batches(
@@ -61,20 +64,23 @@ def batches(corpus: Path, seq_length: int, step: int) -> Any:
 
 
 def loader_speed(corpus: Path, seq_length: int) -> float:
+    """Return the tokens a second that the loader reads on one core."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    stream, began = batches(corpus, seq_length, 1), time.perf_counter()
+    stream = batches(corpus, seq_length, 1)
+    began = time.perf_counter()
     tokens = sum(batch.tokens.size for batch in itertools.islice(stream, 200))
     return tokens / (time.perf_counter() - began)
 
 
 def first_batch(corpus: Path, step: int) -> float:
-    """Opening the corpus and its tokenizer, choosing the validation documents, and reading one batch."""
+    """Time opening the corpus and its tokenizer, choosing the validation documents, and reading one batch."""
     began = time.perf_counter()
     next(batches(corpus, 4096, step))
     return time.perf_counter() - began
 
 
 def repeat_shards(corpus: Path, tokens: int) -> int:
+    """List the corpus's shards again and again, until it has so many tokens. Return their number."""
     manifest = json.loads((corpus / "manifest.json").read_text())
     manifest["shards"] *= tokens // manifest["tokens"] + 1
     (corpus / "manifest.json").write_text(json.dumps(manifest))
@@ -91,7 +97,9 @@ def main() -> None:
     lines = "".join(json.dumps({"text": document}) + "\n" for document in documents)
 
     with tempfile.TemporaryDirectory() as name:
-        small, large, corpus = (Path(name, each) for each in ("small.jsonl", "large.jsonl", "corpus"))
+        small = Path(name, "small.jsonl")
+        large = Path(name, "large.jsonl")
+        corpus = Path(name, "corpus")
         small.write_text(lines * copies)
         large.write_text(lines * copies * 10)
         turns = [

@@ -14,22 +14,24 @@ from shardwright.launch.start import plan_start
 
 
 def products_per_token(config: Config) -> int:
-    """The multiplications in a forward pass's matmuls. Causal attention counts half its keys."""
-    model, k = config.model, config.retrieval.neighbors
-    width, m = model.num_attention_heads * model.head_size, model.chunk_size
-    query_and_output, key_and_value = (
-        2 * model.hidden_size * width,
-        2 * model.hidden_size * model.query_groups * model.head_size,
-    )
+    """Count the multiplications in a forward pass's matmuls. Causal attention counts half its keys."""
+    model = config.model
+    width = model.num_attention_heads * model.head_size
+    query_and_output = 2 * model.hidden_size * width
+    key_and_value = 2 * model.hidden_size * model.query_groups * model.head_size
 
     def layer(keys: int) -> int:
         return query_and_output + key_and_value + 2 * keys * width + 3 * model.hidden_size * model.ffn_hidden_size
 
     total = model.num_layers * layer(config.train.seq_length // 2) + model.vocab_size * model.hidden_size
-    if model.arch == "retro":  # with 2k tokens of neighbours for each one of text
-        total += 2 * k * model.enc_num_layers * layer(2 * m)
-        total += len(model.encoder_cross_layers) * (2 * k * (query_and_output + 2 * m * width) + key_and_value)
-        total += len(model.retrieval_layers) * (query_and_output + 2 * k * key_and_value + 2 * (2 * m * k) * width)
+    if model.arch == "retro":
+        chunk_size = model.chunk_size
+        retrieved = 2 * config.retrieval.neighbors  # the tokens of neighbours for every token of text
+        encoder_cross_attention = retrieved * (query_and_output + 2 * chunk_size * width) + key_and_value
+        decoder_cross_attention = query_and_output + retrieved * key_and_value + 2 * retrieved * chunk_size * width
+        total += retrieved * model.enc_num_layers * layer(2 * chunk_size)
+        total += len(model.encoder_cross_layers) * encoder_cross_attention
+        total += len(model.retrieval_layers) * decoder_cross_attention
     return total
 
 

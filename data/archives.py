@@ -8,15 +8,20 @@ import itertools
 import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from shardwright.data.records import NO_TEXT, Row, Unusable, json_row, whole_text
 
-_MOST_FIELDS = 64  # of one sample
+_MOST_FIELDS = 64  # the most members that are searched for a sample's key
+
+
+class _Sample(NamedTuple):
+    stem: PurePosixPath  # its members' path without the last suffix
+    record: Row | Unusable
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a cut or damaged header for the end of the archive."""
+    """A tar header that raises if it is cut or damaged. tarfile would take it for the end of the archive."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
@@ -29,10 +34,13 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 def read_webdataset(stream: IO[bytes], names: Sequence[str]) -> Iterator[Row | Unusable]:
-    """A dot in a name starts a sample's further field if the part before it is a key too. Else it is in the key."""
-    for key, related in itertools.groupby(_by_stem(stream, names), lambda pair: _before_any_dot(pair[0])):
+    """Yield a row for each sample of a shard. `names` are the fields that the caller looks at.
+
+    A dot in a name starts a sample's further field if the part before it is a key too. Otherwise it is part of the key.
+    """
+    for key, related in itertools.groupby(_samples(stream, names), lambda sample: _before_any_dot(sample.stem)):
         head = list(itertools.islice(related, _MOST_FIELDS))
-        has_fields = any(stem == key for stem, _ in head)
+        has_fields = any(sample.stem == key for sample in head)
         for stem, record in itertools.chain(head, related):
             if stem == key or not has_fields:
                 yield record
@@ -45,8 +53,8 @@ def _before_any_dot(stem: PurePosixPath) -> PurePosixPath:
     return stem.with_name(stem.name.partition(".")[0])
 
 
-def _by_stem(stream: IO[bytes], names: Sequence[str]) -> Iterator[tuple[PurePosixPath, Row | Unusable]]:
-    """For each run of members that differ only in their last suffix: the `.txt`, or else the `.json`.
+def _samples(stream: IO[bytes], names: Sequence[str]) -> Iterator[_Sample]:
+    """Yield the `.txt`, or else the `.json`, of each run of members that differ only in their last suffix.
 
     A `.txt` is the value of one field, so it serves only a caller that has asked for one.
     """
@@ -54,28 +62,33 @@ def _by_stem(stream: IO[bytes], names: Sequence[str]) -> Iterator[tuple[PurePosi
     advice = f"It has no {' or '.join(suffixes)}. Unpack an archive of other files."
     archive: Any
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as archive:
-        members = ((PurePosixPath(member.name), member) for member in _members(archive))
-        for stem, group in itertools.groupby(members, lambda pair: pair[0].with_suffix("")):
-            found: dict[str, list[Row | Unusable]] = {suffix: [] for suffix in suffixes}
-            for path, member in group:
-                if (suffix := path.suffix.lower()) in found:
-                    found[suffix].append(_read_member(archive, member, names[0] if suffix == ".txt" else None))
-            nothing = Unusable(NO_TEXT, f"sample {stem}", advice)
-            yield from ((stem, record) for record in found.get(".txt") or found[".json"] or [nothing])
+        for stem, group in itertools.groupby(_members(archive), _stem_of):
+            by_suffix: dict[str, list[Row | Unusable]] = {suffix: [] for suffix in suffixes}
+            for member in group:
+                suffix = PurePosixPath(member.name).suffix.lower()
+                if suffix in by_suffix:
+                    by_suffix[suffix].append(_read_member(archive, member, names[0] if suffix == ".txt" else None))
+            for record in by_suffix.get(".txt") or by_suffix[".json"] or [Unusable(NO_TEXT, f"sample {stem}", advice)]:
+                yield _Sample(stem, record)
         while rest := archive.fileobj.read(1 << 16):
             if any(rest):
                 raise tarfile.ReadError("there is more data after the end of the archive")
 
 
+def _stem_of(member: tarfile.TarInfo) -> PurePosixPath:
+    return PurePosixPath(member.name).with_suffix("")
+
+
 def _members(archive: Any) -> Iterator[tarfile.TarInfo]:
+    """Yield the archive's members, except folders and hidden files."""
     while member := archive.next():
-        archive.members.clear()  # it would remember every one
+        archive.members.clear()  # tarfile would keep every member in memory.
         if not member.isdir() and not PurePosixPath(member.name).name.startswith("."):
             yield member
 
 
 def _read_member(archive: Any, member: tarfile.TarInfo, text_field: str | None) -> Row | Unusable:
-    """The member is JSON, unless it is the value of `text_field`."""
+    """Read a member as the value of `text_field`, or as a JSON object if that is None."""
     place = f"member {member.name}"
     if not member.isfile():
         return Unusable("a link", place, "Make the archive with tar's --dereference and --hard-dereference.")

@@ -1,4 +1,4 @@
-"""Raw text that a run names is prepared once, into a cache."""
+"""The cache into which a run prepares the raw text that it names, once."""
 
 import hashlib
 import json
@@ -10,13 +10,14 @@ from pathlib import Path
 
 from rich import filesize
 
+from shardwright.conf.schema import DataConfig
 from shardwright.data import journal, shards
-from shardwright.data.agreement import Settings, fingerprint
-from shardwright.data.corpus import RULES
-from shardwright.data.documents import Reader
+from shardwright.data.agreement import PrepareSettings, fingerprint
+from shardwright.data.documents import DocumentReader
 from shardwright.data.encode import sample_texts
 from shardwright.data.inputs import InputFile, find_files
 from shardwright.data.prepare import prepare
+from shardwright.data.rules import PRESENT_RULES, DataRules
 from shardwright.data.storage import is_url
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
 from shardwright.errors import UserError
@@ -29,34 +30,40 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwright"
 
 
+def cache_folder(data: DataConfig) -> Path:
+    return Path(data.cache_dir or default_cache())
+
+
 @dataclass(frozen=True)
 class Cache:
-    """Entries are named by all that they depend on. The first process to ask makes one; others wait."""
+    """A folder of entries that are named by all they depend on. The first process to ask makes one; others wait."""
 
     folder: Path
     text_field: str
     say: Callable[[str], None]
-    rules: int = RULES
+    rules: DataRules = PRESENT_RULES
 
     @property
-    def _reader(self) -> Reader:
-        return Reader(self.text_field, rules=self.rules)
+    def _reader(self) -> DocumentReader:
+        return DocumentReader(self.text_field, rules=self.rules)
 
     def raw_files(self, location: str) -> list[InputFile]:
+        """List the files of raw text at `location`, and refuse more than a run should prepare itself."""
         if (Path(location) / journal.FOLDER).exists():
             raise UserError(f"the preparation of {location} is not finished. Run its `prepare` command again.")
-        files = find_files([location], self.folder, self.say if self.rules > 1 else None)
-        if (size := sum(file.size for file in files)) > LARGEST_RAW_TEXT:
+        files = find_files([location], self.folder, self.say, self.rules)
+        size = sum(file.size for file in files)
+        if size > LARGEST_RAW_TEXT:
             field = "" if self.text_field == "text" else f" --text-field {shlex.quote(self.text_field)}"
             raise UserError(
                 f"{location} is {filesize.decimal(size)} of raw text, and a run prepares at most "
                 f"{filesize.decimal(LARGEST_RAW_TEXT)} itself. Run this, and then train with data.path=DIR:\n"
                 f"  shardwright prepare {shlex.quote(location)}{field} --out DIR"
             )
-        self._reader.refuse_at_once(files)
         return files
 
     def tokenizer(self, files: Sequence[InputFile], vocab_size: int) -> Tokenizer:
+        """Return a BPE that is trained on the files."""
         entry = self.entry("tokenizer", files, vocab_size)
         if not has_tokenizer(str(entry)):
             with locked(entry.with_suffix(".lock")):
@@ -68,15 +75,17 @@ class Cache:
         return load_tokenizer(str(entry))
 
     def corpus(self, files: Sequence[InputFile], tokenizer: Tokenizer) -> str:
+        """Return the location of the corpus that is prepared from the files."""
         entry = self.entry("corpus", files, tokenizer)
         if not shards.is_prepared(str(entry)):
             with locked(entry.with_suffix(".lock")):
                 if not shards.is_prepared(str(entry)):
-                    prepare(files, entry, tokenizer, Settings(self._reader), say=self.say)
+                    prepare(files, entry, tokenizer, PrepareSettings(self._reader), say=self.say)
         return str(entry)
 
     def entry(self, kind: str, files: Sequence[InputFile], tokenizer: Tokenizer | int, *more: object) -> Path:
-        # `cp -p` can change a file and keep its size and modification time, but not this time.
+        """Return the folder of an entry, which need not exist. `more` is whatever else it depends on, as JSON."""
+        # `cp -p` can change a file and keep its size and modification time, but not its ctime.
         changed = [Path(file.location).stat().st_ctime_ns for file in files if not is_url(file.location)]
-        facts = [self.rules, files, changed, self.text_field, fingerprint(tokenizer), *more]
+        facts = [self.rules.number, files, changed, self.text_field, fingerprint(tokenizer), *more]
         return self.folder / f"{kind}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Encoding, normalizers, processors
 
@@ -20,129 +20,144 @@ from shardwright.data.conversations import Conversation, Message, arguments_of, 
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
 
-_TODAY = date(2025, 1, 1)  # for templates that state the date, since a run's data must not depend on when it starts
-_MARK = "\U0010fffe"  # within a special token that a message only spells. The tokenizer drops it after matching those
+_TODAY = date(2025, 1, 1)  # Some templates state the date, and a run's data must not depend on when it starts.
+# This breaks up a special token that a message only spells. The tokenizer drops it after it has matched the real ones.
+_ESCAPE = "\U0010fffe"
 _AS_OPTION = "with +recipe_options.chat_template=FILE"
-_TEXT_FIELDS = ("reasoning_content", "reasoning", "thinking", "refusal")  # that an answer may have beside its content
-_THINK_TAG = re.compile(f"<{_MARK}?/?think>")
+_TEXT_FIELDS = ("reasoning_content", "reasoning", "thinking", "refusal")  # An answer may have these too.
+_THINK_TAG = re.compile(f"<{_ESCAPE}?/?think>")
 _QUESTION = {"role": "user", "content": "Question"}
 
 Tools = list[Any] | None
 
 
 class Example(NamedTuple):
+    """A rendered conversation."""
+
     text: str
-    answers: list[tuple[int, int]]  # where they start and stop in it
+    answers: list[tuple[int, int]]  # where in the text the answers to learn start and stop
+
+
+class _Turn(NamedTuple):
+    """What a template writes for a conversation that ends with an answer."""
+
+    prompt: str  # as a chat would send it before the answer
+    answer: str  # all that the template writes for the last message
+    rendered: str  # the whole conversation
 
 
 class CallStyle(NamedTuple):
     """How a template needs a message with tool calls to be spelled."""
 
-    has_text_arguments: bool
-    no_content: str | None
+    has_text_arguments: bool  # The arguments are JSON text, and not an object.
+    no_content: str | None  # the content of a message that has only calls
 
 
 _CALL_STYLES = [CallStyle(as_text, no_content) for no_content in ("", None) for as_text in (False, True)]
 
 
 class Chat:
-    """Writes conversations as transformers' `apply_chat_template` does. Templates run in Jinja's sandbox."""
+    """A model's chat templates, which render conversations as transformers' `apply_chat_template` does.
+
+    `templates` has the Jinja sources by name, and `token_names` the variables such as `bos_token`. Templates run in
+    Jinja's sandbox.
+    """
 
     def __init__(self, tokenizer: Tokenizer, templates: Mapping[str, str], token_names: Mapping[str, str]) -> None:
-        """`templates` has the Jinja sources by name, and `token_names` the variables such as `bos_token`."""
         self.encoder = tokenizer.prompt_encoder()
-        steps = [normalizers.Replace(_MARK, ""), self.encoder.normalizer]
+        steps = [normalizers.Replace(_ESCAPE, ""), self.encoder.normalizer]
         self.encoder.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        self.encoder.post_processor = processors.Sequence([])  # the template writes the special tokens
+        self.encoder.post_processor = processors.Sequence([])  # The template writes the special tokens.
 
         self._start = "".join(str(self.encoder.id_to_token(token)) for token in tokenizer.start_ids)
         self._end = tokenizer.end_token
-        special = {n: token.content for n, token in self.encoder.get_added_tokens_decoder().items() if token.special}
+        added_tokens = self.encoder.get_added_tokens_decoder()
+        special = {token_id: token.content for token_id, token in added_tokens.items() if token.special}
         self._special_ids = [*special, tokenizer.end_id]
         self._special_tokens = tuple(sorted({*special.values(), self._end}, key=len, reverse=True))
-        self._special = re.compile("|".join(map(re.escape, self._special_tokens)))
-        self._names = {"bos_token": self._start or self._end, "eos_token": self._end, **token_names}
-        self.facts = dict(templates), self._names
-
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        jinja.globals |= {"raise_exception": _raise, "strftime_now": _TODAY.strftime}
-        try:  # `generation` is a tag of transformers that writes nothing
-            self._templates = {
-                name: jinja.from_string(re.sub(r"(\{%-?\s*)(end)?generation\b", r"\1\2with", source))
-                for name, source in templates.items()
-            }
-        except TemplateError as error:
-            raise UserError(f"the chat template is not valid Jinja ({error}). Give another, {_AS_OPTION}") from None
+        self._special_pattern = re.compile("|".join(map(re.escape, self._special_tokens)))
+        self._token_names = {"bos_token": self._start or self._end, "eos_token": self._end, **token_names}
+        self._templates = _compile(templates)
+        self.cache_key = dict(templates), self._token_names  # what decides a rendering, beside the tokenizer
 
     def examples(self, conversation: Conversation) -> list[Example]:
-        """One for a conversation. Where the template rewrites earlier turns, an answer gets one of its own."""
+        """Render a conversation as one example. Where the template rewrites earlier turns, an answer gets its own."""
         if not self._templates:
-            if not conversation.is_plain_text:
-                raise UserError(f"the model has no chat template for the examples' messages. Give one, {_AS_OPTION}")
-            prompt, completion = (self._escaped(message["content"]) for message in conversation.messages)
-            text = self._start + prompt + completion + self._end
-            return [Example(text, [(len(self._start + prompt), len(text))])]
-
+            return [self._plain_example(conversation)]
         tools = self._escaped(conversation.tools)
         style = self._call_styles[bool(tools)]
-        messages = [self._escaped(_spelled(message, style)) for message in conversation.messages]
-        found: list[Example] = []
+        messages = [self._escaped(_in_style(message, style)) for message in conversation.messages]
+        examples: list[Example] = []
         for number, message in enumerate(messages):
             if number < conversation.first_answer or message["role"] != "assistant" or message.get("weight") == 0:
                 continue
-            prompt, answer = self._turn(messages[: number + 1], tools)
-            self._refuse_omissions(messages[: number + 1], tools)
+            prompt, answer, rendered = self._render_turn(messages[: number + 1], tools)
+            self._refuse_omissions(messages[: number + 1], tools, rendered)
             answer = answer.removesuffix(self._trailer).rstrip()
-            earlier = found.pop().answers if found and (prompt + answer).startswith(found[-1].text) else []
-            example = Example(prompt + answer, [*earlier, (len(prompt), len(prompt + answer))])
+            text = prompt + answer
+            continues_last = examples and text.startswith(examples[-1].text)
+            earlier_answers = examples.pop().answers if continues_last else []
+            example = Example(text, [*earlier_answers, (len(prompt), len(text))])
             # An answer that the template closes in plain text needs the end token only if the example ends with it.
             is_closed = self._plain_closing and answer.endswith(self._plain_closing)
-            found.append(example if is_closed else self._ended(example))
-        if not found:
+            examples.append(example if is_closed else self._with_stop_token(example))
+        if not examples:
             raise ValueError("it has no answer to learn. It needs a message with the role assistant")
-        return [self._ended(example) for example in found]
+        return [self._with_stop_token(example) for example in examples]
 
     def marked_ids(self, example: Example, encoding: Encoding) -> np.ndarray:
-        """Its tokens, with each that the loss leaves out as its complement, ~id."""
-        ids, (starts, stops) = np.array(encoding.ids, "<i4"), np.array(encoding.offsets).T
-        for place in np.flatnonzero(np.isin(ids, self._special_ids)):
-            if _MARK in (spelled := example.text[starts[place] : stops[place]]):
-                raise ValueError(f"this tokenizer cannot take {spelled.replace(_MARK, '')} as text. Remove it")
+        """Return an example's token ids, with those that the loss leaves out as their complement, ~id."""
+        ids = np.array(encoding.ids, "<i4")
+        starts, stops = np.array(encoding.offsets).T
+        for position in np.flatnonzero(np.isin(ids, self._special_ids)):
+            spelling = example.text[starts[position] : stops[position]]
+            if _ESCAPE in spelling:
+                raise ValueError(f"this tokenizer cannot take {spelling.replace(_ESCAPE, '')} as text. Remove it")
         counted = np.any([(stops > start) & (starts < stop) for start, stop in example.answers], axis=0)
         return np.where(counted, ids, ~ids)
 
-    def _ended(self, example: Example) -> Example:
-        """Make its last answer end with a special token, at which generation can stop."""
+    def _plain_example(self, conversation: Conversation) -> Example:
+        """Join a prompt and its completion, for a model that has no chat template."""
+        if not conversation.is_plain_text:
+            raise UserError(f"the model has no chat template for the examples' messages. Give one, {_AS_OPTION}")
+        prompt, completion = (self._escaped(message["content"]) for message in conversation.messages)
+        text = self._start + prompt + completion + self._end
+        return Example(text, [(len(self._start + prompt), len(text))])
+
+    def _with_stop_token(self, example: Example) -> Example:
+        """Make the example's last answer end with a special token, at which generation can stop."""
         *earlier, (start, _) = example.answers
         if example.text[start:].endswith(self._special_tokens):
             return example
         text = example.text + self._end
         return Example(text, [*earlier, (start, len(text))])
 
-    def _turn(self, messages: list[Message], tools: Tools) -> tuple[str, str]:
-        """The prompt as a chat would send it, and all that the template writes for the last message."""
-        prompt, text = self._render(messages[:-1], tools, is_prompt=True), self._render(messages, tools)
-        # Mistral's drops the system message once it is answered. The answer still follows the prompt's last marker.
-        marker = prompt[max([0, *(token.start() for token in self._special.finditer(prompt))]) :]
-        *before, answer = text.split(marker, prompt.count(marker)) if marker else [text]
-        if marker and len(before) < prompt.count(marker):
-            raise ValueError(f"the chat template changes a prompt once it is answered. Give another, {_AS_OPTION}")
+    def _render_turn(self, messages: list[Message], tools: Tools) -> _Turn:
+        """Render messages that end with an answer, and find where that answer begins."""
+        prompt = self._render(messages[:-1], tools, is_prompt=True)
+        rendered = self._render(messages, tools)
+        # The prompt need not be a prefix: Mistral's template drops the system message once it is answered. But the
+        # answer still follows the prompt's last marker, which is its text from its last special token on.
+        marker_start = max((token.start() for token in self._special_pattern.finditer(prompt)), default=0)
+        marker = prompt[marker_start:]
+        answer = rendered
+        if marker:
+            *before, answer = rendered.split(marker, prompt.count(marker))
+            if len(before) < prompt.count(marker):
+                raise ValueError(f"the chat template changes a prompt once it is answered. Give another, {_AS_OPTION}")
         if word := _first_missing_word(messages[-1].get("content") or "", answer):
             raise ValueError(
                 f"the chat template leaves out the content of an answer, at {word!r} in message {len(messages)}. "
                 f"Remove that, or give another template, {_AS_OPTION}"
             )
-        return prompt, answer
+        return _Turn(prompt, answer, rendered)
 
-    def _refuse_omissions(self, messages: list[Message], tools: Tools) -> None:
-        """A part of the last message is left out if the template writes the same text when that part changes."""
+    def _refuse_omissions(self, messages: list[Message], tools: Tools, rendered: str) -> None:
+        """Refuse a part of the last message that is left out: changing it gives the same `rendered` text."""
         for part, altered in _alterations(messages[-1]):
             try:
-                is_left_out = self._render([*messages[:-1], altered], tools) == self._render(messages, tools)
-            except ValueError:  # so the template does look at that part
+                is_left_out = self._render([*messages[:-1], altered], tools) == rendered
+            except ValueError:  # So the template does look at that part.
                 continue
             if is_left_out:
                 raise ValueError(
@@ -153,7 +168,7 @@ class Chat:
     @cached_property
     def _closing(self) -> str:
         """All that the template writes after the content of an answer."""
-        prompt, answer = self._turn([_QUESTION, {"role": "assistant", "content": "Answer"}], None)
+        prompt, answer, _ = self._render_turn([_QUESTION, {"role": "assistant", "content": "Answer"}], None)
         if "Question" not in prompt:
             raise ValueError(f"the chat template leaves out the user's message. Give another, {_AS_OPTION}")
         return answer.rpartition("Answer")[2]
@@ -161,13 +176,13 @@ class Chat:
     @cached_property
     def _trailer(self) -> str:
         """What the template writes after the special token that ends an answer."""
-        end = self._special.search(self._closing)
+        end = self._special_pattern.search(self._closing)
         return self._closing[end.end() :] if end else ""
 
     @cached_property
     def _plain_closing(self) -> str:
         """The marker that ends an answer, if this tokenizer has no special token for it."""
-        return "" if self._special.search(self._closing) else self._closing.strip()
+        return "" if self._special_pattern.search(self._closing) else self._closing.strip()
 
     @cached_property
     def _call_styles(self) -> dict[bool, CallStyle]:
@@ -175,54 +190,69 @@ class Chat:
         properties = {"port": {"type": "string", "description": "A port."}}
         parameters = {"type": "object", "properties": properties, "required": ["port"]}
         tool = {"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": parameters}}
-        return {
-            bool(tools): next((style for style in _CALL_STYLES if self._writes_a_call(style, tools)), _CALL_STYLES[0])
-            for tools in (None, [tool])
-        }
+        return {False: self._first_working_style(None), True: self._first_working_style([tool])}
+
+    def _first_working_style(self, tools: Tools) -> CallStyle:
+        return next((style for style in _CALL_STYLES if self._writes_a_call(style, tools)), _CALL_STYLES[0])
 
     def _writes_a_call(self, style: CallStyle, tools: Tools) -> bool:
+        """Tell whether the template writes a call's arguments, neither as Python nor as doubly escaped JSON."""
         arguments = {"port": "Brest"}
         call = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": arguments}}
         try:
-            text = self._render([_QUESTION, _spelled({"role": "assistant", "tool_calls": [call]}, style)], tools)
+            text = self._render([_QUESTION, _in_style({"role": "assistant", "tool_calls": [call]}, style)], tools)
         except ValueError:
             return False
-        in_pythons_notation, escaped_twice = repr(arguments), json.dumps(json.dumps(arguments))
-        return "Brest" in text and in_pythons_notation not in text and escaped_twice not in text
+        return "Brest" in text and repr(arguments) not in text and json.dumps(json.dumps(arguments)) not in text
 
     def _escaped(self, value: Any) -> Any:
-        """A message that spells a special token must not end there."""
+        """Break up the special tokens that a message's texts spell, so that the message does not end there."""
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._escaped(item) for item in value]
         if not isinstance(value, str):
             return value
-        value.encode()  # which refuses half a character
-        return self._special.sub(lambda token: token[0][0] + _MARK + token[0][1:], value)
+        value.encode()  # This raises for half a character.
+        return self._special_pattern.sub(lambda token: token[0][0] + _ESCAPE + token[0][1:], value)
 
     def _render(self, messages: list[Message], tools: Tools, is_prompt: bool = False) -> str:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
-        inputs = {"messages": messages, "tools": tools, "documents": None, **self._names}
+        inputs = {"messages": messages, "tools": tools, "documents": None, **self._token_names}
         try:
             return self._templates[name].render(**inputs, add_generation_prompt=is_prompt)
         except Exception as error:  # a template may fail in any way that an expression can
             raise ValueError(f"the chat template refuses it ({error})") from None
 
 
+def _compile(templates: Mapping[str, str]) -> dict[str, Template]:
+    """Compile Jinja sources with the filters and functions that transformers gives a chat template."""
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    jinja.globals |= {"raise_exception": _raise, "strftime_now": _TODAY.strftime}
+    try:  # `generation` is a tag of transformers that writes nothing, and neither does `with`.
+        return {
+            name: jinja.from_string(re.sub(r"(\{%-?\s*)(end)?generation\b", r"\1\2with", source))
+            for name, source in templates.items()
+        }
+    except TemplateError as error:
+        raise UserError(f"the chat template is not valid Jinja ({error}). Give another, {_AS_OPTION}") from None
+
+
 def _raise(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _spelled(message: Message, style: CallStyle) -> Message:
-    """The message as a template needs it. Tables give a message the fields that it lacks as null or an empty list."""
+def _in_style(message: Message, style: CallStyle) -> Message:
+    """Return a message as a template needs it, without the null or empty fields that tables fill in."""
     message = {key: value for key, value in message.items() if value not in (None, [])}
     if "tool_calls" not in message:
         return message
     message["content"] = message.get("content") or style.no_content
     message["tool_calls"] = deepcopy(message["tool_calls"])
     for call in message["tool_calls"] if isinstance(message["tool_calls"], list) else ():
-        function, arguments = function_of(call), arguments_of(call)
+        function = function_of(call)
+        arguments = arguments_of(call)
         if not style.has_text_arguments:
             function["arguments"] = arguments
         elif not (arguments and isinstance(function["arguments"], str)):
@@ -231,19 +261,26 @@ def _spelled(message: Message, style: CallStyle) -> Message:
 
 
 def _first_missing_word(content: str, answer: str) -> str | None:
-    """Only the words must be there, in order: templates trim text, and mark reasoning in their own way."""
+    """Return the first word of a message's content that its rendered answer lacks, if there is one.
+
+    Only the words must be there, in order, because templates trim text and mark reasoning in their own way.
+    """
+    if content.strip() in answer:
+        return None
     position = 0
-    for word in [] if content.strip() in answer else re.findall(r"\w+", _THINK_TAG.sub(" ", content)):
-        if (position := answer.find(word, position)) < 0:
+    for word in re.findall(r"\w+", _THINK_TAG.sub(" ", content)):
+        position = answer.find(word, position)
+        if position < 0:
             return word
         position += len(word)
     return None
 
 
 def _alterations(message: Message) -> Iterator[tuple[str, Message]]:
-    """For each part of an answer beside its content: its name, and the message with only that part changed."""
+    """Yield the name of each part of an answer beside its content, and the message with only that part changed."""
     for field in _TEXT_FIELDS:
-        if str(text := message.get(field, "")).strip():
+        text = message.get(field, "")
+        if str(text).strip():
             # A dataset may repeat the reasoning under several names, of which a template reads one.
             yield f"the {field}", message | {name: f"{text}x" for name in _TEXT_FIELDS if message.get(name) == text}
     calls = message.get("tool_calls", [])
@@ -254,8 +291,8 @@ def _alterations(message: Message) -> Iterator[tuple[str, Message]]:
         function = function_of(call)
         changes: dict[str, Message] = {f"tool call {number + 1}": {"name": f"{function.get('name')}x"}}
         if arguments := arguments_of(call):
-            more = {f"{key}x": value for key, value in arguments.items()}
-            spelled = json.dumps(more) if isinstance(function["arguments"], str) else more
+            renamed = {f"{key}x": value for key, value in arguments.items()}
+            spelled = json.dumps(renamed) if isinstance(function["arguments"], str) else renamed
             changes[f"the arguments of tool call {number + 1}"] = {"arguments": spelled}
         for part, change in changes.items():
             altered = deepcopy(message)

@@ -1,56 +1,34 @@
-"""What training needs of a corpus, whatever its format, and the part of it that a run uses."""
+"""Opening a tokenized corpus of any format, and the ranges of it that a run uses."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Protocol
 
 import numpy as np
 
 from shardwright.data.indexed import open_pairs
+from shardwright.data.interface import Corpus
+from shardwright.data.rules import PRESENT_RULES, DataRules
 from shardwright.data.shards import ShardedCorpus, is_prepared
 from shardwright.data.storage import forget_open_files
-from shardwright.data.streams import Joined
+from shardwright.data.streams import ConcatenatedCorpus
 
-Ranges = Sequence[Sequence[int]]  # of tokens, each [start, stop), in order
-RULES = 2  # by which files become a source. A run keeps those of version 1 for the sources that it began with.
-
-
-class Corpus(Protocol):
-    """Documents laid end to end as one stream of tokens."""
-
-    location: str
-    identity: str  # of the contents, wherever they lie
-    tokens: int
-    documents: int
-
-    def read(self, start: int, stop: int) -> np.ndarray: ...
-
-    def document_start(self, document: int) -> int:
-        """The position of a document's first token. One past the last document gives `tokens`."""
-
-    def documents_near(self, position: int, extra: int = 0) -> tuple[int, np.ndarray]:
-        """Some documents in a row: the number of the first, and their starts followed by the end of the last.
-
-        One of them would hold `position` if every document had `extra` more tokens.
-        """
+Ranges = Sequence[Sequence[int]]  # ranges of tokens as [start, stop), in order
 
 
-def open_corpus(location: str, rules: int = RULES) -> Corpus | None:
-    """The tokenized corpus at `location`, or None if that is something else."""
+def open_corpus(location: str, rules: DataRules = PRESENT_RULES) -> Corpus | None:
+    """Open the tokenized corpus at `location`, or return None if something else is there."""
     forget_open_files()
     if is_prepared(location):
         return ShardedCorpus(location)
-    pairs = open_pairs(location, mends_documents=rules > 1)
-    return Joined(location, pairs) if len(pairs) > 1 else next(iter(pairs), None)
+    pairs = open_pairs(location, rules.repairs_document_index)
+    if len(pairs) > 1:
+        return ConcatenatedCorpus(location, pairs)
+    return pairs[0] if pairs else None
 
 
-def document_at(corpus: Corpus, position: int) -> int:
-    first, starts = corpus.documents_near(position)
-    return first + int(np.searchsorted(starts, position, "right")) - 1
-
-
-def all_but(corpus: Corpus, ranges: Ranges) -> Ranges:
+def complement(corpus: Corpus, ranges: Ranges) -> Ranges:
+    """Return the ranges of the corpus's tokens that lie outside `ranges`."""
     edges = [0, *(edge for pair in ranges for edge in pair), corpus.tokens]
     return [[start, stop] for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
@@ -63,17 +41,20 @@ class Excerpt:
     """Ranges of a corpus, joined into one stream."""
 
     def __init__(self, corpus: Corpus, ranges: Ranges) -> None:
-        self.corpus, self.ranges = corpus, ranges
-        *self._firsts, self.tokens = accumulate((stop - start for start, stop in ranges), initial=0)
+        self.corpus = corpus
+        self.ranges = ranges
+        *self._stream_starts, self.tokens = accumulate((stop - start for start, stop in ranges), initial=0)
 
     def spans(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Where these positions of the stream lie in the corpus."""
-        number = bisect_right(self._firsts, start) - 1
+        """Yield the ranges of the corpus that hold the stream's positions from `start` up to `stop`."""
+        number = bisect_right(self._stream_starts, start) - 1
         while start < stop:
-            at = self.ranges[number][0] + start - self._firsts[number]
-            end = min(self.ranges[number][1], at + stop - start)
-            yield at, end
-            start, number = start + end - at, number + 1
+            range_start, range_stop = self.ranges[number]
+            span_start = range_start + start - self._stream_starts[number]
+            span_stop = min(range_stop, span_start + stop - start)
+            yield span_start, span_stop
+            start += span_stop - span_start
+            number += 1
 
     def read(self, start: int, stop: int) -> np.ndarray:
         parts = [self.corpus.read(*span) for span in self.spans(start, stop)]

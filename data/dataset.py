@@ -7,48 +7,68 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shardwright.data.batch import PADDING, Batch, next_token_sample
-from shardwright.data.corpus import Corpus, Excerpt, Ranges, length_of, open_corpus
+from shardwright.data.corpus import Excerpt, Ranges, length_of, open_corpus
+from shardwright.data.interface import Corpus
+from shardwright.data.rules import DataRules
 from shardwright.data.streams import Frame, framed, parts_of
 from shardwright.errors import UserError
+from shardwright.stored.migrations.corpora import UNSTATED_RULES_NUMBER, rules_numbered, upgrade_source
 
 _MARKED_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Source:
-    """The tokens that a run takes from one corpus."""
+    """The tokens that a run takes from one corpus. Checkpoints, data.json and retrieval databases store its fields."""
 
     name: str
     location: str
-    identity: str
+    identity: str  # the corpus's digest, with its frames
     ranges: Ranges
     weight: int
-    rules: int = 1  # the version by which its files were read and its samples are ordered
-    frames: Sequence[Frame] = ()  # what the documents of each of its parts get as they are read
+    rules: int = UNSTATED_RULES_NUMBER  # the number of its `data_rules`
+    frames: Sequence[Frame] = ()  # what the documents of each part of the corpus get as they are read
     marks: Sequence[str] = ()  # digests of some of its text, by which it is known once it has grown or been regrouped
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any]) -> Self:
+        """Make a source from its stored JSON."""
+        return cls(**upgrade_source(stored))
+
+    @property
+    def data_rules(self) -> DataRules:
+        """The rules by which its files are read and its samples are ordered."""
+        return rules_numbered(self.rules)
 
     @property
     def tokens(self) -> int:
         return length_of(self.ranges)
 
-    def has_tokens_of(self, other: "Source") -> bool:
-        return (self.identity, self.ranges) == (other.identity, other.ranges)
+    def has_tokens_of(self, source: "Source") -> bool:
+        """Tell whether both are the same ranges of the same corpus, wherever that lies."""
+        return (self.identity, self.ranges) == (source.identity, source.ranges)
 
-    def is_remade_of(self, other: "Source") -> bool:
-        return self.identity != other.identity and not set(self.marks).isdisjoint(other.marks)
+    def is_remade_of(self, source: "Source") -> bool:
+        """Tell whether this is another corpus with some of the same text, as when that has grown or been regrouped."""
+        return self.identity != source.identity and not set(self.marks).isdisjoint(source.marks)
 
-    def overlaps(self, other: "Source") -> bool:
-        pairs = itertools.product(self.ranges, other.ranges)
-        return self.identity == other.identity and any(a[0] < b[1] and b[0] < a[1] for a, b in pairs)
+    def overlaps(self, source: "Source") -> bool:
+        """Tell whether both take some of the same tokens from one corpus."""
+        return self.identity == source.identity and any(
+            start < other_stop and other_start < stop
+            for (start, stop), (other_start, other_stop) in itertools.product(self.ranges, source.ranges)
+        )
 
     def open(self) -> Excerpt:
-        corpus = open_corpus(self.location, self.rules)
-        corpus = corpus and framed(corpus, [Frame(*each) for each in self.frames])
+        """Open the source's stream of tokens, and refuse a corpus that has changed."""
+        corpus = open_corpus(self.location, self.data_rules)
+        if corpus is not None:
+            corpus = framed(corpus, [Frame(*frame) for frame in self.frames])  # JSON has them as lists.
         if corpus is None or corpus.identity != self.identity:
             raise UserError(
                 f"the corpus of {self.name} at {self.location} is gone or has changed. Put it back; if it was "
@@ -58,41 +78,48 @@ class Source:
 
 
 def marks_of(corpus: Corpus) -> list[str]:
-    """Of how each of its parts begins, and of how the last ends."""
-    places = [*((part, 0) for part in parts_of(corpus)), (corpus, max(corpus.tokens - _MARKED_TOKENS, 0))]
+    """Return digests of the first tokens of each part of the corpus, and of its last tokens."""
 
     def mark(part: Corpus, start: int) -> str:
         tokens = part.read(start, min(start + _MARKED_TOKENS, part.tokens))
         return hashlib.sha256(tokens.astype("<i8").tobytes()).hexdigest()[:12]
 
-    with ThreadPoolExecutor(16) as pool:  # each is a request on an object store
-        return list(pool.map(lambda place: mark(*place), [place for place in places if place[0].tokens]))
+    with ThreadPoolExecutor(16) as pool:  # A mark takes a request on an object store.
+        futures = [pool.submit(mark, part, 0) for part in parts_of(corpus) if part.tokens]
+        if corpus.tokens:
+            futures.append(pool.submit(mark, corpus, max(corpus.tokens - _MARKED_TOKENS, 0)))
+        return [future.result() for future in futures]
 
 
 def identity_of(sources: Sequence[Source]) -> str:
-    """Equal for sources that give the same samples, wherever their files lie."""
+    """Return a digest that is equal for sources that give the same samples, wherever their files lie."""
     facts = [(source.identity, source.ranges, source.weight) for source in sources]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-class Place(NamedTuple):
+class SamplePosition(NamedTuple):
+    """Where a sample comes from."""
+
     source: int
     epoch: int  # from 0
-    start: int  # in the source's stream
+    start: int  # the position of its first token in the source's stream
 
 
 class ValidationSamples:
     """A source's stream in order, with each token a label once. Samples past its end are padding."""
 
     def __init__(self, source: Source, seq_length: int) -> None:
-        self.seq_length, self._excerpt = seq_length, source.open()
+        self.seq_length = seq_length
+        self._excerpt = source.open()
         self.count = math.ceil(source.tokens / seq_length)
 
-    def place(self, index: int) -> Place:
-        return Place(0, 0, index * self.seq_length)
+    def place(self, index: int) -> SamplePosition:
+        return SamplePosition(0, 0, index * self.seq_length)
 
     def read(self, index: int, vocab_size: int) -> np.ndarray:
-        excerpt, start = self._excerpt, self.place(index).start
+        """Read the `seq_length` + 1 tokens of a sample."""
+        excerpt = self._excerpt
+        start = self.place(index).start
         sample = np.full(self.seq_length + 1, PADDING, np.int64)
         if index < self.count:
             stop = min(start + self.seq_length, excerpt.tokens)
@@ -107,11 +134,15 @@ class ValidationSamples:
 
 
 def read_checked(excerpt: Excerpt, start: int, stop: int, vocab_size: int) -> np.ndarray:
-    return checked(excerpt.read(start, stop), excerpt.corpus, vocab_size)
+    """Read tokens, and refuse any that are outside the vocabulary."""
+    return check_vocabulary(excerpt.read(start, stop), excerpt.corpus, vocab_size)
 
 
-def checked(tokens: np.ndarray, corpus: Corpus, vocab_size: int) -> np.ndarray:
-    """Here the message can name the corpus. A GPU would only fail an assertion."""
+def check_vocabulary(tokens: np.ndarray, corpus: Corpus, vocab_size: int) -> np.ndarray:
+    """Return the tokens if all are in the vocabulary.
+
+    Here the error can name the corpus, while a GPU would only fail an assertion.
+    """
     if tokens.max() >= vocab_size or (tokens.dtype.kind == "i" and tokens.min() < 0):
         stray = tokens[(tokens < 0) | (tokens >= vocab_size)][0]
         raise UserError(

@@ -3,61 +3,71 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any, Self
 
-from shardwright.data.encode import Position
+from shardwright.data.encode import InputPosition
 from shardwright.data.inputs import InputFile
 from shardwright.data.shards import Shard
 from shardwright.files import sync, write_json
+from shardwright.stored.migrations.corpora import upgrade_shard
 
 FOLDER = ".progress"
 
 
 @dataclass
-class Entry:
+class JournalEntry:
     """A stretch of the input, up to `after`, and the shard that it became."""
 
     shard: Shard | None = None
-    after: Position = field(default_factory=Position)
-    inputs: str = ""  # a digest of the files that it, and all before it, came from
-    dropped: dict[str, int] = field(default_factory=dict)
-    first_dropped: dict[str, str] = field(default_factory=dict)  # a place for each reason
-    mended: int = 0  # documents
+    after: InputPosition = field(default_factory=InputPosition)
+    inputs: str = ""  # a digest of the files that this entry, and all before it, came from
+    dropped: dict[str, int] = field(default_factory=dict)  # the number of dropped documents, by reason
+    first_dropped: dict[str, str] = field(default_factory=dict)  # the place of the first of them, by reason
+    mended: int = 0  # the number of `MendedDocument`s
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any]) -> Self:
+        shard = Shard(**upgrade_shard(stored["shard"])) if stored["shard"] else None
+        return replace(cls(**stored), shard=shard, after=InputPosition(*stored["after"]))
 
 
 class Journal:
     """The entries that still hold for `files`. Those from a file that has changed since are forgotten."""
 
     def __init__(self, out: Path, part: int, files: Sequence[InputFile]) -> None:
-        self._path, self._files = out / FOLDER / f"part-{part:05}.json", files
-        digest, self._digests = hashlib.sha256(), []
+        self._path = out / FOLDER / f"part-{part:05}.json"
+        self._files = files
+        self._digests = []  # of the files up to and including each one, and then of the complete list
+        digest = hashlib.sha256()
         for file in files:
             digest.update(f"{file.size} {file.stamp} {file.location}\0".encode(errors="surrogateescape"))
             self._digests.append(digest.hexdigest())
         self._digests.append(f"all of {digest.hexdigest()}")
 
-        self.entries: list[Entry] = []
-        for stored in json.loads(self._path.read_bytes()) if self._path.exists() else []:
-            entry = Entry(**stored)
-            entry.shard, entry.after = stored["shard"] and Shard(**stored["shard"]), Position(*entry.after)
-            if entry.inputs not in self._digests[entry.after.file : entry.after.file + 1]:
+        self.entries: list[JournalEntry] = []
+        stored = json.loads(self._path.read_bytes()) if self._path.exists() else []
+        for entry in map(JournalEntry.parse, stored):
+            if entry.after.file >= len(self._digests) or entry.inputs != self._digests[entry.after.file]:
                 break
             self.entries.append(entry)
 
     @property
-    def position(self) -> Position:
-        return self.entries[-1].after if self.entries else Position()
+    def position(self) -> InputPosition:
+        """The position from which the preparation goes on."""
+        return self.entries[-1].after if self.entries else InputPosition()
 
     @property
     def is_complete(self) -> bool:
         return bool(self.entries) and self.position.file == len(self._files)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
+        """Append an entry, and make it durable."""
         entry.inputs = self._digests[entry.after.file]
         self.entries.append(entry)
         self.save()
 
     def save(self) -> None:
-        sync(self._path.parents[1])  # the shards' names, before anything counts on them
+        sync(self._path.parents[1])  # The shards' names must be durable before the journal counts on them.
         write_json(self._path, [asdict(entry) for entry in self.entries])

@@ -9,18 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.data.corpus import Corpus
 from shardwright.data.dataset import Source
+from shardwright.data.interface import Corpus
+from shardwright.data.packing import INDEX
 from shardwright.errors import UserError
 
-MOST_SEARCHED_TOKENS = 200_000_000  # of each side, which takes some seconds
-_HEAD_TOKENS = 1024  # two documents are taken for copies if they have one length and agree in so many tokens
+MOST_SEARCHED_TOKENS = 200_000_000  # This holds for training and for validation text, and takes some seconds.
+_HEAD_TOKENS = 1024  # Two documents are taken for copies if they have one length and begin with so many equal tokens.
 
 
 class Leak(NamedTuple):
+    """A validation source of which a training source has some text."""
+
     validation: Source
     training: Source
-    share: float  # of the validation source
+    share: float  # the share of the validation source that has leaked
 
 
 class _Passage(NamedTuple):
@@ -53,23 +56,25 @@ def find_leaks(validation: Sequence[Source], training: Sequence[Source]) -> Iter
                 yield Leak(validated, source, tokens / total)
 
 
-def find_example_leaks(validation: Sequence[Source], training: Sequence[Source], index_name: str) -> Iterator[Leak]:
-    """Compare the hashes of fine-tuning examples, which that file in each source's folder lists.
+def find_example_leaks(validation: Sequence[Source], training: Sequence[Source]) -> Iterator[Leak]:
+    """Compare the hashes of fine-tuning examples, which the index in each source's folder lists.
 
     A source that has left the cache is known by its marks: the hashes that would be the first to be held out.
     """
+    if not validation:
+        return
 
-    def hashes(source: Source, side: str) -> np.ndarray:
-        with suppress(FileNotFoundError, KeyError), np.load(Path(source.location) / index_name) as index:
-            return np.asarray(index[side])
+    def hashes(source: Source, array_name: str) -> np.ndarray:
+        with suppress(FileNotFoundError, KeyError), np.load(Path(source.location) / INDEX) as index:
+            return np.asarray(index[array_name])
         return np.array([int(mark) for mark in source.marks], np.int64)
 
-    held = [hashes(source, "held") for source in validation]
-    for source in training if validation else ():
-        trained = hashes(source, "trained_keys")
-        for validated, own in zip(validation, held, strict=True):
-            if shared := int(np.isin(own, trained).sum()):
-                yield Leak(validated, source, shared / len(own))
+    validation_hashes = [hashes(source, "held") for source in validation]
+    for source in training:
+        training_hashes = hashes(source, "trained_keys")
+        for validated, held_hashes in zip(validation, validation_hashes, strict=True):
+            if shared := int(np.isin(held_hashes, training_hashes).sum()):
+                yield Leak(validated, source, shared / len(held_hashes))
 
 
 def too_large_to_search(validation: Sequence[Source], training: Sequence[Source]) -> list[Source]:
@@ -80,11 +85,13 @@ def too_large_to_search(validation: Sequence[Source], training: Sequence[Source]
 
 
 def _of_other_corpora(validation: Sequence[Source], training: Sequence[Source]) -> list[Source]:
-    return [source for source in training if any(other.identity != source.identity for other in validation)]
+    return [source for source in training if any(held.identity != source.identity for held in validation)]
 
 
 def _smallest(sources: Sequence[Source]) -> list[Source]:
-    chosen, tokens = [], 0
+    """Return the smallest sources that together stay within `MOST_SEARCHED_TOKENS`."""
+    chosen = []
+    tokens = 0
     for source in sorted(sources, key=lambda source: source.tokens):
         tokens += source.tokens
         if tokens <= MOST_SEARCHED_TOKENS:
@@ -93,7 +100,7 @@ def _smallest(sources: Sequence[Source]) -> list[Source]:
 
 
 def _passages_of(validation: Sequence[Source]) -> tuple[_Passages, list[int]]:
-    """Return the passages, and how many tokens of each source they have."""
+    """Return the passages of the validation sources, and how many tokens of each source they cover."""
     passages: _Passages = defaultdict(lambda: defaultdict(list))
     totals = [0] * len(validation)
     for number, source in enumerate(validation):
@@ -108,20 +115,21 @@ def _passages_of(validation: Sequence[Source]) -> tuple[_Passages, list[int]]:
 
 
 def _trained_passages(source: Source, passages: _Passages) -> list[_Passage]:
+    """Return those of the validation `passages` that the source trains on."""
     corpus = source.open().corpus
-    found: dict[tuple[int, int, int], _Passage] = {}  # each once, however many copies the source has
+    trained: dict[tuple[int, int, int], _Passage] = {}  # A passage counts once, however many copies there are.
     for start, stop in source.ranges:
         for first, length, digest in _documents(corpus, start, stop):
             for number, passage in enumerate(passages.get(length, {}).get(digest, ())):
                 if first + passage.start < stop and start < first + passage.stop:
-                    found[length, digest, number] = passage
-    return list(found.values())
+                    trained[length, digest, number] = passage
+    return list(trained.values())
 
 
 def _documents(corpus: Corpus, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Yield the first position, the length and a hash of each document that has some of these tokens."""
     while start < stop:
-        edges = corpus.documents_near(start)[1]
+        _, edges = corpus.documents_near(start)
         edges = edges[np.searchsorted(edges, start, "right") - 1 : np.searchsorted(edges, stop) + 1].tolist()
         tokens = corpus.read(edges[0], min(edges[-2] + _HEAD_TOKENS, edges[-1])).astype(np.uint32)
         for first, end in pairwise(edges):

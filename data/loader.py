@@ -1,4 +1,4 @@
-"""A data rank's share of each batch, read ahead in threads."""
+"""A data-parallel rank's share of each batch, read ahead in threads."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -14,12 +14,16 @@ _BATCHES_AHEAD = 2
 
 
 class Samples(Protocol):
+    """Samples that can be read in any order, by their number."""
+
     def sample(self, index: int, vocab_size: int) -> Batch[np.ndarray]:
-        """A pure function of `index`, which threads call."""
+        """Return a sample. This must be a pure function of `index`, and several threads call it."""
 
 
 @dataclass(frozen=True)
 class Loader:
+    """A reader of one data-parallel rank's micro-batches. Every sample passes through `prepare`."""
+
     global_batch_size: int
     micro_batch_size: int
     vocab_size: int
@@ -29,16 +33,17 @@ class Loader:
     prepare: Callable[[Batch[np.ndarray]], Batch[np.ndarray]] = lambda sample: sample
 
     def numbers(self, first: int | range) -> np.ndarray:
-        """This rank's `[micro-batches, batch]` of the global batch that starts with sample `first`, or of that range.
+        """Return the numbers of this rank's samples in a global batch, as `[micro-batches, batch]`.
 
-        The batch is cut into micro-batches first and those are dealt, so each is the same on any layout.
+        `first` is the global batch's first sample, or the range of all its samples. The batch is cut into micro-batches
+        before those are dealt to the ranks, so a micro-batch is the same on any layout.
         """
         samples = first if isinstance(first, range) else range(first, first + self.global_batch_size)
         batch = np.arange(samples.start, samples.stop).reshape(-1, self.micro_batch_size)
         return batch[self.data_rank :: self.data_size]
 
     def batches(self, samples: Samples, firsts: Iterable[int | range]) -> Generator[Batch[np.ndarray], None, None]:
-        """For each first sample, this rank's micro-batches."""
+        """Yield this rank's micro-batches for each global batch, which `firsts` gives as `numbers` takes it."""
 
         def read(numbers: np.ndarray) -> list[Batch[np.ndarray]]:
             return [self.prepare(samples.sample(number, self.vocab_size)) for number in numbers.tolist()]
@@ -46,12 +51,14 @@ class Loader:
         def join(tasks: list[Future[list[Batch[np.ndarray]]]]) -> Batch[np.ndarray]:
             return stacked([sample for task in tasks for sample in task.result()], self.micro_batch_size)
 
-        pool, ahead = ThreadPoolExecutor(self.workers, thread_name_prefix="loader"), deque[Future[Batch[np.ndarray]]]()
+        pool = ThreadPoolExecutor(self.workers, thread_name_prefix="loader")
+        ahead: deque[Future[Batch[np.ndarray]]] = deque()
         try:
             for first in firsts:
                 numbers = self.numbers(first).ravel()
                 tasks = [pool.submit(read, part) for part in np.array_split(numbers, min(self.workers, numbers.size))]
-                ahead.append(pool.submit(join, tasks))  # after them in the queue, so it never keeps one from a thread
+                # The join is behind the reads in the queue, so it never takes a thread that one of them needs.
+                ahead.append(pool.submit(join, tasks))
                 if len(ahead) > _BATCHES_AHEAD:
                     yield ahead.popleft().result()
             while ahead:

@@ -1,17 +1,18 @@
-"""The order of samples: computed from a sample's number, never stored, and blind to the run's length."""
+"""The order of samples. It is computed from a sample's number, is never stored, and ignores the run's length."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate
 
 from shardwright.seeds import derive_seed
 
 _ROUNDS = 6
 _WORD = (1 << 64) - 1
-_MOST_POOLS, _FEWEST_BLOCKS_A_POOL = 32, 4
-_BLOCK_SAMPLES, _ENOUGH_BLOCKS = (64, 32, 16, 8), 1024
+_MOST_POOLS = 32
+_FEWEST_BLOCKS_A_POOL = 4
+_BLOCK_SAMPLES = (64, 32, 16, 8)  # A block has the first of these numbers of samples that gives enough blocks.
+_ENOUGH_BLOCKS = 1024
 
 
 @lru_cache(maxsize=1024)
@@ -20,7 +21,7 @@ def _round_keys(key: tuple[int, ...]) -> list[int]:
 
 
 def permute(index: int, size: int, key: tuple[int, ...]) -> int:
-    """Entry `index` of the shuffle of `range(size)` that `key` selects.
+    """Return entry `index` of the shuffle of `range(size)` that `key` selects.
 
     A Feistel network shuffles the enclosing power of four. Applying it until the result is below `size`
     shuffles just those, in under four passes on average.
@@ -49,75 +50,93 @@ class Cursor:
     tokens: int
     seq_length: int
     seed: int
-    stream: int  # which gives each source of a run an order of its own
+    stream: int  # a number that gives each source of a run an order of its own
     epoch: int = 0
-    turn: int = 0  # within the epoch
-    has_pools: bool = True  # version 1 shuffled the stream whole
-    # If the length or the seed has changed in this epoch, it keeps the pools that it began with.
-    block: int | None = None
+    turn: int = 0  # the sample's number within the epoch
+    has_pools: bool = True  # Without pools, the stream is shuffled whole.
+    # If the length or the seed has changed in this epoch, these keep the pools that the epoch began with.
+    block: int | None = None  # in tokens
     pool_seed: int | None = None
 
     @property
     def start(self) -> int:
-        """Its position in the stream."""
+        """The position of the sample's first token in the stream."""
         pools = self._pools
         pool = bisect_right(pools.first_turns, self.turn) - 1
         first, stop = pools.first_turns[pool : pool + 2]
-        key = (self.seed, self.stream, self.epoch, *[pool] * (pools.count > 1))
+        key: tuple[int, ...] = (self.seed, self.stream, self.epoch)
+        if pools.count > 1:
+            key += (pool,)
         return pools.start(pool, permute(self.turn - first, stop - first, key))
 
     @property
     def epochs(self) -> float:
-        """How far the source has been read."""
-        return self.epoch + self.turn / self._pools.first_turns[-1]
+        """The epochs that have been read, with the fraction of the present one."""
+        return self.epoch + self.turn / self._pools.epoch_samples
 
     def after(self, count: int) -> "Cursor":
-        if (beyond := self.turn + count - self._pools.first_turns[-1]) < 0:
+        """Return the cursor `count` samples later."""
+        beyond_epoch = self.turn + count - self._pools.epoch_samples
+        if beyond_epoch < 0:
             return replace(self, turn=self.turn + count)
-        epochs, turn = divmod(beyond, (self.tokens - 1) // self.seq_length)
+        epochs, turn = divmod(beyond_epoch, (self.tokens - 1) // self.seq_length)
         return replace(self, epoch=self.epoch + 1 + epochs, turn=turn, block=None, pool_seed=None)
 
     def adapted(self, seq_length: int, seed: int) -> "Cursor":
-        """It goes on with the first pool that has not been begun, or else with the next epoch."""
-        changed, pools = replace(self, seq_length=seq_length, seed=seed), self._pools
+        """Return the cursor for another length or seed, at the first pool not yet begun, or else at the next epoch."""
+        changed = replace(self, seq_length=seq_length, seed=seed)
         if changed == self or (self.turn == 0 and self.block is None):
             return changed
-        changed = replace(changed, block=pools.block, pool_seed=pools.key[0])
-        return replace(changed, turn=changed._pools.first_turns[bisect_left(pools.first_turns, self.turn)]).after(0)
+        pools = self._pools
+        changed = replace(changed, block=pools.block, pool_seed=pools.seed)
+        next_pool = bisect_left(pools.first_turns, self.turn)
+        return replace(changed, turn=changed._pools.first_turns[next_pool]).after(0)
 
     @property
     def _pools(self) -> "_Pools":
         samples = (self.tokens - 1) // self.seq_length
-        each = next((n for n in _BLOCK_SAMPLES if samples // n >= _ENOUGH_BLOCKS), _BLOCK_SAMPLES[-1])
-        block = self.block or self.seq_length * (each if self.has_pools else samples)
-        key = self.seed if self.pool_seed is None else self.pool_seed, self.stream, self.epoch
-        return _pools(self.tokens - 1, self.seq_length, block, key)
+        block_samples = samples
+        if self.has_pools:
+            sizes = (size for size in _BLOCK_SAMPLES if samples // size >= _ENOUGH_BLOCKS)
+            block_samples = next(sizes, _BLOCK_SAMPLES[-1])
+        block = self.block or self.seq_length * block_samples
+        seed = self.seed if self.pool_seed is None else self.pool_seed
+        return _cached_pools(self.tokens - 1, self.seq_length, block, seed, self.stream, self.epoch)
 
 
 class _Pools:
-    """Of one epoch. Each stripe of `count` blocks in a row gives one to each pool."""
+    """The pools of one epoch. Every stripe of `count` consecutive blocks gives one block to each pool."""
 
-    def __init__(self, labels: int, seq_length: int, block: int, key: tuple[int, ...]) -> None:
-        self.block, self.key, self._seq_length, blocks = block, key, seq_length, -(-labels // block)
+    def __init__(self, labels: int, seq_length: int, block: int, seed: int, stream: int, epoch: int) -> None:
+        self.block = block
+        self.seed = seed
+        self._key = (seed, stream, epoch)
+        self._seq_length = seq_length
+        blocks = -(-labels // block)
         self.count = min(max(blocks // _FEWEST_BLOCKS_A_POOL, 1), _MOST_POOLS)
-        last = (blocks - 1) // self.count
-        tails = (min(max(labels - self._block_start(pool, last), 0), block) for pool in range(self.count))
-        sizes = (last * (block // seq_length) + tail // seq_length for tail in tails)
-        self.first_turns = list(accumulate(sizes, initial=0))  # and the epoch's length
+        last_stripe = (blocks - 1) // self.count
+        self.first_turns = [0]  # the number of each pool's first sample, followed by the epoch's length
+        for pool in range(self.count):
+            last_block_tokens = min(max(labels - self._block_start(pool, last_stripe), 0), block)
+            samples = last_stripe * (block // seq_length) + last_block_tokens // seq_length
+            self.first_turns.append(self.first_turns[-1] + samples)
+        self.epoch_samples = self.first_turns[-1]
 
     def _block_start(self, pool: int, stripe: int) -> int:
-        return (stripe * self.count + (pool + derive_seed("pools", *self.key, stripe)) % self.count) * self.block
+        rotation = derive_seed("pools", *self._key, stripe)
+        return (stripe * self.count + (pool + rotation) % self.count) * self.block
 
     def start(self, pool: int, sample: int) -> int:
+        """Return the position in the stream of a pool's sample, as they are numbered before shuffling."""
         stripe, within = divmod(sample, self.block // self._seq_length)
         return self._block_start(pool, stripe) + within * self._seq_length
 
 
-_pools = lru_cache(maxsize=4096)(_Pools)
+_cached_pools = lru_cache(maxsize=4096)(_Pools)
 
 
 def counts(samples: int, weights: Sequence[int]) -> list[int]:
-    """How many of a blend's first `samples` each source gives."""
+    """Return how many of a blend's first `samples` each source gives."""
     if len(weights) == 1:
         return [samples]
     middle = len(weights) // 2
@@ -126,7 +145,7 @@ def counts(samples: int, weights: Sequence[int]) -> list[int]:
 
 
 def pick(index: int, weights: Sequence[int]) -> tuple[int, int]:
-    """The source of a blend's sample `index`, and how many samples that source gave before it.
+    """Return the source of a blend's sample `index`, and how many samples that source gave before it.
 
     The sources are halved again and again, and each time the first half gets the whole number of samples
     that is nearest its share. So in any window a source is within one sample per halving of its share.
@@ -136,12 +155,16 @@ def pick(index: int, weights: Sequence[int]) -> tuple[int, int]:
         middle = len(weights) // 2
         before = _share(index, weights, middle)
         if _share(index + 1, weights, middle) > before:
-            index, weights = before, weights[:middle]
+            index = before
+            weights = weights[:middle]
         else:
-            index, weights, first = index - before, weights[middle:], first + middle
+            index -= before
+            weights = weights[middle:]
+            first += middle
     return first, index
 
 
 def _share(samples: int, weights: Sequence[int], middle: int) -> int:
+    """Return how many of `samples` go to the sources before `middle`, rounded to the nearest whole number."""
     total = sum(weights)
     return (2 * samples * sum(weights[:middle]) + total) // (2 * total)

@@ -6,21 +6,26 @@ import re
 from collections.abc import Collection
 from typing import IO, Any, NamedTuple
 
-# In bytes of UTF-8. The tokenizer needs about a hundred times a document's size in memory.
+# This is in bytes of UTF-8. The tokenizer needs about a hundred times a document's size in memory.
 LONGEST_DOCUMENT = 32_000_000
-EMPTY, NOT_TEXT, NO_TEXT = "empty", "not UTF-8 text", "without text"
+# These are reasons for which a record is `Unusable`.
+EMPTY = "empty"
+NOT_TEXT = "not UTF-8 text"
+NO_TEXT = "without text"
 # Invalid bytes become lone surrogates, so that they cost one document and not the rest of the file.
 DECODING: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "surrogateescape"}
 
 
 class Unusable(NamedTuple):
+    """What a reader yields in the place of a record that cannot be used."""
+
     reason: str
     place: str = ""  # within the file
     advice: str = ""
 
     @property
     def problem(self) -> str:
-        """A clause for a message that has named the place."""
+        """The reason and the advice, as a clause for a message that has named the place."""
         return f"it is {self.reason}. {self.advice}".rstrip(". ")
 
 
@@ -29,19 +34,19 @@ class Row(NamedTuple):
 
     fields: dict[str, Any]
     place: str = ""  # within the file
-    json_text: str = ""  # that it was parsed from
+    json_text: str = ""  # the text that it was parsed from
     is_all_text: bool = False  # as in CSV, which has no numbers or lists
 
     def get(self, name: str) -> Any:
-        """The value of that field, or None."""
+        """Return the value of a field, whose name may differ in letter case, or None."""
         return self.fields.get(spelling_of(name, self.fields) or name)
 
 
-class Part(str):
-    """Text that the next record goes on with."""
+class DocumentPiece(str):
+    """A piece of a long document, which the next record continues."""
 
 
-class Mended(str):
+class MendedDocument(str):
     """A document that had half a character, as where a crawler has cut an emoji in two, and now has U+FFFD there."""
 
 
@@ -50,15 +55,15 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def spelling_of(name: str, names: Collection[str]) -> str | None:
-    """`name` itself if it is among `names`, or else the only one that differs from it just in letter case."""
+    """Return `name` if it is among `names`, or else the only one of them that differs from it just in case."""
     if name in names:
         return name
-    alike = [other for other in names if other.casefold() == name.casefold()]
+    alike = [candidate for candidate in names if candidate.casefold() == name.casefold()]
     return alike[0] if len(alike) == 1 else None
 
 
-def parsed(value: Any, name: str) -> Any:
-    """A list or an object that may be given as JSON text, as tables hold them. Blank text stands for none."""
+def parse_if_text(value: Any, name: str) -> Any:
+    """Return a list or an object that may be given as JSON text, as in a table. Blank text stands for None."""
     if not isinstance(value, str):
         return value
     try:
@@ -79,7 +84,10 @@ def no_text(field: str, fields: list[str], place: str) -> Unusable:
 
 
 def fault_in(text: str, place: str, lines_before: int = 0, is_file: bool = False) -> Unusable | None:
-    """In a file, unlike in a JSON string, a zero byte shows that it is no text."""
+    """Return why `text` is unusable, or None if it is fine.
+
+    In a file, unlike in a JSON string, a zero byte shows that it is no text.
+    """
     if is_file and "\0" in text:
         return _has_zero_bytes(place)
     try:
@@ -89,40 +97,48 @@ def fault_in(text: str, place: str, lines_before: int = 0, is_file: bool = False
         return Unusable(NOT_TEXT, place, f"The first fault is in line {line} of the document. Save it as UTF-8.")
 
 
-def checked(text: str, place: str) -> Record:
-    return fault_in(text, place) or (text if text and not text.isspace() else Unusable(EMPTY, place))
+def checked_document(text: str, place: str) -> Record:
+    """Return `text`, or why it is unusable as a document."""
+    if fault := fault_in(text, place):
+        return fault
+    return text if text and not text.isspace() else Unusable(EMPTY, place)
 
 
 def whole_text(stream: IO[bytes], place: str = "") -> Record:
+    """Read all of a stream as one document."""
     content = stream.read(LONGEST_DOCUMENT + 1)
     if len(content) > LONGEST_DOCUMENT:
         return too_long(place)
     if b"\0" in content:
         return _has_zero_bytes(place)
-    return checked(io.TextIOWrapper(io.BytesIO(content), **DECODING).read(), place)
+    return checked_document(io.TextIOWrapper(io.BytesIO(content), **DECODING).read(), place)
 
 
 def json_row(text: str, place: str) -> Row | Unusable:
+    """Parse one JSON object."""
     advice = 'Each record must be one object, such as {"name": "..."}.'
     try:
-        value = json.loads(text.removeprefix("\ufeff"))  # joined files have a mark at each seam
+        value = json.loads(text.removeprefix("\ufeff"))  # Joined files have a byte order mark at every seam.
     except (ValueError, RecursionError) as error:
-        value, advice = None, f"{getattr(error, 'msg', error)}. {advice}"
+        value = None
+        advice = f"{getattr(error, 'msg', error)}. {advice}"
     if isinstance(value, dict):
         return Row(value, place, json_text=text)
     return _has_zero_bytes(place) if "\0" in text else Unusable("not a JSON object", place, advice)
 
 
 def document_of(row: Row | Unusable, field: str) -> Record:
-    """The text in that field of a row."""
+    """Return the document in that field of a row, or why there is none."""
     if isinstance(row, Unusable):
         return row
-    if not isinstance(text := row.get(field), str):
+    text = row.get(field)
+    if not isinstance(text, str):
         return no_text(field, list(row.fields), row.place)
-    record = checked(text, row.place)
+    record = checked_document(text, row.place)
     is_not_text = isinstance(record, Unusable) and record.reason == NOT_TEXT
-    if is_not_text and row.json_text and not _SURROGATE.search(row.json_text):  # so it is an escape
-        return checked(Mended(_SURROGATE.sub("\ufffd", text)), row.place)
+    # A surrogate that the JSON text itself lacks comes from an escape such as \ud83d, and not from invalid bytes.
+    if is_not_text and row.json_text and not _SURROGATE.search(row.json_text):
+        return checked_document(MendedDocument(_SURROGATE.sub("\ufffd", text)), row.place)
     return record
 
 

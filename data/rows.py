@@ -15,7 +15,7 @@ from backports import zstd
 from shardwright.data.archives import read_webdataset
 from shardwright.data.inputs import InputFile
 from shardwright.data.records import Row, Unusable
-from shardwright.data.storage import open_stream, refuse_pointer_of
+from shardwright.data.storage import open_stream
 from shardwright.data.tabular import read_csv, read_json, read_parquet
 from shardwright.errors import UserError
 
@@ -48,7 +48,7 @@ DAMAGE = (OSError, EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError, tarfile
 
 
 def _suffixes(file: InputFile) -> tuple[str, str]:
-    """The suffixes that name the format and the compression."""
+    """Return the suffixes that name the file's format and its compression."""
     location = file.location.partition("?")[0] if file.location.startswith("http") else file.location
     path = PurePosixPath(location.lower())
     if path.suffix == ".tgz":
@@ -57,11 +57,12 @@ def _suffixes(file: InputFile) -> tuple[str, str]:
 
 
 def named_format(file: InputFile) -> str | None:
-    """The format of records that the file's suffix names, if it names one."""
+    """Return the format of records that the file's suffix names, if it names one."""
     return _BY_SUFFIX.get(_suffixes(file)[0])
 
 
 def decompressed(raw: IO[bytes], file: InputFile) -> IO[bytes]:
+    """Wrap a file's stream in the decompressor that its suffix names, if it names one."""
     decompress = COMPRESSIONS.get(_suffixes(file)[1])
     if decompress and not file.size:
         raise EOFError("it has no bytes, as after a failed download")
@@ -77,12 +78,12 @@ def rows_in(stream: IO[bytes], kind: str, names: Sequence[str], is_chosen: bool 
 
 def read_rows(file: InputFile, names: Sequence[str]) -> Iterator[Row | Unusable]:
     """Read a file that can only hold records. It is JSON unless its suffix names another format."""
-    refuse_pointer_of(file.location, file.size)
     kind = named_format(file) or "jsonl"
     try:
         with open_stream(file.location, file.size) as raw:
             for row in rows_in(decompressed(raw, file), kind, names):
-                if not (isinstance(row, Row) and row.is_all_text and not "".join(row.fields.values()).strip()):
-                    yield row  # which is not one of a spreadsheet's empty rows
+                is_blank = isinstance(row, Row) and row.is_all_text and not "".join(row.fields.values()).strip()
+                if not is_blank:  # Spreadsheets export their empty rows.
+                    yield row
     except DAMAGE as error:
         raise UserError(f"cannot read {file.location} as {kind}: {error}. Mend it, or leave it out.") from None

@@ -1,4 +1,4 @@
-"""Byte ranges of files on disk or at a URL."""
+"""Reading byte ranges of files on disk or at a URL. A Git LFS pointer in the place of a file is refused here."""
 
 import io
 import itertools
@@ -15,10 +15,10 @@ from shardwright.files import POINTER_SIZES, refuse_pointer
 from shardwright.urls import set_secret_aside, signed_link_of, with_secret
 
 RETRY_SECONDS = 120.0
-LOOKUP_SECONDS = 10.0  # shorter, since a look-up is also what meets a mistyped address
-STALL_SECONDS = 30.0  # without a byte from a web server
+LOOKUP_SECONDS = 10.0  # This is shorter, since a look-up is also what meets a mistyped address.
+STALL_SECONDS = 30.0  # how long a web server may send nothing
 _FEWEST_TRIES = 3
-_HOLE = bytes(1 << 15)
+_HOLE = bytes(1 << 15)  # So many zeros in a row are taken for damage.
 
 
 def is_url(location: str) -> bool:
@@ -26,15 +26,15 @@ def is_url(location: str) -> bool:
 
 
 def absolute(location: str) -> str:
-    """The name by which a run knows and stores a user's path. That of a URL has no password or signature."""
+    """Return the name by which a run knows and stores a user's path. A URL loses its password and signature."""
     if is_url(location):
         return set_secret_aside(location).rstrip("/")
-    # Not `resolve`: a link such as /data/current is the name that the user chose.
+    # Symbolic links are not resolved, since one such as /data/current is the name that the user chose.
     return os.path.abspath(Path(location).expanduser())  # noqa: PTH100
 
 
 def file_system(url: str) -> tuple[Any, str]:
-    """fsspec's file system for `url`, and the path within it."""
+    """Return fsspec's file system for `url`, and the path within it."""
     import fsspec
 
     whole = with_secret(url)
@@ -57,7 +57,7 @@ def _web_options(url: str) -> dict[str, Any]:
 
 
 def size_of(location: str) -> int | None:
-    """A file's size, or None if there is no such file."""
+    """Return a file's size, or None if there is no such file."""
     if is_url(location):
         info = look_up(location)
         return info["size"] if info else None
@@ -69,7 +69,7 @@ def size_of(location: str) -> int | None:
 
 
 def look_up(url: str) -> dict[str, Any] | None:
-    """What fsspec knows of the file at `url`, or None if there is none. A server's refusal is an error at once."""
+    """Return what fsspec knows of the file at `url`, or None if there is none. A refusal is not retried."""
 
     def request(system: Any, path: str) -> dict[str, Any] | None:
         try:
@@ -96,11 +96,12 @@ def look_up(url: str) -> dict[str, Any] | None:
 
 
 def _is_folder(final_url: object) -> bool:
-    """A web server redirects a folder's URL to one that ends in a slash, and there lists the files or refuses to."""
+    """Tell whether a web server has redirected to a folder, whose URL ends in a slash."""
     return str(final_url).partition("?")[0].endswith("/")
 
 
 def _means_no_file(url: str, error: Any) -> bool:
+    """Tell whether the error of a request for `url` only says that there is no such file."""
     status = getattr(error, "status", None)
     if isinstance(error, FileNotFoundError) or status == 404:
         return True
@@ -114,17 +115,18 @@ def _means_no_file(url: str, error: Any) -> bool:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """Whether asking again is in vain. A bad address and a bad certificate are each a `ValueError`."""
+    """Tell whether asking again is in vain. A bad address and a bad certificate both raise a `ValueError`."""
     status = getattr(error, "status", None) or 0
     return isinstance(error, PermissionError | ValueError) or (400 <= status < 500 and status not in (408, 429))
 
 
 def _describe(error: Any) -> str:
-    """Not its `repr`, which for aiohttp has the request's headers, and so the password."""
+    """Describe an error without its `repr`, which for aiohttp has the request's headers, and so the password."""
     return f"HTTP {error.status} {error.message}" if hasattr(error, "status") else f"{type(error).__name__}: {error}"
 
 
 def read_file(location: str) -> bytes:
+    """Read a whole file."""
     size = size_of(location)
     if size is None:
         raise UserError(f"{location} is missing.")
@@ -134,19 +136,24 @@ def read_file(location: str) -> bytes:
 
 
 def read_range(location: str, start: int, stop: int) -> bytes:
-    """Exactly these bytes of a file that is known to exist. Safe to call from several threads."""
+    """Read exactly these bytes of a file that is known to exist. Several threads may call this at once."""
     if start == stop:
         return b""
     content = _fetch(location, start, stop) if is_url(location) else _open(location).read(start, stop)
     if len(content) > stop - start:
         raise UserError(f"the server of {location} ignores range requests. Use another, or copy it to disk.")
     if len(content) < stop - start:
+        if start == 0:
+            refuse_pointer(content, location)
         raise UserError(f"{location} is cut short: it ends before byte {stop}. Copy it again.")
     return content
 
 
 def read_values(location: str, start: int, stop: int, width: int, array: range) -> bytes:
-    """Bytes of an `array` of numbers that has no checksum. They are refused if they touch a long run of zeros."""
+    """Read bytes of an array that has no checksum, and refuse them if they touch a long run of zeros.
+
+    `array` is the array's range of bytes in the file, and `width` the size of one of its numbers.
+    """
     around = content = read_range(location, start, stop)
     if content.startswith(bytes(width)) or content.endswith(bytes(width)):
         around = read_range(location, max(start - len(_HOLE), array.start), min(stop + len(_HOLE), array.stop))
@@ -156,34 +163,45 @@ def read_values(location: str, start: int, stop: int, width: int, array: range) 
 
 
 def refuse_pointer_of(location: str, size: int | None) -> None:
+    """Raise a `UserError` if the file is a Git LFS pointer. Only a file of a pointer's `size` is read."""
     if size is not None and size in POINTER_SIZES:
         refuse_pointer(read_range(location, 0, size), location)
 
 
+def content_size(location: str) -> int | None:
+    """Return the size of a file that is about to be read in ranges, or None if it is missing. Refuse a pointer."""
+    size = size_of(location)
+    refuse_pointer_of(location, size)
+    return size
+
+
 def expect_size(location: str, size: int) -> None:
-    """Fail unless a file that is known to exist has this many bytes."""
+    """Raise a `UserError` unless a file that is known to exist has this many bytes."""
     if is_url(location):
-        found = _retried(location, lambda system, path: system.size(path), RETRY_SECONDS)
+        actual_size = _retried(location, lambda system, path: system.size(path), RETRY_SECONDS)
     else:
-        found = size_of(location)
-    if found != size:
-        refuse_pointer_of(location, found)
-        state = "is missing" if found is None else f"has {found:,} bytes, and should have {size:,}"
+        actual_size = size_of(location)
+    if actual_size != size:
+        refuse_pointer_of(location, actual_size)
+        state = "is missing" if actual_size is None else f"has {actual_size:,} bytes, and should have {size:,}"
         raise UserError(f"{location} {state}. Copy it again.")
 
 
 def open_stream(location: str, size: int) -> IO[bytes]:
+    """Open a file of a known size for buffered reading."""
     return io.BufferedReader(_RemoteFile(location, size), 1 << 23) if is_url(location) else Path(location).open("rb")
 
 
 def _fetch(url: str, start: int, stop: int) -> bytes:
-    # Not fsspec's `open`, which reads megabytes ahead for every small range.
+    # fsspec's `open` would read megabytes ahead for every small range.
     return _retried(url, lambda system, path: system.cat_file(path, start=start, end=stop), RETRY_SECONDS)
 
 
 def _retried(url: str, request: Callable[[Any, str], Any], seconds: float) -> Any:
+    """Call `request(file system, path)`, and retry it with exponential backoff for about `seconds`."""
     system, path = file_system(url)
-    deadline, pause = time.monotonic() + seconds, 0.1
+    deadline = time.monotonic() + seconds
+    pause = 0.1
     for tries in itertools.count(1):
         try:
             return request(system, path)
@@ -203,7 +221,9 @@ class _RemoteFile(io.RawIOBase):
     """A file at a URL, whose reads are retried."""
 
     def __init__(self, url: str, size: int) -> None:
-        self._url, self._size, self._at = url, size, 0
+        self._url = url
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -212,18 +232,19 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(min(len(buffer), self._size - self._at), 0)
-        buffer[:count] = read_range(self._url, self._at, self._at + count)
-        self._at += count
+        count = max(min(len(buffer), self._size - self._position), 0)
+        buffer[:count] = read_range(self._url, self._position, self._position + count)
+        self._position += count
         return count
 
 
 class _OpenFile:
-    """Read with `pread`, since the page faults of a memory map are slow on cluster file systems."""
+    """A local file, read with `pread` since the page faults of a memory map are slow on cluster file systems."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -232,7 +253,7 @@ class _OpenFile:
         return os.pread(self._descriptor, stop - start, start)
 
     def __del__(self, close: Any = os.close) -> None:
-        close(self._descriptor)  # once it has left the cache, and the last thread is done with it
+        close(self._descriptor)  # This runs once it has left the cache, and the last thread is done with it.
 
 
 @lru_cache(maxsize=256)
@@ -241,5 +262,5 @@ def _open(path: str) -> _OpenFile:
 
 
 def forget_open_files() -> None:
-    """A path may name another file by now."""
+    """Drop the cached file descriptors, since a path may name another file by now."""
     _open.cache_clear()

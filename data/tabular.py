@@ -6,17 +6,24 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from shardwright.data import records
 from shardwright.data.records import DECODING, Row, Unusable, json_row, spelling_of, too_long
 from shardwright.errors import missing_extra
 
-_BLANK, _AFTER_ITEM = re.compile(r"\s*"), re.compile(r"\s*([,\]])")
+_BLANK = re.compile(r"\s*")
+_AFTER_ITEM = re.compile(r"\s*([,\]])")
 _CHARACTERS_AT_ONCE = 1 << 20
 _DELIMITERS = ",;\t|"
 _LINES_TO_HEADER = 20
 _WHICH_TSV = "Say which with `prepare --format tsv` or `--format plain-tsv`."
+
+
+class _Header(NamedTuple):
+    columns: list[str]
+    delimiter: str
+    last_line: int  # counted from 1
 
 
 def _longest_record() -> int:
@@ -24,8 +31,11 @@ def _longest_record() -> int:
 
 
 def read_json(stream: IO[bytes]) -> Iterator[Row | Unusable]:
-    """An object on each line, or one array of objects."""
-    lines, number, longest, is_first = io.TextIOWrapper(stream, **DECODING), 0, _longest_record(), True
+    """Read a file with an object on each line, or with one array of objects."""
+    lines = io.TextIOWrapper(stream, **DECODING)
+    longest = _longest_record()
+    number = 0
+    is_first = True
     while line := lines.readline(longest):
         number += 1
         if not line.strip("\ufeff \t\n"):
@@ -42,39 +52,53 @@ def read_json(stream: IO[bytes]) -> Iterator[Row | Unusable]:
 
 
 def _array(text: str, rest: IO[str]) -> Iterator[Row | Unusable]:
-    """`text` is what has been read after the opening bracket."""
-    decode, at, number, is_closed = json.JSONDecoder().raw_decode, 0, 0, False
+    """Stream the items of a JSON array. `text` is what has been read after the opening bracket."""
+    decode = json.JSONDecoder().raw_decode
+    position = 0
+    number = 0
+    is_closed = False
     while not is_closed:
-        start = _BLANK.match(text, at).end()  # type: ignore[union-attr]
+        start = _BLANK.match(text, position).end()  # type: ignore[union-attr]
+        is_empty_array = not number and text.startswith("]", start)
         try:
-            end = start if not number and text.startswith("]", start) else decode(text, start)[1]
+            end = start if is_empty_array else decode(text, start)[1]
             closing = _AFTER_ITEM.match(text, end)
         except (ValueError, RecursionError):
             closing = None
         if closing:
-            number, at, is_closed = number + 1, closing.end(), closing[1] == "]"
-            if start < end:
+            number += 1
+            position = closing.end()
+            is_closed = closing[1] == "]"
+            if not is_empty_array:
                 yield json_row(text[start:end], f"item {number}")
-        elif len(text) - at < _longest_record() and (more := rest.read(max(len(text) - at, _CHARACTERS_AT_ONCE))):
-            text, at = text[at:] + more, 0
-        else:
+            continue
+        # The item may only be incomplete, so at least as much again is read.
+        pending = len(text) - position
+        more = rest.read(max(pending, _CHARACTERS_AT_ONCE)) if pending < _longest_record() else ""
+        if not more:
             raise OSError(f"item {number + 1} of its JSON array is damaged, cut off or too long")
-    if text[at:].strip() or any(line.strip() for line in rest):
+        text = text[position:] + more
+        position = 0
+    if text[position:].strip() or any(line.strip() for line in rest):
         raise OSError("there is more after the end of its JSON array. It must be one array, or an object on each line")
 
 
 def read_csv(
     stream: IO[bytes], names: Sequence[str], delimiter: str, has_quotes: bool = True, is_certain: bool = True
 ) -> Iterator[Row | Unusable]:
-    """Read the rows below the header, which has one of `names`, and shows whether `delimiter` is the file's.
+    """Read the rows below the header. The header has one of `names`, and shows whether `delimiter` is the file's.
 
-    Unless it `is_certain` of the quotes, a value that holds rows is refused.
+    Unless the caller `is_certain` that quotes are not just text, a quoted value that looks like several rows is
+    refused.
     """
     csv.field_size_limit(_longest_record())
     quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
-    advice = 'A value with a delimiter, a line break or a " must be quoted, with "" for ".'
-    advice = advice if has_quotes else "A value may have no tab or line break."
-    advice += " If quotes are just text in it, give `prepare --format plain-tsv`." * (not is_certain)
+    if has_quotes:
+        advice = 'A value with a delimiter, a line break or a " must be quoted, with "" for ".'
+    else:
+        advice = "A value may have no tab or line break."
+    if not is_certain:
+        advice += " If quotes are just text in it, give `prepare --format plain-tsv`."
 
     file = io.TextIOWrapper(stream, **DECODING)
     head = list(islice(file, _LINES_TO_HEADER))
@@ -83,7 +107,7 @@ def read_csv(
         if not "".join(head).strip():
             return
     try:
-        columns, delimiter, header_end = _header(head, names, delimiter, quoting)
+        columns, delimiter, header_end = _find_header(head, names, delimiter, quoting)
     except csv.Error as error:
         raise OSError(f"{error} in its first lines. {advice[:-1]}") from None
     reader = csv.reader(chain(head[header_end:], file), delimiter=delimiter, quoting=quoting, strict=True)
@@ -101,38 +125,44 @@ def read_csv(
         raise OSError(f"{error} in line {header_end + reader.line_num}. {advice[:-1]}") from None
 
 
-def _header(head: list[str], names: Sequence[str], usual: str, quoting: Any) -> tuple[list[str], str, int]:
-    """Find the header in a file's first lines. Returns the columns, the delimiter, and the header's last line."""
-    found, first_rows = [], []
-    for delimiter in dict.fromkeys(usual + _DELIMITERS):
-        reader, above = csv.reader(head, delimiter=delimiter, quoting=quoting), list[list[str]]()
+def _find_header(head: list[str], names: Sequence[str], usual_delimiter: str, quoting: Any) -> _Header:
+    """Find the header in a file's first lines, trying every delimiter."""
+    candidates = []
+    first_rows = []  # as each delimiter splits the first row
+    for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS):
+        reader = csv.reader(head, delimiter=delimiter, quoting=quoting)
+        above: list[list[str]] = []
         for values in reader:
             columns = [value.strip() for value in values]
             if any(spelling_of(name, columns) for name in names) and _may_lie_above(above, values):
-                found.append((columns, delimiter, reader.line_num))
+                candidates.append(_Header(columns, delimiter, reader.line_num))
             above.append(values)
         first_rows.append([value.strip() for value in next(filter(_has_text, above), [])])
     if "\0" in "".join(first_rows[0]):
         raise OSError("it has zero bytes, as binary and UTF-16 files do. Save it as UTF-8")
-    if not found:
+    if not candidates:
         raise _no_column(names, max(first_rows, key=len))
-    # A title such as "Text" could pass for a header, so one that has a name exactly, or several columns, comes first.
-    header = min(found, key=lambda header: (len(header[0]) == 1 and header[0][0] not in names, header[2]))
+
+    def may_be_a_title(header: _Header) -> bool:
+        """Tell whether this is one word, such as "Text", that is not exactly one of the names."""
+        return len(header.columns) == 1 and header.columns[0] not in names
+
+    header = min(candidates, key=lambda candidate: (may_be_a_title(candidate), candidate.last_line))
     for name in names:
-        if header[0].count(spelling_of(name, header[0]) or name) > 1:
+        if header.columns.count(spelling_of(name, header.columns) or name) > 1:
             raise OSError(f"it has several columns named {name!r}. Rename all but one")
     return header
 
 
 def _may_lie_above(rows: list[list[str]], header: list[str]) -> bool:
-    """Whether these rows are titles, and not a table in which a value happens to be a column's name."""
+    """Tell whether these rows are titles, and not a table in which a value happens to be a column's name."""
     if not rows or not _has_text(rows[-1]):
         return True
     if len(header) == 1:  # only a blank line tells a title from a value
         return False
 
     def is_prose(row: list[str]) -> bool:
-        """A sentence has a space after each comma."""
+        """Tell whether the row has a space after each comma, as a sentence does."""
         return all(value.startswith(" ") for value in row[1:])
 
     return all(
@@ -145,7 +175,7 @@ def _has_text(values: list[str]) -> bool:
 
 
 def read_parquet(stream: IO[bytes], names: Sequence[str]) -> Iterator[Row | Unusable]:
-    """Only the columns that have one of `names` are read."""
+    """Read the columns of a Parquet file that have one of `names`."""
     try:
         from pyarrow import ArrowException, large_binary, parquet
     except ImportError:
@@ -159,19 +189,24 @@ def read_parquet(stream: IO[bytes], names: Sequence[str]) -> Iterator[Row | Unus
 
     try:
         table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        columns = [column for name in names if (column := spelling_of(name, table.schema_arrow.names))]
+        spellings = [spelling_of(name, table.schema_arrow.names) for name in names]
+        columns = [column for column in spellings if column]
         if not columns:
             raise _no_column(names, table.schema_arrow.names)
-        batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
-        rows = (row for batch in batches for row in zip(*(values(batch[name]) for name in columns), strict=True))
-        for number, row in enumerate(rows, 1):
-            yield Row(dict(zip(columns, map(_as_in_json, row), strict=True)), f"row {number}")
+        number = 0
+        for batch in table.iter_batches(batch_size=64, columns=columns, use_threads=False):
+            for row in zip(*(values(batch[name]) for name in columns), strict=True):
+                number += 1
+                yield Row(dict(zip(columns, map(_as_in_json, row), strict=True)), f"row {number}")
     except ArrowException as error:
         raise OSError(error) from None
 
 
 def _as_in_json(value: Any) -> Any:
-    """Parquet gives an object the fields of all objects in its column, with null for those that it lacks."""
+    """Convert a Parquet value to what JSON would hold: bytes become text, and objects lose their null fields.
+
+    Parquet gives an object the fields of all objects in its column, with null for those that it lacks.
+    """
     if isinstance(value, dict):
         return {key: _as_in_json(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

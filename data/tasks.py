@@ -1,6 +1,7 @@
-"""Multiple-choice and cloze tasks: from records to samples, and from their scores to a task's. No torch here.
+"""Multiple-choice and cloze tasks: from records to samples, and from their scores to metrics.
 
-Texts are joined, tokenized and cut as lm-evaluation-harness does, so that its scores are the same.
+Texts are joined, tokenized and cut as lm-evaluation-harness does, so that its scores are the same. Nothing here imports
+torch.
 """
 
 import math
@@ -13,8 +14,8 @@ import numpy as np
 
 from shardwright.data.batch import IGNORED, Batch
 from shardwright.data.inputs import find_files
-from shardwright.data.records import Row, Unusable, parsed
-from shardwright.data.resolve import distinct
+from shardwright.data.records import Row, Unusable, parse_if_text
+from shardwright.data.resolve import distinct_names
 from shardwright.data.rows import COMPRESSIONS, read_rows
 from shardwright.data.storage import is_url
 from shardwright.data.tokenizer import Tokenizer
@@ -23,71 +24,89 @@ from shardwright.errors import UserError
 _FIELDS = ("context", "choices", "answer")
 
 
-class Choice(NamedTuple):
+class TaskChoice(NamedTuple):
+    """One continuation of an item's context."""
+
     text: str
-    tokens: np.ndarray  # of the context, and then of this
-    own: int  # how many of them are its own
+    tokens: np.ndarray  # the context's tokens, followed by the continuation's
+    own: int  # how many of them are the continuation's
 
 
-class Item(NamedTuple):
-    choices: list[Choice]  # a cloze has one
-    answer: int
+class TaskItem(NamedTuple):
+    """One question of a task."""
+
+    choices: list[TaskChoice]  # A cloze has only one.
+    answer: int  # the number of the right choice
 
 
 @dataclass(frozen=True)
 class Task:
+    """An evaluation task, with its items tokenized."""
+
     name: str
-    items: list[Item]
+    items: list[TaskItem]
 
     @property
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[TaskChoice]:
         return [choice for item in self.items for choice in item.choices]
 
     def results(self, scores: np.ndarray) -> list[dict[str, Any]]:
-        """For each item, from each choice's log-probability and its number of tokens that were not the likeliest."""
-        found, ends = [], np.cumsum([len(item.choices) for item in self.items])
-        for item, own in zip(self.items, np.split(scores, ends[:-1]), strict=True):
-            by_length = own[:, 0] / [len(choice.text) for choice in item.choices]
-            result = {"log_probabilities": own[:, 0].tolist(), "acc": int(own[0, 1] == 0)}
-            if len(item.choices) > 1:
-                result |= {
-                    "acc": int(own[:, 0].argmax() == item.answer),
-                    "acc_norm": int(by_length.argmax() == item.answer),
-                }
-            found.append(result)
-        return found
+        """Return the result of each item.
+
+        `scores` is `[choices, 2]`: a choice's log-probability, and how many of its tokens were not the likeliest.
+        """
+        results = []
+        item_ends = np.cumsum([len(item.choices) for item in self.items])
+        for item, item_scores in zip(self.items, np.split(scores, item_ends[:-1]), strict=True):
+            log_probabilities, missed_tokens = item_scores.T
+            result: dict[str, Any] = {"log_probabilities": log_probabilities.tolist()}
+            if len(item.choices) == 1:
+                result["acc"] = int(missed_tokens[0] == 0)
+            else:
+                per_character = log_probabilities / [len(choice.text) for choice in item.choices]
+                result["acc"] = int(log_probabilities.argmax() == item.answer)
+                result["acc_norm"] = int(per_character.argmax() == item.answer)
+            results.append(result)
+        return results
 
     def metrics(self, results: Sequence[dict[str, Any]]) -> dict[str, float]:
+        """Return the mean accuracies over the items' results, and the bits per byte of the right answers."""
         nats = -sum(result["log_probabilities"][item.answer] for item, result in zip(self.items, results, strict=True))
         size = sum(len(f" {item.choices[item.answer].text}".encode()) for item in self.items)
-        means = {key: float(np.mean([each[key] for each in results])) for key in results[0] if key.startswith("acc")}
+        accuracies = [key for key in results[0] if key.startswith("acc")]
+        means = {key: float(np.mean([result[key] for result in results])) for key in accuracies}
         return means | {"bits_per_byte": nats / math.log(2) / size}
 
 
 @dataclass(frozen=True)
 class TaskSamples:
-    """One for each choice, and then padding. Only the choice's own tokens are labels."""
+    """A sample for each choice, and then padding. Only the continuation's tokens are labels."""
 
-    choices: Sequence[Choice]
+    choices: Sequence[TaskChoice]
     seq_length: int
 
     def sample(self, index: int, vocab_size: int) -> Batch[np.ndarray]:
-        tokens, labels = np.zeros(self.seq_length, np.int64), np.full(self.seq_length, IGNORED)
+        tokens = np.zeros(self.seq_length, np.int64)
+        labels = np.full(self.seq_length, IGNORED)
         if index < len(self.choices):
-            _, whole, own = self.choices[index]
-            whole = whole[-self.seq_length - 1 :]
-            tokens[: len(whole) - 1], labels[len(whole) - 1 - own : len(whole) - 1] = whole[:-1], whole[-own:]
+            choice = self.choices[index]
+            window = choice.tokens[-self.seq_length - 1 :]
+            length = len(window) - 1
+            tokens[:length] = window[:-1]
+            labels[length - choice.own : length] = window[-choice.own :]
         return Batch(tokens, labels)
 
 
 def read_tasks(paths: Sequence[str], tokenizer: Tokenizer, seq_length: int) -> list[Task]:
-    encoder, tasks = tokenizer.with_start(tokenizer.start_ids).prompt_encoder(), []
-    for name, path in zip(distinct([_without_suffixes(path) for path in paths]), paths, strict=True):
-        items: list[Item] = []
+    """Read and tokenize one task from each path."""
+    encoder = tokenizer.with_start(tokenizer.start_ids).prompt_encoder()
+    tasks = []
+    for name, path in zip(distinct_names([_without_suffixes(path) for path in paths]), paths, strict=True):
+        items: list[TaskItem] = []
         for file in find_files([path]):
             for row in read_rows(file, _FIELDS):
                 try:
-                    items.append(_item(row, encoder, seq_length))
+                    items.append(_parse_item(row, encoder, seq_length))
                     if (len(items[0].choices) > 1) != (len(items[-1].choices) > 1):
                         raise ValueError("it mixes multiple-choice and cloze items; give each kind a file")
                 except ValueError as error:
@@ -99,35 +118,40 @@ def read_tasks(paths: Sequence[str], tokenizer: Tokenizer, seq_length: int) -> l
 
 
 def _without_suffixes(path: str) -> str:
-    """A task is named for its file. The rest of a URL may hold a secret."""
+    """Return the path by which a task is named. A URL keeps only its file, since the rest may hold a secret."""
     name = Path(Path(path.partition("?")[0]).name if is_url(path) else path)
     return str((name.with_suffix("") if name.suffix.lower() in COMPRESSIONS else name).with_suffix(""))
 
 
-def _item(row: Row | Unusable, encoder: Any, seq_length: int) -> Item:
+def _parse_item(row: Row | Unusable, encoder: Any, seq_length: int) -> TaskItem:
+    """Tokenize a record, or raise a `ValueError` that says what is wrong with it."""
     if isinstance(row, Unusable):
         raise ValueError(row.problem)
     context, choices, answer = (row.get(name) for name in _FIELDS)
     if not _is_text(context):
         raise ValueError('it needs a text as "context"')
-    choices = parsed(choices, '"choices"')
-    if row.is_all_text and choices is not None and answer and answer.strip().isdecimal():
+    texts = parse_if_text(choices, '"choices"')
+    is_cloze = texts is None
+    if is_cloze:
+        texts = [answer]
+        answer = 0
+    elif row.is_all_text and answer and answer.strip().isdecimal():
         answer = int(answer)
-    texts, answer = ([answer], 0) if choices is None else (choices, answer)
-    if not isinstance(texts, list) or not all(map(_is_text, texts)) or (choices is not None and len(texts) < 2):
+    if not isinstance(texts, list) or not all(map(_is_text, texts)) or (not is_cloze and len(texts) < 2):
         raise ValueError('it needs two or more texts as "choices", or for a cloze a text as "answer"')
     if type(answer) is not int or not 0 <= answer < len(texts):
         raise ValueError(f'"answer" must be the number of a choice, from 0 to {len(texts) - 1}')
-    start, tokenized = encoder.encode(context.rstrip()).ids, []
+    context_ids = encoder.encode(context.rstrip()).ids
+    tokenized = []
     for text in texts:
-        own = encoder.encode(f"{context} {text}").ids[len(start) :]
-        if not start or not 0 < len(own) <= seq_length:
+        continuation = encoder.encode(f"{context} {text}").ids[len(context_ids) :]
+        if not context_ids or not 0 < len(continuation) <= seq_length:
             raise ValueError(
-                f"{text[:30]!r} has {len(own)} tokens, and must have from 1 to train.seq_length={seq_length}"
+                f"{text[:30]!r} has {len(continuation)} tokens, and must have from 1 to train.seq_length={seq_length}"
             )
-        tokenized.append(Choice(text, np.array(start + own, np.int32), len(own)))
-    return Item(tokenized, answer)
+        tokenized.append(TaskChoice(text, np.array(context_ids + continuation, np.int32), len(continuation)))
+    return TaskItem(tokenized, answer)
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip().encode())  # which raises for half of a surrogate pair
+    return isinstance(value, str) and bool(value.strip().encode())  # Encoding raises for half a character.

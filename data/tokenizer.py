@@ -23,11 +23,14 @@ _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _NO_CHARACTER = "\U0010ffff"
 # How a tokenizer encodes this shows how it normalises and splits. It is part of every stored digest.
 _PROBE = "It's THE  e\u0301 \u00e9\ufb01 12345.67,\t(a_b)!\r\n\n    \u901f\u5ea6 \U0001f642 "
-_DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_DEFINITION = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A Hugging Face tokenizer as plain values that can be sent to a rank, with the token that ends a document."""
+
     definition: str = field(repr=False)  # the text of tokenizer.json
     end_token: str
     end_id: int
@@ -36,40 +39,46 @@ class Tokenizer:
 
     @classmethod
     def parse(cls, definition: str, end_token: str | None, where: str) -> Self:
+        """Make one from the text of a tokenizer.json. Without an `end_token`, it takes the first usual one it has."""
         with _reading(where):
             backend = _whole_text_backend(definition)
-            vocabulary, probe = backend.get_vocab(), backend.encode(_PROBE, add_special_tokens=False).ids
+            vocabulary = backend.get_vocab()
+            probe = backend.encode(_PROBE, add_special_tokens=False).ids
         candidates = [end_token] if end_token else _USUAL_END_TOKENS
-        found = next((token for token in candidates if token in vocabulary), None)
-        if found is None:
+        end_token = next((token for token in candidates if token in vocabulary), None)
+        if end_token is None:
             raise UserError(
                 f"the tokenizer {where} has no token {' or '.join(candidates)} to end documents with. Name one "
                 f"as eos_token in a {_SETTINGS} beside it, or with `prepare --eod-token`."
             )
-        merges = [m if isinstance(m, str) else " ".join(m) for m in json.loads(definition)["model"].get("merges", [])]
-        digest = hashlib.sha256(json.dumps([sorted(vocabulary.items()), merges, probe, found]).encode()).hexdigest()
-        return cls(definition, found, vocabulary[found], max(vocabulary.values()) + 1, digest)
+        stored_merges = json.loads(definition)["model"].get("merges", [])
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in stored_merges]
+        digest = hashlib.sha256(json.dumps([sorted(vocabulary.items()), merges, probe, end_token]).encode()).hexdigest()
+        return cls(definition, end_token, vocabulary[end_token], max(vocabulary.values()) + 1, digest)
 
     def decoder(self) -> tokenizers.Tokenizer:
+        """Return the library's tokenizer, exactly as it is defined."""
         return tokenizers.Tokenizer.from_str(self.definition)
 
     def encoder(self) -> tokenizers.Tokenizer:
-        """The library's tokenizer, such that a document which spells the end token does not end there."""
+        """Return the library's tokenizer for documents, in which the spelling of a special token is ordinary text."""
         definition = json.loads(self.definition)
         model = definition["model"]
         if "merges" not in model:
-            # These models look text up in a vocabulary that has the special tokens too. So rename them.
-            special = [a for a in definition["added_tokens"] if a["special"] and a["content"] != model.get("unk_token")]
-            names = {added["content"]: _NO_CHARACTER + added["content"] for added in special}
-            for added in special:
-                added["content"] = names[added["content"]]
-            is_table = isinstance(model["vocab"], dict)
-            entries = [(names.get(a, a), b) for a, b in (model["vocab"].items() if is_table else model["vocab"])]
-            model["vocab"] = dict(entries) if is_table else entries
+            # These models look text up in a vocabulary that has the special tokens too, so those are renamed.
+            renamed = {}
+            for token in definition["added_tokens"]:
+                if token["special"] and token["content"] != model.get("unk_token"):
+                    renamed[token["content"]] = _NO_CHARACTER + token["content"]
+                    token["content"] = renamed[token["content"]]
+            if isinstance(model["vocab"], dict):
+                model["vocab"] = {renamed.get(text, text): token_id for text, token_id in model["vocab"].items()}
+            else:
+                model["vocab"] = [(renamed.get(text, text), score) for text, score in model["vocab"]]
         return _whole_text_backend(json.dumps(definition))
 
     def prompt_encoder(self) -> tokenizers.Tokenizer:
-        """As in transformers, special tokens may be spelled out, and the tokenizer adds its own."""
+        """Return the library's tokenizer for prompts. As in transformers, it matches and adds special tokens."""
         backend = _whole_text_backend(self.definition)
         backend.encode_special_tokens = False
         return backend
@@ -79,35 +88,38 @@ class Tokenizer:
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before a prompt, and those that it puts after it."""
         encoding = _whole_text_backend(self.definition).encode(_PROBE)
-        own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+        text_positions = [position for position, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        if not text_positions:
+            return encoding.ids, []
+        return encoding.ids[: text_positions[0]], encoding.ids[text_positions[-1] + 1 :]
 
     @property
     def start_ids(self) -> list[int]:
-        """What it puts before a prompt, as Llama's does."""
+        """The ids that the tokenizer puts before a prompt, as Llama's does."""
         return self._frame[0]
 
     @property
     def appended_ids(self) -> list[int]:
-        """What it puts after a prompt."""
+        """The ids that the tokenizer puts after a prompt."""
         return self._frame[1]
 
     @property
     def document_start_ids(self) -> list[int]:
-        """What begins a document. Where that is the end token, the end of the document before serves."""
+        """The ids that begin a document. If that is the end token, the end of the document before serves."""
         return [] if self.start_ids == [self.end_id] else self.start_ids
 
     def with_start(self, ids: list[int]) -> Self:
-        """The same, but that it puts `ids` before a prompt, and nothing after it."""
+        """Return this tokenizer, changed to put `ids` before a prompt and nothing after it."""
         if (self.start_ids, self.appended_ids) == (ids, []):
             return self
-        step = None
+        post_processor = None
         if ids:
             special = {"id": "start", "ids": ids, "tokens": [*map(self.decoder().id_to_token, ids)]}
             template = processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [special])
-            step = json.loads(template.__getstate__())
-        return replace(self, definition=json.dumps(json.loads(self.definition) | {"post_processor": step}))
+            post_processor = json.loads(template.__getstate__())
+        return replace(self, definition=json.dumps(json.loads(self.definition) | {"post_processor": post_processor}))
 
     def save(self, folder: Path, more_settings: Mapping[str, object] | None = None) -> None:
         """Write the two files from which `load_tokenizer`, and transformers, read it."""
@@ -118,6 +130,7 @@ class Tokenizer:
 
 @contextmanager
 def _reading(where: str) -> Iterator[None]:
+    """Turn the library's failure to read a tokenizer into a `UserError`."""
     try:
         yield
     except UserError:
@@ -127,10 +140,11 @@ def _reading(where: str) -> Iterator[None]:
 
 
 def _whole_text_backend(definition: str) -> tokenizers.Tokenizer:
+    """Load the library's tokenizer without truncation, padding or dropout, and with special tokens as text."""
     backend = tokenizers.Tokenizer.from_str(definition)
     backend.no_truncation()
     backend.no_padding()
-    backend.encode_special_tokens = True  # as text
+    backend.encode_special_tokens = True
     if isinstance(backend.model, models.BPE):
         backend.model.dropout = None
     return backend
@@ -152,7 +166,7 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     settings = f"{definition.rpartition('/')[0]}/{_SETTINGS}"
     content = b"{}" if size_of(settings) is None else read_file(settings)
     try:
-        values = json.loads(content) | {}
+        values = json.loads(content) | {}  # This raises a `TypeError` for anything but an object.
     except (ValueError, TypeError) as error:
         raise UserError(f"{settings} is not valid JSON, or no object: {error}") from None
     end_token = end_token or named_token(values, "eos_token", settings)
@@ -164,6 +178,7 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
 
 
 def _download(name: str) -> str:
+    """Download a tokenizer from Hugging Face, and return the path of its tokenizer.json."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -180,7 +195,7 @@ def _download(name: str) -> str:
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A byte-level BPE that splits text as GPT-2's does, which every runtime knows."""
+    """Train a byte-level BPE that splits text as GPT-2's does, which every runtime knows."""
     if vocab_size < SMALLEST_VOCABULARY:
         raise UserError(f"a byte-level vocabulary needs at least {SMALLEST_VOCABULARY} tokens, not {vocab_size}.")
     backend = tokenizers.Tokenizer(models.BPE())

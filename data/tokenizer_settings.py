@@ -12,6 +12,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def named_token(settings: Mapping[str, Any], key: str, where: object) -> str | None:
+    """Return the token that a setting such as `eos_token` names, as text or as an object with a `content`."""
     entry = settings.get(key)
     token = entry.get("content", entry) if isinstance(entry, dict) else entry
     if token is not None and not isinstance(token, str):
@@ -20,12 +21,13 @@ def named_token(settings: Mapping[str, Any], key: str, where: object) -> str | N
 
 
 def apply_settings(definition: str, settings: Mapping[str, Any], where: str) -> str:
-    """The definition that gives the ids of transformers. It is the same text, unless the settings add to it."""
-    parsed, wanted = json.loads(definition), settings.get("add_prefix_space")
-    if isinstance(wanted, bool) and _adds_prefix_space(parsed) not in (None, wanted):
+    """Return the definition that gives transformers' ids. It is the same text, unless the settings add tokens."""
+    parsed = json.loads(definition)
+    adds_space = settings.get("add_prefix_space")
+    if isinstance(adds_space, bool) and _adds_prefix_space(parsed) not in (None, adds_space):
         raise UserError(
-            f"add_prefix_space is {json.dumps(wanted)} in {where}, and tokenizer.json does the opposite, so the ids "
-            "depend on what loads it. Make both say what the model was trained with."
+            f"add_prefix_space is {json.dumps(adds_space)} in {where}, and tokenizer.json does the opposite, so the "
+            "ids depend on what loads it. Make both say what the model was trained with."
         )
     present = {token["id"]: token for token in parsed.get("added_tokens", [])}
     listed = {number: present.get(number, {}) | token for number, token in _listed_tokens(settings, where).items()}
@@ -47,6 +49,7 @@ def apply_settings(definition: str, settings: Mapping[str, Any], where: str) -> 
 
 
 def _listed_tokens(settings: Mapping[str, Any], where: str) -> dict[int, dict[str, Any]]:
+    """Return the settings' added tokens by id, in the form that tokenizer.json has them."""
     try:
         return {
             int(number): {"id": int(number), "content": str(token["content"])}
@@ -58,12 +61,13 @@ def _listed_tokens(settings: Mapping[str, Any], where: str) -> dict[int, dict[st
 
 
 def _adds_prefix_space(definition: Mapping[str, Any]) -> bool | None:
-    """None for a tokenizer that has no such choice."""
+    """Tell whether a tokenizer puts a space before a text, or return None if it has no such choice."""
     choices = [*_prefix_choices(definition.get("normalizer")), *_prefix_choices(definition.get("pre_tokenizer"))]
     return any(choices) if choices else None
 
 
 def _prefix_choices(step: Mapping[str, Any] | None) -> Iterator[bool]:
+    """Yield whether a normalizer or pre-tokenizer, and those nested in it, add a prefix space."""
     step = step or {}
     if step.get("type") in ("ByteLevel", "Metaspace") and "add_prefix_space" in step:
         yield step["add_prefix_space"]

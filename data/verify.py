@@ -13,18 +13,20 @@ _BYTES_AT_ONCE = 1 << 25
 
 
 def verify(location: str, say: Callable[[str], None]) -> None:
-    """Raise a `UserError` that lists every damaged file."""
+    """Check a corpus, and raise a `UserError` that lists every damaged file."""
     if not is_prepared(location):
         raise UserError(f"{location} has no {MANIFEST}, so it is not a finished corpus.")
     forget_open_files()
-    corpus, problems, done = ShardedCorpus(location), [], 0
+    corpus = ShardedCorpus(location)
+    problems = []
+    done = 0
     if load_tokenizer(location).digest != corpus.tokenizer_digest:
         problems.append(f"the tokenizer in {location} is not the one that made the corpus.")
     total = sum(shard.size for shard in corpus.shards)
     with Progress(total) as progress:
         for number, shard in enumerate(corpus.shards):
             try:
-                corpus.index(number)  # checks it, and the shard's size
+                corpus.index(number)  # This checks the index, and the shard's size.
                 digest = hashlib.sha256()
                 for start in range(0, shard.size, _BYTES_AT_ONCE):
                     digest.update(read_range(corpus.tar(shard), start, min(start + _BYTES_AT_ONCE, shard.size)))

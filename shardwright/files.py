@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old version or the new one, and locking them."""
+"""Reading a user's files, writing files so that a crash leaves the old or the new contents, and locking them."""
 
 import fcntl
 import json
@@ -10,23 +10,31 @@ from typing import Any
 
 from shardwright.errors import UserError
 
-POINTER_SIZES = range(24, 200)  # in bytes, of what Git LFS leaves in the place of a file
+POINTER_SIZES = range(24, 200)  # the sizes in bytes of the pointer that Git LFS leaves in the place of a file
 
 
 def refuse_pointer(start: bytes, where: object) -> None:
-    """`start` is the first 64 bytes of a file, or more."""
+    """Raise a `UserError` if the file that begins with the bytes `start` is a Git LFS pointer."""
     if start.startswith(b"version https://git-lfs."):
         raise UserError(f"{where} is a Git LFS pointer, and not the file itself. Fetch that with: git lfs pull")
 
 
 def refuse_pointer_at(path: Path) -> None:
+    """Raise a `UserError` if `path` is a Git LFS pointer. This is for a file that a library will open."""
     if path.is_file() and path.stat().st_size < POINTER_SIZES.stop:
-        refuse_pointer(path.read_bytes(), path)
+        read_bytes(path)
+
+
+def read_bytes(path: Path) -> bytes:
+    """Read a user's file whole, and refuse a Git LFS pointer."""
+    content = path.read_bytes()
+    refuse_pointer(content, path)
+    return content
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name `path` in an error that names no file, as that of a full disk does not."""
+    """Add `path` to an `OSError` that names no file, such as that of a full disk."""
     try:
         yield
     except OSError as error:
@@ -46,7 +54,7 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Replace `path` by one rename. The caller is its only writer."""
+    """Replace the contents of `path` atomically. The caller must be its only writer."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -59,10 +67,10 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file such as config.json."""
-    refuse_pointer_at(path)
+    """Read a user's file that holds one JSON object, such as config.json."""
+    content = read_bytes(path)
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(content)
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
     if not isinstance(value, dict):
@@ -100,6 +108,7 @@ def locked(path: Path, busy: str | None = None) -> Iterator[None]:
 
 
 def is_locked(path: Path) -> bool:
+    """Tell whether a process holds the lock at `path`."""
     try:
         with locked(path, "busy"):
             return False

@@ -17,23 +17,27 @@ _URL = re.compile(r"(?P<scheme>(?:.*::)?[\w+.-]+://)(?P<login>[^/?#]*@)?(?P<host
 
 
 class Url(NamedTuple):
+    """The parts of a URL, which give the URL again when they are joined."""
+
     scheme: str
-    login: str  # with its "@"
+    login: str  # including its "@"
     host: str
     path: str
-    query: str  # with its "?"
+    query: str  # including its "?"
 
     @property
     def public(self) -> str:
+        """The URL without its secrets."""
         return (self.scheme + self.host + self.path).rstrip("/")
 
     @property
     def stem(self) -> str:
-        """How the names of the files that it stands for begin: a brace range and a .bin/.idx pair are several."""
+        """The common prefix of the files that the URL stands for. A brace range and a .bin/.idx pair are several."""
         return re.sub(r"\{.*|\.(bin|idx)$", "", self.public)
 
 
 def _split(location: str) -> Url | None:
+    """Split a URL into its parts, or return None if `location` is no URL."""
     if not (match := _URL.fullmatch(location)):
         return None
     scheme, login, host, rest = match.groups("")
@@ -49,13 +53,16 @@ def _split(location: str) -> Url | None:
 
 
 def _kept() -> list[Url]:
-    return [url for line in os.environ.get(VARIABLE, "").splitlines() if (url := _split(line.strip()))]
+    """Return the whole URLs whose secrets have been set aside."""
+    urls = [_split(line.strip()) for line in os.environ.get(VARIABLE, "").splitlines()]
+    return [url for url in urls if url]
 
 
 def set_secret_aside(location: str, is_stored: bool = False) -> str:
     """Return `location` without its secret, and keep that for `with_secret`.
 
-    A secret that `is_stored` in the files of an earlier release gives way to one that the user has given.
+    Two different secrets for one URL are an error, unless this one `is_stored` in a file. It then gives way to the one
+    that the user has given.
     """
     url = _split(location)
     if url is None or not (url.login or url.query):
@@ -71,16 +78,9 @@ def set_secret_aside(location: str, is_stored: bool = False) -> str:
     return url.public
 
 
-def without_login(name: str) -> str:
-    """Earlier releases named a source by the end of its URL, which may reach back to the password."""
-    return re.sub(r"[^/:]*:[^/]*@", "", name) if "@" in name else name
-
-
 def set_secrets_aside(value: Any, is_stored: bool = False, key: str = "") -> Any:
     """Apply `set_secret_aside` to the paths in nested dictionaries and lists, such as a config."""
     if isinstance(value, dict):
-        if is_stored and "name" in value and "://" in str(value.get("location")):
-            value = value | {"name": without_login(value["name"])}
         return {name: set_secrets_aside(entry, is_stored, name) for name, entry in value.items()}
     if isinstance(value, list):
         return [set_secrets_aside(entry, is_stored, key) for entry in value]
@@ -88,15 +88,20 @@ def set_secrets_aside(value: Any, is_stored: bool = False, key: str = "") -> Any
 
 
 def signed_link_of(location: str) -> Url | None:
-    """The link whose query a request for `location` needs: its own, or that of the nearest folder above it."""
-    links = [url for url in _kept() if url.query and location.startswith(f"{url.scheme}{url.host}/")]
-    links = [url for url in links if location.startswith(url.stem)]
-    links = [url for url in links if "{" in url.path or location[len(url.stem) :][:1] in ("", "/", ".")]
-    return max(links, key=lambda url: (url.public == location, len(url.stem)), default=None)
+    """Return the link whose query a request for `location` needs: its own, or that of the nearest folder above it."""
+
+    def covers_location(link: Url) -> bool:
+        if not (location.startswith(f"{link.scheme}{link.host}/") and location.startswith(link.stem)):
+            return False
+        next_character = location[len(link.stem) :][:1]
+        return "{" in link.path or next_character in ("", "/", ".")
+
+    links = [link for link in _kept() if link.query and covers_location(link)]
+    return max(links, key=lambda link: (link.public == location, len(link.stem)), default=None)
 
 
 def with_secret(location: str) -> str:
-    """The URL to request. As in .netrc, a password serves a whole host, and that of the nearest path is taken."""
+    """Return the URL to request. As in .netrc, a password serves a whole host, and that of the nearest path wins."""
     url = _split(location)
     if url is None:
         return location

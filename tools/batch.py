@@ -15,8 +15,8 @@ from shardwright.training.step_samples import samples_of_step
 
 
 def printable(text: str) -> str:
-    """A corpus may hold escape sequences, which a terminal would obey."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    """Escape control characters. A corpus may hold escape sequences, which a terminal would obey."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one object per sample, with its token ids")
     add_plugins(parser)
     args = parser.parse_args()
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # This ends quietly under `| head`.
     with reported():
         for sample in samples_of_step(args.run, args.step):
             if args.json:

@@ -11,8 +11,7 @@ from shardwright.errors import UserError, reported
 from shardwright.tools.batch import printable
 
 
-def main() -> None:
-    spin_briefly()
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add_model(parser)
@@ -36,12 +35,19 @@ def main() -> None:
     add("--seed", type=int, metavar="N", help="the seed for sampling (default: 0)")
     add_precision(parser)
     add("--json", action="store_true", help="print one JSON object, with the exact text and the token ids")
-    add_retrieval(parser)("--show-neighbors", action="store_true", help="after the text, print what was retrieved")
+    add_retrieval_option = add_retrieval(parser)
+    add_retrieval_option("--show-neighbors", action="store_true", help="after the text, print what was retrieved")
     args = parser.parse_args()
     if not args.temperature >= 0 or (args.top_p or 1) > 1:
         parser.error("--temperature must be at least 0, and --top-p at most 1")
     if not args.temperature and (args.top_k, args.top_p, args.seed) != (None, None, None):
         parser.error("--top-k, --top-p and --seed apply only to sampling; add --temperature 1")
+    return args
+
+
+def main() -> None:
+    spin_briefly()
+    args = parse_arguments()
     with reported(""):
         try:
             run(args)
@@ -50,38 +56,43 @@ def main() -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Generate, and print the text as it comes, or all of the result as JSON."""
     from shardwright.convert.extras import stop_ids
     from shardwright.convert.load import best_device, load_model
     from shardwright.convert.source import open_model
-    from shardwright.inference.generation import Sampling, as_text, cached, encode, generate
-    from shardwright.inference.retrieval import open_retriever, retrieving
+    from shardwright.inference.generation import Sampling, as_text, cached_logits, generate, prompt_ids
+    from shardwright.inference.retrieval import open_retriever, retrieving_logits
 
-    stored, device = open_model(args.model), best_device()
-    prompt = encode(stored, args.prompt, args.max_new_tokens)
+    stored = open_model(args.model)
+    device = best_device()
+    prompt = prompt_ids(stored, args.prompt, args.max_new_tokens)
     sampling = Sampling(args.temperature, args.top_k, args.top_p or 1.0, args.seed or 0)
-    retriever, found = open_retriever(stored, args.database, args.neighbors), list[list[str]]()
+    retriever = open_retriever(stored, args.database, args.neighbors)
     if args.show_neighbors and not retriever:
         raise UserError("--show-neighbors needs a retrieval model, with retrieval on.")
     module = load_model(stored, device, args.precision)
-    next_logits = retrieving(module, device, retriever, found) if retriever else cached(module, device)
+    retrieved_texts: list[list[str]] = []
+    if retriever:
+        next_logits = retrieving_logits(module, device, retriever, retrieved_texts)
+    else:
+        next_logits = cached_logits(module, device)
     tokens = generate(next_logits, prompt, args.max_new_tokens, stop_ids(stored.extras, stored.tokenizer), sampling)
     if args.json:
         ids = list(tokens)
         text = args.prompt + "".join(as_text(stored.tokenizer, prompt, ids))
-        print(
-            json.dumps(
-                {"text": text, "prompt_ids": prompt, "new_ids": ids}
-                | ({"neighbors": found} if args.show_neighbors else {})
-            )
-        )
+        result = {"text": text, "prompt_ids": prompt, "new_ids": ids}
+        if args.show_neighbors:
+            result["neighbors"] = retrieved_texts
+        print(json.dumps(result))
         return
     print(printable(args.prompt), end="")
     for part in as_text(stored.tokenizer, prompt, tokens):
         print(printable(part), end="", flush=True)
     print()
-    for chunk, records in enumerate(found if args.show_neighbors else []):
-        for place, record in enumerate(records, 1):
-            print(printable(f"\n=== chunk {chunk}, neighbour {place}\n{record}"))
+    if args.show_neighbors:
+        for chunk, records in enumerate(retrieved_texts):
+            for rank, record in enumerate(records, 1):
+                print(printable(f"\n=== chunk {chunk}, neighbour {rank}\n{record}"))
 
 
 if __name__ == "__main__":

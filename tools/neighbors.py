@@ -5,32 +5,38 @@ Run it again after a kill, and it goes on where it stopped.
 
 import argparse
 import re
+from bisect import bisect_right
+from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from shardwright.arguments import positive
 from shardwright.conf.schema import DataConfig
 from shardwright.cores import spin_briefly
 from shardwright.data.corpus import open_corpus
+from shardwright.data.dataset import Source
 from shardwright.data.resolve import resolve
-from shardwright.data.retrieval.build import Builder, plan_layout
+from shardwright.data.retrieval.build import DatabaseBuilder, plan_layout
 from shardwright.data.retrieval.database import Database
 from shardwright.data.retrieval.embedders import DEFAULT_EMBEDDER, LEXICAL
+from shardwright.data.shards import ShardedCorpus
 from shardwright.data.storage import absolute, is_url
-from shardwright.data.tokenizer import load_tokenizer
+from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError, reported
 from shardwright.tools.batch import printable
 from shardwright.tools.prepare import part
 
 
-def main() -> None:
-    spin_briefly()
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("corpus", nargs="+", metavar="CORPUS", help="the run's data.path; with --show, a database")
-    task = parser.add_mutually_exclusive_group(required=True).add_argument
-    task("--out", metavar="DIR", help="a new folder on disk")
-    task("--show", type=int, metavar="N", help="print chunk N of the training text, counted from 0, and its neighbours")
+    add_task = parser.add_mutually_exclusive_group(required=True).add_argument
+    add_task("--out", metavar="DIR", help="a new folder on disk")
+    add_task(
+        "--show", type=int, metavar="N", help="print chunk N of the training text, counted from 0, and its neighbours"
+    )
     add(
         "--records",
         nargs="+",
@@ -60,12 +66,16 @@ def main() -> None:
         metavar="I/N",
         help="do only part I of N, counted from 0; run each part twice",
     )
-    same = parser.add_argument_group("these must match the run's data section").add_argument
-    same("--val-path", nargs="+", metavar="CORPUS")
-    same("--val-fraction", type=float, default=DataConfig.val_fraction, metavar="SHARE", help="(default: %(default)s)")
-    same("--val-tokens", type=positive(int), default=DataConfig.val_tokens, metavar="N", help="(default: %(default)s)")
-    same("--tokenizer", metavar="NAME_OR_PATH", help="the tokenizer for raw text or .bin/.idx files")
-    same(
+    add_data_option = parser.add_argument_group("these must match the run's data section").add_argument
+    add_data_option("--val-path", nargs="+", metavar="CORPUS")
+    add_data_option(
+        "--val-fraction", type=float, default=DataConfig.val_fraction, metavar="SHARE", help="(default: %(default)s)"
+    )
+    add_data_option(
+        "--val-tokens", type=positive(int), default=DataConfig.val_tokens, metavar="N", help="(default: %(default)s)"
+    )
+    add_data_option("--tokenizer", metavar="NAME_OR_PATH", help="the tokenizer for raw text or .bin/.idx files")
+    add_data_option(
         "--text-field",
         default=DataConfig.text_field,
         metavar="NAME",
@@ -78,11 +88,21 @@ def main() -> None:
         parser.error("--out must be a folder on disk; upload it afterwards")
     if not 0 <= args.val_fraction < 1:
         parser.error("--val-fraction must be at least 0 and below 1")
+    return args
+
+
+def main() -> None:
+    spin_briefly()
+    args = parse_arguments()
     with reported():
-        build(args) if args.show is None else show(Database(absolute(args.corpus[0])), args.show)
+        if args.show is None:
+            build(args)
+        else:
+            show(Database(absolute(args.corpus[0])), args.show)
 
 
 def build(args: argparse.Namespace) -> None:
+    """Build the database, or the part of it that the arguments name."""
     say = partial(print, flush=True)
     data = DataConfig(
         path=[absolute(path) for path in args.corpus],
@@ -93,43 +113,57 @@ def build(args: argparse.Namespace) -> None:
         text_field=args.text_field,
     )
     try:
-        dataset, others = resolve(data, None, None, say), []
-    except UserError as error:  # which names a run's keys
-        flags = re.sub(
-            r"\bdata\.(val_\w+|tokenizer|text_field)\b", lambda key: f"--{key[1].replace('_', '-')}", str(error)
-        )
-        raise UserError(flags) from None
-    if args.records:
-        paths = [absolute(path) for path in args.records]
-        for path in paths:
-            if getattr(open_corpus(path), "tokenizer_digest", dataset.tokenizer.digest) != dataset.tokenizer.digest:
-                raise UserError(f"{path} has another tokenizer than {args.corpus[0]}. Prepare it with that one.")
-        field = DataConfig.text_field if all(map(open_corpus, paths)) else args.text_field
-        others = resolve(
-            DataConfig(path=paths, val_fraction=0, text_field=field), None, dataset.tokenizer, say
-        ).training
-    layout = plan_layout(dataset, others, args.chunk_size, args.neighbors, args.embedder)
-    Builder(Path(absolute(args.out)), layout, dataset.tokenizer, args.index, say).run(*args.part)
+        dataset = resolve(data, None, None, say)
+    except UserError as error:
+        raise UserError(_with_flags(str(error))) from None
+    record_sources = _record_sources(args, dataset.tokenizer, say) if args.records else []
+    layout = plan_layout(dataset, record_sources, args.chunk_size, args.neighbors, args.embedder)
+    DatabaseBuilder(Path(absolute(args.out)), layout, dataset.tokenizer, args.index, say).run(*args.part)
+
+
+def _with_flags(message: str) -> str:
+    """Replace the config keys in a message with this command's flags."""
+    return re.sub(r"\bdata\.(val_\w+|tokenizer|text_field)\b", lambda key: f"--{key[1].replace('_', '-')}", message)
+
+
+def _record_sources(args: argparse.Namespace, tokenizer: Tokenizer, say: Callable[[str], None]) -> list[Source]:
+    """Return the whole corpora of `--records`."""
+    paths = [absolute(path) for path in args.records]
+    has_raw_text = False
+    for path in paths:
+        corpus = open_corpus(path)
+        if corpus is None:
+            has_raw_text = True
+        elif isinstance(corpus, ShardedCorpus) and corpus.tokenizer_digest != tokenizer.digest:
+            raise UserError(f"{path} has another tokenizer than {args.corpus[0]}. Prepare it with that one.")
+    text_field = args.text_field if has_raw_text else DataConfig.text_field
+    return resolve(DataConfig(path=paths, val_fraction=0, text_field=text_field), None, tokenizer, say).training
 
 
 def show(database: Database, chunk: int) -> None:
-    m, decoder = database.layout.chunk_size, load_tokenizer(database.location).decoder()
-    counts = [source.tokens // m for source in database.layout.training]
-    if not 0 <= chunk < sum(counts):
-        raise UserError(f"the training text of {database.location} has chunks 0 to {sum(counts) - 1}.")
-    number = next(n for n in range(len(counts)) if chunk < sum(counts[: n + 1]))
-    source, first = database.layout.training[number], chunk - sum(counts[:number])
+    """Print a chunk of the training text and its stored neighbours. Chunks are counted through all the sources."""
+    chunk_size = database.layout.chunk_size
+    decode = partial(load_tokenizer(database.location).decoder().decode, skip_special_tokens=False)
+    *first_chunks, total = accumulate((source.tokens // chunk_size for source in database.layout.training), initial=0)
+    if not 0 <= chunk < total:
+        raise UserError(f"the training text of {database.location} has chunks 0 to {total - 1}.")
+    number = bisect_right(first_chunks, chunk) - 1
+    source = database.layout.training[number]
+    within_source = chunk - first_chunks[number]
 
     def print_record(heading: str, tokens: list[int]) -> None:
-        key, rest = (decoder.decode(each, skip_special_tokens=False) for each in (tokens[:m], tokens[m:]))
-        print(printable(f"=== {heading}\n{key}\n--- goes on with\n{rest}\n"))
+        key = decode(tokens[:chunk_size])
+        continuation = decode(tokens[chunk_size:])
+        print(printable(f"=== {heading}\n{key}\n--- goes on with\n{continuation}\n"))
 
-    print_record(
-        f"chunk {chunk} of {source.name}", source.open().read(first * m, min((first + 2) * m, source.tokens)).tolist()
-    )
-    for place, found in enumerate(database.stored_neighbors(number, first, 1)[0].tolist(), 1):
-        if found >= 0:
-            print_record(f"neighbour {place}: record {found}", database.record(found)[1].tolist())
+    start = within_source * chunk_size
+    tokens = source.open().read(start, min(start + 2 * chunk_size, source.tokens))
+    print_record(f"chunk {chunk} of {source.name}", tokens.tolist())
+    (records,) = database.stored_neighbors(number, within_source, 1).tolist()
+    for rank, record in enumerate(records, 1):
+        if record >= 0:
+            _, tokens = database.record(record)
+            print_record(f"neighbour {rank}: record {record}", tokens.tolist())
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from shardwright.arguments import positive
-from shardwright.data.agreement import SHARD_TOKENS, Settings
-from shardwright.data.documents import FORMATS, Reader
+from shardwright.data.agreement import SHARD_TOKENS, PrepareSettings
+from shardwright.data.documents import FORMATS, DocumentReader
 from shardwright.data.inputs import find_files
 from shardwright.data.prepare import prepare
 from shardwright.data.shards import is_prepared
@@ -19,6 +19,7 @@ from shardwright.errors import UserError, reported
 
 
 def part(text: str) -> tuple[int, int]:
+    """Parse the I/N of `--part`."""
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or int(match[1]) >= int(match[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1, such as 0/8")
@@ -26,12 +27,13 @@ def part(text: str) -> tuple[int, int]:
 
 
 def separator(text: str) -> str:
+    """Parse `--separator`, in which a backslash escapes n, t, f or itself."""
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
     return re.sub(r"\\([ntf\\])", lambda match: {"n": "\n", "t": "\t", "f": "\f"}.get(match[1], "\\"), text)
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
@@ -41,12 +43,14 @@ def main() -> None:
         help="text files, JSON, CSV, Parquet or WebDataset shards, also .gz or .zst: "
         "a file, folder, glob, brace range or URL",
     )
-    task = parser.add_mutually_exclusive_group(required=True).add_argument
-    task("--out", metavar="DIR", help="a new folder on disk")
-    task("--check", action="store_true", help="verify the checksums of prepared corpora")
-    choice = parser.add_mutually_exclusive_group().add_argument
-    choice("--tokenizer", metavar="NAME_OR_PATH", help="a Hugging Face name, a tokenizer.json or its folder")
-    choice(
+    add_task = parser.add_mutually_exclusive_group(required=True).add_argument
+    add_task("--out", metavar="DIR", help="a new folder on disk")
+    add_task("--check", action="store_true", help="verify the checksums of prepared corpora")
+    add_tokenizer_choice = parser.add_mutually_exclusive_group().add_argument
+    add_tokenizer_choice(
+        "--tokenizer", metavar="NAME_OR_PATH", help="a Hugging Face name, a tokenizer.json or its folder"
+    )
+    add_tokenizer_choice(
         "--vocab-size",
         type=positive(int),
         default=32768,
@@ -91,6 +95,11 @@ def main() -> None:
         parser.error("--eod-token needs --tokenizer")
     elif is_url(args.out):
         parser.error("--out must be a folder on disk; upload it afterwards")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
     with reported():
         run(args)
 
@@ -106,9 +115,11 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"{location} is a prepared corpus already. Train on it with data.path={location}")
     if args.workers:
         os.environ["RAYON_NUM_THREADS"] = str(args.workers)
-    out, (number, parts) = Path(args.out).expanduser(), args.part
+    out = Path(args.out).expanduser()
+    number, parts = args.part
     tokenizer = load_tokenizer(args.tokenizer, args.eod_token) if args.tokenizer else args.vocab_size
-    settings = Settings(Reader(args.text_field, args.format, args.skip_bad, args.separator), parts, args.shard_tokens)
+    reader = DocumentReader(args.text_field, args.format, args.skip_bad, args.separator)
+    settings = PrepareSettings(reader, parts, args.shard_tokens)
     prepare(find_files(args.inputs, out, say), out, tokenizer, settings, number, say)
 
 

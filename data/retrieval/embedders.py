@@ -9,49 +9,55 @@ from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError, missing_extra
 from shardwright.files import refuse_pointer_at
 
-LEXICAL, DEFAULT_EMBEDDER = "lexical", "sentence-transformers/all-MiniLM-L6-v2"
+LEXICAL = "lexical"
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Embedder(Protocol):
     size: int
 
     def __call__(self, chunks: np.ndarray) -> np.ndarray:
-        """`[count, m]` tokens, negative at padding, to `[count, size]` in fp32."""
+        """Embed `[chunks, chunk size]` tokens, which are negative at padding, as `[chunks, size]` in fp32."""
 
 
 def embedder_name(name: str) -> str:
-    """A folder's is its full path, so that a database finds it from anywhere."""
+    """Return the name that a database stores. For a folder that is its full path, which works from anywhere."""
     path = Path(name).expanduser()
     return str(path.absolute()) if name != LEXICAL and path.is_dir() else name
 
 
 def load_embedder(name: str, tokenizer: Tokenizer) -> Embedder:
-    return Lexical() if name == LEXICAL else Encoder(name, tokenizer)
+    return LexicalEmbedder() if name == LEXICAL else EncoderEmbedder(name, tokenizer)
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
+def _normalized(vectors: np.ndarray) -> np.ndarray:
     return (vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)).astype(np.float32)
 
 
-class Lexical:
-    """Each distinct token and pair of tokens adds ±1 to a feature that its hash picks. It is part of the format."""
+class LexicalEmbedder:
+    """An embedder by feature hashing, which needs no model. Stored indexes depend on its exact results.
+
+    Each distinct token and pair of tokens adds ±1 to a feature that its hash picks.
+    """
 
     size = 384
 
     def __call__(self, chunks: np.ndarray) -> np.ndarray:
         tokens = (chunks + 1).astype(np.uint64)  # 0 is padding
-        pairs = (tokens[:, :-1] << np.uint64(32) | tokens[:, 1:]) * (np.minimum(tokens[:, :-1], tokens[:, 1:]) > 0)
+        left, right = tokens[:, :-1], tokens[:, 1:]
+        pairs = np.where((left > 0) & (right > 0), left << np.uint64(32) | right, np.uint64(0))
         terms = np.sort(np.concatenate([tokens, pairs], axis=1), axis=1)
         is_new = np.diff(terms, axis=1, prepend=np.uint64(0)) > 0
-        mixed = terms * np.uint64(0x9E3779B97F4A7C15)
-        mixed = ((mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93) >> np.uint64(32)).astype(np.int64)
-        cells = np.arange(len(chunks))[:, None] * self.size + (mixed >> 1) % self.size
-        sums = np.bincount(cells[is_new], (mixed[is_new] & 1) * 2.0 - 1, len(chunks) * self.size)
-        return _unit(sums.reshape(len(chunks), self.size))
+        hashes = terms * np.uint64(0x9E3779B97F4A7C15)
+        hashes = ((hashes ^ hashes >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93) >> np.uint64(32)).astype(np.int64)
+        cells = np.arange(len(chunks))[:, None] * self.size + (hashes >> 1) % self.size
+        signs = (hashes[is_new] & 1) * 2.0 - 1
+        sums = np.bincount(cells[is_new], weights=signs, minlength=len(chunks) * self.size)
+        return _normalized(sums.reshape(len(chunks), self.size))
 
 
-class Encoder:
-    """The mean of a Hugging Face encoder's last states over the chunk's text, on a GPU if there is one."""
+class EncoderEmbedder:
+    """An embedder that takes the mean of a Hugging Face encoder's last states, on a GPU if there is one."""
 
     _BATCH = 64
 
@@ -78,8 +84,9 @@ class Encoder:
         if self._tokenizer.pad_token is None or config.is_encoder_decoder:
             raise UserError(f"{name} is not a text encoder such as {DEFAULT_EMBEDDER}.")
         self._model.to("cuda" if torch.cuda.is_available() else "cpu").eval().requires_grad_(False)
-        self._decoder, self.size = tokenizer.decoder(), config.hidden_size
-        self._longest = min(self._tokenizer.model_max_length, 512)
+        self._decoder = tokenizer.decoder()
+        self.size = config.hidden_size
+        self._max_length = min(self._tokenizer.model_max_length, 512)
 
     def __call__(self, chunks: np.ndarray) -> np.ndarray:
         texts = self._decoder.decode_batch([chunk[chunk >= 0].tolist() for chunk in chunks])
@@ -91,9 +98,9 @@ class Encoder:
                 [texts[row] for row in rows],
                 padding=True,
                 truncation=True,
-                max_length=self._longest,
+                max_length=self._max_length,
                 return_tensors="pt",
             ).to(self._model.device)
             states = self._model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]
             vectors[rows] = states.sum(1).cpu().numpy()
-        return _unit(vectors)
+        return _normalized(vectors)

@@ -13,12 +13,15 @@ from shardwright.errors import UserError
 from shardwright.models.language_model import LanguageModel
 from shardwright.models.scope import KeyValueCache
 
-NextLogits = Callable[[Sequence[int]], Tensor]  # from all the text so far, which only grows, to `[vocabulary]`
+# Such a function maps all the text so far, which may only grow, to the next token's logits, `[vocabulary]`.
+NextLogits = Callable[[Sequence[int]], Tensor]
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.0  # at 0, the likeliest token is taken
+    """How the next token is chosen from its logits."""
+
+    temperature: float = 0.0  # At 0, decoding is greedy.
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0
@@ -29,29 +32,31 @@ class Sampling:
         if not self.temperature:
             return int(logits.argmax())
         best, tokens = logits.cpu().double().topk(min(self.top_k or len(logits), len(logits)))
-        shares = ((best - best[0]) / self.temperature).softmax(0)
-        shares[shares.cumsum(0) - shares >= self.top_p] = 0
-        return int(tokens[torch.multinomial(shares, 1, generator=generator)])
+        probabilities = ((best - best[0]) / self.temperature).softmax(0)
+        probabilities[probabilities.cumsum(0) - probabilities >= self.top_p] = 0
+        return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])
 
 
-def cached(module: LanguageModel, device: torch.device) -> NextLogits:
-    """For one text. Each call computes only the tokens that are new."""
+def cached_logits(module: LanguageModel, device: torch.device) -> NextLogits:
+    """Return the model's `NextLogits` for one text. With a KV cache, a call computes only the new tokens."""
     cache = KeyValueCache()
 
     def next_logits(ids: Sequence[int]) -> Tensor:
-        # Without cuDNN's attention, which would plan anew for each length.
+        tokens = torch.tensor(ids, device=device)[:, None]
+        # cuDNN's attention is left out, because it would plan anew for every length.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            return module.output(module.hidden(torch.tensor(ids, device=device)[:, None], cache)[-1:])[0, 0]
+            return module.output(module.hidden(tokens, cache)[-1:])[0, 0]
 
     return next_logits
 
 
-def encode(stored: StoredModel, prompt: str, count: int) -> list[int]:
-    """An empty prompt is the start of a document. There must be room for `count` tokens more."""
+def prompt_ids(stored: StoredModel, prompt: str, count: int) -> list[int]:
+    """Tokenize a prompt, and check that there is room for `count` more tokens. An empty one starts a document."""
     if prompt.encode(errors="replace").decode() != prompt:
         raise UserError("the prompt is not UTF-8 text. Convert it, with iconv for example.")
     ids = stored.tokenizer.encode_prompt(prompt) or [stored.tokenizer.end_id]
-    if (positions := stored.model.max_position_embeddings) and len(ids) + count - 1 > positions:
+    positions = stored.model.max_position_embeddings
+    if positions and len(ids) + count - 1 > positions:
         fix = f"Give --max-new-tokens {positions - len(ids) + 1}" if len(ids) <= positions else "Shorten the prompt"
         raise UserError(
             f"{len(ids)} tokens of prompt and {count} new ones exceed the model's {positions} positions. {fix}."
@@ -63,8 +68,9 @@ def encode(stored: StoredModel, prompt: str, count: int) -> list[int]:
 def generate(
     next_logits: NextLogits, prompt: list[int], count: int, stops: Sequence[int], sampling: Sampling
 ) -> Iterator[int]:
-    """At most `count` tokens, up to one of the `stops`."""
-    ids, generator = list(prompt), torch.Generator().manual_seed(sampling.seed % 2**63)
+    """Yield at most `count` new tokens. One of the `stops` ends them, and is not yielded."""
+    ids = list(prompt)
+    generator = torch.Generator().manual_seed(sampling.seed % 2**63)
     for _ in range(count):
         ids.append(sampling.pick(next_logits(ids), generator))
         if ids[-1] in stops:
@@ -73,8 +79,9 @@ def generate(
 
 
 def as_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """What `tokens` add to the prompt's text, as they come. A character may take several."""
-    decoder, ids = tokenizer.decoder(), list(prompt)
+    """Yield the text that `tokens` add to the prompt's, as they come. A character may take several tokens."""
+    decoder = tokenizer.decoder()
+    ids = list(prompt)
     shown = len(decoder.decode(ids))
     for token in tokens:
         ids.append(token)

@@ -10,29 +10,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.data.batch import IGNORED
+from shardwright.data.batch import IGNORED, PADDING
 from shardwright.data.dataset import Source
 from shardwright.data.retrieval.samples import NEIGHBORS
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
-from shardwright.inference.evaluation import Scores, scores_of, windows
+from shardwright.inference.evaluation import Scores, Window, scores_of, windows
 from shardwright.inference.retrieval import Retriever
 from shardwright.models.language_model import LanguageModel
 
-LIMITS, NEAREST = (0.125, 0.25, 0.5, 1.0), 10
-ON, OFF, BASELINE = "retrieval", "retrieval_off", "baseline"
+OVERLAP_LIMITS = (0.125, 0.25, 0.5, 1.0)
+COMPARED_RECORDS = 10  # A chunk's overlap is measured against so many of its nearest records.
+# These name the models that are compared.
+RETRIEVAL_ON = "retrieval"
+RETRIEVAL_OFF = "retrieval_off"
+BASELINE = "baseline"
 _LOGITS_AT_ONCE = 512  # tokens
 
 
-class Row(NamedTuple):
-    overlap: float  # the most that a chunk of this row has
+class OverlapRow(NamedTuple):
+    """The scores of the chunks whose overlap is at most a limit. `tools/evaluate.py --json` prints these fields."""
+
+    overlap: float  # the limit, as a share of a chunk
     chunks: int
-    bits_per_byte: dict[str, float | None]
+    bits_per_byte: dict[str, float | None]  # by the model's name
 
 
 def longest_shared_runs(chunks: np.ndarray, records: np.ndarray) -> np.ndarray:
-    """For each of `[chunks, m]`, the most tokens in a row that it shares with one of its `[chunks, count, 2m]`."""
-    runs, longest = np.zeros((*records.shape[:2], records.shape[2] + 1), np.int32), np.zeros(len(chunks), np.int32)
+    """Return for each chunk the most consecutive tokens that it shares with one of its records.
+
+    `chunks` is `[chunks, chunk size]`, and `records` is `[chunks, count, 2 × chunk size]`.
+    """
+    # `runs` has the length of the match that ends at the chunk's present token and at each position of a record.
+    runs = np.zeros((*records.shape[:2], records.shape[2] + 1), np.int32)
+    longest = np.zeros(len(chunks), np.int32)
     for tokens in chunks.T:
         runs[..., 1:] = (runs[..., :-1] + 1) * (records == tokens[:, None, None])
         longest = np.maximum(longest, runs.max(axis=(1, 2)))
@@ -40,17 +51,20 @@ def longest_shared_runs(chunks: np.ndarray, records: np.ndarray) -> np.ndarray:
 
 
 def _token_losses(module: LanguageModel, tokens: Tensor, labels: Tensor, extras: Mapping[str, Tensor]) -> np.ndarray:
-    """In the order of the text."""
-    hidden, labels = module.hidden(tokens, extras=extras).transpose(0, 1).flatten(0, 1), labels.T.flatten()
-    pairs = zip(hidden.split(_LOGITS_AT_ONCE), labels.split(_LOGITS_AT_ONCE), strict=True)
-    losses = [F.cross_entropy(module.output(x).float(), y, ignore_index=IGNORED, reduction="none") for x, y in pairs]
+    """Return the loss of every counted label of a micro-batch, in the order of the text."""
+    hidden = module.hidden(tokens, extras=extras).transpose(0, 1).flatten(0, 1)
+    labels = labels.T.flatten()
+    losses = [
+        F.cross_entropy(module.output(states).float(), targets, ignore_index=IGNORED, reduction="none")
+        for states, targets in zip(hidden.split(_LOGITS_AT_ONCE), labels.split(_LOGITS_AT_ONCE), strict=True)
+    ]
     return torch.cat(losses)[labels != IGNORED].cpu().numpy()
 
 
 def _chunk_bytes(chunks: np.ndarray, before: list[int], tokenizer: Tokenizer) -> list[int]:
-    """What each adds to the text of the one before it. A character that two share counts where it ends."""
-    marks = {*tokenizer.start_ids, tokenizer.end_id}
-    texts = [[token for token in chunk if token not in marks] for chunk in [before, *chunks.tolist()]]
+    """Count the bytes that each chunk adds to the one before it. A character that two share counts where it ends."""
+    frame_ids = {*tokenizer.start_ids, tokenizer.end_id}
+    texts = [[token for token in chunk if token not in frame_ids] for chunk in [before, *chunks.tolist()]]
     pairs = [first + second for first, second in pairwise(texts)]
     decoded = tokenizer.decoder().decode_batch(texts[:-1] + pairs, skip_special_tokens=False)
     sizes = [len(text.strip("\N{REPLACEMENT CHARACTER}").encode()) for text in decoded]
@@ -65,43 +79,59 @@ def evaluate_by_overlap(
     tokenizer: Tokenizer,
     length: int,
     device: torch.device,
-) -> tuple[Scores, list[Row]]:
-    """The scores with retrieval on, and all `modules` on the same chunks. Only the one named `ON` retrieves."""
-    m, k = retriever.chunk_size, retriever.k
-    if length % m:
-        raise UserError(f"the model's chunks have {m} tokens. Give a --seq-length that is a multiple of that.")
-    nats, overlaps, sizes = {name: list[np.ndarray]() for name in modules}, [], []
-    total, before = 0.0, list[int]()
-    for source, first, batch in windows(sources, tokenizer, length, device):
-        tokens, labels = batch.tokens, batch.labels
-        if first == 0:  # a source's first token ends its last document, and is predicted only there
-            carried, before = dict.fromkeys(modules, np.zeros(1)), []
-        count = int((labels != IGNORED).sum()) // m
-        chunks = tokens.T.flatten()[: count * m].view(count, m).cpu().numpy()
-        neighbors = np.full((tokens.numel() // m, k, 2 * m), -1)
+) -> tuple[Scores, list[OverlapRow]]:
+    """Return the scores with retrieval on, and a table that compares all `modules` on the same chunks.
+
+    Only the module named `RETRIEVAL_ON` gets neighbours.
+    """
+    chunk_size = retriever.chunk_size
+    if length % chunk_size:
+        raise UserError(f"the model's chunks have {chunk_size} tokens. Give a --seq-length that is a multiple of that.")
+    chunk_nats: dict[str, list[np.ndarray]] = {name: [] for name in modules}
+    overlaps: list[float] = []
+    chunk_bytes: list[int] = []
+    total_nats = 0.0
+    for window in windows(sources, tokenizer, length, device):
+        tokens, labels = window.batch.tokens, window.batch.labels
+        if window.start == 0:  # A source's first token ends its last document, and is predicted only there.
+            last_losses = dict.fromkeys(modules, np.zeros(1))
+            last_chunk: list[int] = []
+        count = int((labels != IGNORED).sum()) // chunk_size
+        chunks = tokens.T.flatten()[: count * chunk_size].view(count, chunk_size).cpu().numpy()
+        neighbors = np.full((tokens.numel() // chunk_size, retriever.k, 2 * chunk_size), PADDING)
         if count:
-            # Two searches, since an approximate index may rank otherwise when asked for more than in training.
-            neighbors[:count], records = (
-                retriever.database.tokens(retriever.searcher.of_stream(source, True, first // m, count, each))
-                for each in (k, NEAREST)
-            )
-            overlaps += (longest_shared_runs(chunks, records) / m).tolist()
-            sizes += _chunk_bytes(chunks, before, tokenizer)
-            before = chunks[-1].tolist()
-        retrieved = torch.from_numpy(neighbors).to(device).view(tokens.shape[1], len(tokens) // m, k, 2 * m)
+            # These are two searches, since an approximate index may rank otherwise when it is asked for more.
+            neighbors[:count] = _retrieve(retriever, window, count, retriever.k)
+            records = _retrieve(retriever, window, count, COMPARED_RECORDS)
+            overlaps += (longest_shared_runs(chunks, records) / chunk_size).tolist()
+            chunk_bytes += _chunk_bytes(chunks, last_chunk, tokenizer)
+            last_chunk = chunks[-1].tolist()
+        seq_length, batch_size = tokens.shape
+        by_sample = neighbors.reshape(batch_size, seq_length // chunk_size, retriever.k, 2 * chunk_size)
+        extras = {NEIGHBORS: torch.from_numpy(by_sample).to(device).movedim(0, -1)}
         for name, module in modules.items():
-            losses = _token_losses(module, tokens, labels, {NEIGHBORS: retrieved.movedim(0, -1)} if name == ON else {})
-            total += float(losses.sum(dtype=np.float64)) if name == ON else 0.0
+            losses = _token_losses(module, tokens, labels, extras if name == RETRIEVAL_ON else {})
+            if name == RETRIEVAL_ON:
+                total_nats += float(losses.sum(dtype=np.float64))
             # A token's loss arises one position before it.
-            shifted, carried[name] = np.concatenate([carried[name], losses]), losses[-1:]
-            nats[name].append(shifted[: count * m].reshape(count, m).sum(1))
+            shifted = np.concatenate([last_losses[name], losses])
+            last_losses[name] = losses[-1:]
+            chunk_nats[name].append(shifted[: count * chunk_size].reshape(count, chunk_size).sum(1))
 
     rows = []
-    for limit in LIMITS:
+    for limit in OVERLAP_LIMITS:
         kept = np.array(overlaps) <= limit
-        size = float(np.array(sizes)[kept].sum()) * math.log(2)
-        bits = {
-            name: float(np.concatenate(each)[kept].sum()) / size if size > 0 else None for name, each in nats.items()
+        divisor = float(np.array(chunk_bytes)[kept].sum()) * math.log(2)
+        bits_per_byte = {
+            name: float(np.concatenate(nats)[kept].sum()) / divisor if divisor > 0 else None
+            for name, nats in chunk_nats.items()
         }
-        rows.append(Row(limit, int(kept.sum()), bits))
-    return scores_of(total, sources, tokenizer), rows
+        rows.append(OverlapRow(limit, int(kept.sum()), bits_per_byte))
+    return scores_of(total_nats, sources, tokenizer), rows
+
+
+def _retrieve(retriever: Retriever, window: Window, count: int, k: int) -> np.ndarray:
+    """Return the nearest records of a window's first `count` chunks, as `[count, k, 2 × chunk size]`."""
+    first = window.start // retriever.chunk_size
+    numbers = retriever.searcher.search_source(window.source, is_validation=True, first=first, count=count, k=k)
+    return retriever.database.tokens(numbers)

@@ -19,24 +19,34 @@ from shardwright.models.scope import KeyValueCache
 
 
 class Retriever:
+    """A model's database with its index, which finds `k` neighbours for any chunk."""
+
     def __init__(self, stored: StoredModel, location: str, k: int) -> None:
-        self.database, self.k, self.chunk_size = Database(location), k, stored.model.chunk_size
+        self.k = k
+        self.chunk_size = stored.model.chunk_size
+        self.database = Database(location)
         self.database.expect(stored.tokenizer.digest, self.chunk_size)
-        self.searcher, self._end_id = open_searcher(self.database, stored.tokenizer), stored.tokenizer.end_id
+        self.searcher = open_searcher(self.database, stored.tokenizer)
+        self._end_id = stored.tokenizer.end_id
         self._decoder = stored.tokenizer.decoder()
 
     def of_chunks(self, chunks: np.ndarray) -> np.ndarray:
-        """The padded `[chunks, k, 2m]` records for `[chunks, m]` tokens."""
-        ends = chunks == self._end_id
-        return self.database.tokens(self.searcher.search(query_keys(chunks, ends.cumsum(1) - ends), self.k))
+        """Retrieve padded records, `[chunks, k, 2 × chunk size]`, for tokens of the shape `[chunks, chunk size]`."""
+        is_end = chunks == self._end_id
+        documents = is_end.cumsum(1) - is_end
+        return self.database.tokens(self.searcher.search(query_keys(chunks, documents), self.k))
 
     def text(self, record: np.ndarray) -> str:
+        """Decode a padded record."""
         return self._decoder.decode(record[record >= 0].tolist(), skip_special_tokens=False)
 
 
 def open_retriever(stored: StoredModel, database: str | None, neighbors: int | None) -> Retriever | None:
-    """None for a transformer, or with no `neighbors`. Both are by default those of the model's run."""
-    own = stored.checkpoint.config.retrieval
+    """Open a model's retriever, or return None for a transformer or with `neighbors=0`.
+
+    The database and the number of neighbours are by default those of the model's run.
+    """
+    defaults = stored.checkpoint.config.retrieval
     if stored.model.arch != "retro":
         if (database, neighbors) != (None, None):
             raise UserError("--database and --neighbors apply only to a retrieval model, and this is a transformer.")
@@ -45,25 +55,32 @@ def open_retriever(stored: StoredModel, database: str | None, neighbors: int | N
         if database:
             raise UserError("--database has no effect with --neighbors 0.")
         return None
-    if (location := absolute(database) if database else own.path) is None:
+    location = absolute(database) if database else defaults.path
+    if location is None:
         raise UserError("this model has no database of its own. Name one with --database, or add --neighbors 0.")
-    return Retriever(stored, location, neighbors or own.neighbors)
+    return Retriever(stored, location, neighbors or defaults.neighbors)
 
 
-def retrieving(module: LanguageModel, device: torch.device, retriever: Retriever, found: list[list[str]]) -> NextLogits:
-    """For one text. Each chunk is looked up as soon as it is whole, and `found` gets the texts of its records."""
-    cache, m = KeyValueCache(), retriever.chunk_size
-    neighbors = torch.empty(0, retriever.k, 2 * m, dtype=torch.long, device=device)
+def retrieving_logits(
+    module: LanguageModel, device: torch.device, retriever: Retriever, retrieved_texts: list[list[str]]
+) -> NextLogits:
+    """Return a retrieval model's `NextLogits` for one text.
+
+    A chunk is looked up as soon as it is whole, and the texts of its records are appended to `retrieved_texts`.
+    """
+    cache = KeyValueCache()
+    chunk_size = retriever.chunk_size
+    neighbors = torch.empty(0, retriever.k, 2 * chunk_size, dtype=torch.long, device=device)
 
     def next_logits(ids: Sequence[int]) -> Tensor:
         nonlocal neighbors
-        if new := ids[len(neighbors) * m : len(ids) // m * m]:
-            records = retriever.of_chunks(np.array(new).reshape(-1, m))
-            found.extend([retriever.text(record) for record in chunk if record[0] >= 0] for chunk in records)
+        if new_chunks := ids[len(neighbors) * chunk_size : len(ids) // chunk_size * chunk_size]:
+            records = retriever.of_chunks(np.array(new_chunks).reshape(-1, chunk_size))
+            for chunk_records in records:
+                retrieved_texts.append([retriever.text(record) for record in chunk_records if record[0] >= 0])
             neighbors = torch.cat([neighbors, torch.from_numpy(records).to(device)])
-        hidden = module.hidden(
-            torch.tensor(ids, device=device)[:, None], cache, extras={NEIGHBORS: neighbors[..., None]}
-        )
+        tokens = torch.tensor(ids, device=device)[:, None]
+        hidden = module.hidden(tokens, cache, extras={NEIGHBORS: neighbors[..., None]})
         return module.output(hidden[-1:])[0, 0]
 
     return next_logits

@@ -10,16 +10,19 @@ from shardwright.conf.schema import Config
 from shardwright.conf.stages import stage_ends
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import Source
+from shardwright.data.rules import DataRules
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import parse_versioned, sync, write_json
 from shardwright.stored.extras import Extras
+from shardwright.stored.migrations.checkpoints import rules_of_checkpoint, upgrade_description
 from shardwright.stored.migrations.configs import stored_config
-from shardwright.urls import set_secrets_aside
 
-FORMAT, VERSION, DESCRIPTION = "shardwright checkpoint", 3, "checkpoint.json"
-FOLDER = "checkpoints"  # of a run
-KEEP = "KEEP"  # a checkpoint with this file is never pruned, whatever the settings become
+FORMAT = "shardwright checkpoint"
+VERSION = 3
+DESCRIPTION = "checkpoint.json"
+FOLDER = "checkpoints"  # within a run's folder
+KEEP = "KEEP"  # A checkpoint with this file is never pruned, whatever the settings become.
 
 
 @dataclass
@@ -28,42 +31,53 @@ class Counters:
 
     step: int = 0
     samples: int = 0
-    tokens: int = 0  # trained on
+    tokens: int = 0  # the tokens that have been trained on
     updates: int = 0  # Adam's own count, which a skipped step does not advance
-    nonfinite: int = 0
+    nonfinite: int = 0  # the steps whose gradient was not finite
     nonfinite_in_a_row: int = 0
-    loss_scale: float | None = None  # in fp16
+    loss_scale: float | None = None  # only in fp16
     first_loss: float = 0.0
-    usual_loss: float | None = None  # see `Health`
-    proven: int = 0  # the step of the run's newest checkpoint whose weights have been seen to work
-    lr_anchor: tuple[int, float] | None = None  # see `Schedule`, as for the next
-    lr_start: float | None = None  # without it, the earlier stages have ended as they were planned
-    steady_loss: tuple[int, float, float, float] | None = None  # see `note_loss`, as for the next two
+    usual_loss: float | None = None  # the loss against which divergence is judged
+    proven: int = 0  # the last good step: that of the newest checkpoint whose weights have been seen to work
+    # The learning-rate schedule keeps these two. Without `lr_start`, the earlier stages ended as they were planned.
+    lr_anchor: tuple[int, float] | None = None
+    lr_start: float | None = None
+    # The detector of loss spikes keeps these three.
+    steady_loss: tuple[int, float, float, float] | None = None
     spiking: int = 0
     spike_start: int = 0
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The description of a checkpoint. All fields but `path` are stored in its checkpoint.json."""
+
     path: Path
     config: Config
     counters: Counters
     data: dict[str, str]  # the identities of the training and the validation data
     has_optimizer: bool = True
-    family: str | None = None  # that it was imported from
-    blend: Blend | None = None  # of a trained one. Version 1 has neither this nor what follows
+    family: str | None = None  # the model family that it was imported from
+    blend: Blend | None = None  # An imported checkpoint has none.
     validation: list[Source] = field(default_factory=list)
     extras: Extras = field(default_factory=Extras)
 
     @property
     def known(self) -> list[Source]:
-        """All that its run has trained on."""
+        """All sources that the run has trained on."""
         return self.blend.known if self.blend else []
 
+    @property
+    def data_rules(self) -> DataRules:
+        """The rules by which the run that wrote this checkpoint read a source that was new to it."""
+        return rules_of_checkpoint(self.blend)
+
     def load_tokenizer(self) -> Tokenizer:
-        """It gives a prompt the start that training has given documents, which in version 1 was none, and no end."""
+        """Load the tokenizer. After training, it starts a prompt as training started documents, and appends nothing."""
         tokenizer = load_tokenizer(str(self.path))
-        return tokenizer.with_start(tokenizer.start_ids if self.blend else []) if self.counters.step else tokenizer
+        if not self.counters.step:
+            return tokenizer
+        return tokenizer.with_start(tokenizer.start_ids if self.data_rules.frames_documents else [])
 
 
 def step_path(run: Path, step: int) -> Path:
@@ -71,55 +85,58 @@ def step_path(run: Path, step: int) -> Path:
 
 
 def diverged_path(run: Path, step: int) -> Path:
-    """Where a failed run keeps its last weights. Only a command that names this folder takes them."""
+    """Return where a diverged run keeps its last weights. Only a command that names this folder loads them."""
     return run / FOLDER / f"step_{step:08}_diverged"
 
 
 def clear_diverged(run: Path) -> None:
+    """Remove the weights that earlier attempts of the run saved when they diverged."""
     for path in (run / FOLDER).glob("step_*_diverged"):
         path.rename(unpublished(path))
     clear_unpublished(run)
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """The whole checkpoints of a run, oldest first."""
+    """List the complete checkpoints of a run, oldest first."""
     paths = [path for path in (run / FOLDER).glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
     return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """The checkpoint at `path`. A run folder means its newest one."""
+    """Read the description of the checkpoint at `path`. A run folder stands for its newest checkpoint."""
     path = (list_checkpoints(path) or [path])[-1]
     file = path / DESCRIPTION
     if not file.is_file():
         raise UserError(f"there is no checkpoint at {path}. Give a run folder, or one of its {FOLDER}/step_*.")
-    stored = set_secrets_aside(parse_versioned(file.read_bytes(), file, FORMAT, VERSION), is_stored=True)
+    stored = upgrade_description(parse_versioned(file.read_bytes(), file, FORMAT, VERSION))
     try:
-        config, counters = stored_config(stored["config"]), Counters(**stored["counters"])
         return Checkpoint(
-            path,
-            config,
-            counters,
-            stored["data"],
-            stored.get("has_optimizer", True),
-            stored.get("family"),
-            Blend.parse(stored["blend"]) if stored.get("blend") else None,
-            [Source(**source) for source in stored.get("validation", [])],
-            Extras(**stored.get("extras", {})),
+            path=path,
+            config=stored_config(stored["config"]),
+            counters=Counters(**stored["counters"]),
+            data=stored["data"],
+            has_optimizer=stored["has_optimizer"],
+            family=stored["family"],
+            blend=Blend.parse(stored["blend"]) if stored["blend"] else None,
+            validation=[Source.parse(source) for source in stored["validation"]],
+            extras=Extras(**stored["extras"]),
         )
     except (KeyError, TypeError, UserError) as error:
         raise UserError(f"{file} is damaged, or from a later release: {error}") from None
 
 
 def unpublished(path: Path) -> Path:
-    """Where a checkpoint lies while it is being written or removed."""
+    """Return the hidden path that a checkpoint has while it is being written or removed."""
     return path.with_name(f".{path.name}.partial")
 
 
 def clear_unpublished(run: Path) -> None:
-    """As far as it can be: NFS keeps a file that someone is reading, and that must not end the run."""
+    """Remove the run's half-written and half-removed checkpoints, as far as that is possible.
+
+    NFS keeps a file that someone is reading, and that must not end the run.
+    """
     for path in (run / FOLDER).glob(".step_*.partial"):
-        if path.is_symlink():  # to a checkpoint that the user has moved, and that stays
+        if path.is_symlink():  # The user has moved the checkpoint itself elsewhere, and there it stays.
             path.unlink()
         shutil.rmtree(path, ignore_errors=True)
 
@@ -143,14 +160,18 @@ def publish(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
 
 
 def prune(run: Path, keep: int, proven: int = 0) -> None:
-    """All but the newest, the one of step `proven`, milestones, and those at which the run or a stage has ended."""
+    """Remove old checkpoints.
+
+    These stay: the newest `keep`, that of the last good step `proven`, milestones, and those at which the run or a
+    stage has ended.
+    """
     for path in list_checkpoints(run)[:-keep]:
-        if not ((path / KEEP).exists() or path == step_path(run, proven) or _is_finished(path)):
+        if not ((path / KEEP).exists() or path == step_path(run, proven) or _ends_a_stage(path)):
             path.rename(unpublished(path))  # so that a kill leaves no half of it under a checkpoint's name
     clear_unpublished(run)
 
 
-def _is_finished(path: Path) -> bool:
+def _ends_a_stage(path: Path) -> bool:
     with suppress(UserError):
         checkpoint = open_checkpoint(path)
         return checkpoint.counters.step in stage_ends(checkpoint.config)

@@ -1,25 +1,25 @@
-"""Reading a run's record, which may be in mid-write."""
+"""Reading a run's metrics, which it may still be writing."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardwright.urls import without_login
+from shardwright.stored.migrations.secrets import upgrade_metrics_row
 
 METRICS = "metrics.jsonl"
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """All rows, but for what a crash left half written."""
+    """Return all rows of a run's metrics, except any that a crash left half written."""
     rows = []
     with suppress(FileNotFoundError):
         for line in (run / METRICS).read_bytes().splitlines():
             with suppress(ValueError, TypeError):
-                rows.append({without_login(key): value for key, value in dict(json.loads(line)).items()})
+                rows.append(upgrade_metrics_row(dict(json.loads(line))))
     return rows
 
 
 def validation_loss(run: Path) -> float | None:
-    """The last one, if there is one and it was finite."""
+    """Return the run's last validation loss, or None if there is none or it was not finite."""
     return next((row["val_loss"] for row in reversed(read_metrics(run)) if "val_loss" in row), None)

@@ -1,5 +1,6 @@
 """The index of a checkpoint's tensors."""
 
+import io
 import pickle
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 
 from shardwright.errors import UserError
-from shardwright.files import refuse_pointer_at
+from shardwright.files import read_bytes
 
 INDEX = ".metadata"
-_ADMITTED = {
+_ALLOWED_GLOBALS = {
     "torch": {"Size", "float64", "float32", "float16", "bfloat16"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
@@ -27,19 +28,17 @@ _ADMITTED = {
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """The index is a pickle. Admitting only its own classes keeps a downloaded one from running code."""
+    """An unpickler that allows only the index's own classes, so that a downloaded index cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _ADMITTED.get(module, ()):
+        if name not in _ALLOWED_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which is not part of a checkpoint")
         return super().find_class(module, name)
 
 
 def read_index(folder: Path) -> dcp.Metadata:
     """Read the index alone. Every rank calls this, so it must not look at the files of all the others."""
-    refuse_pointer_at(folder / INDEX)
     try:
-        with (folder / INDEX).open("rb") as file:
-            return _IndexUnpickler(file).load()
+        return _IndexUnpickler(io.BytesIO(read_bytes(folder / INDEX))).load()
     except (EOFError, pickle.UnpicklingError) as error:
         raise UserError(f"{INDEX} is refused: {error}") from None

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from shardwright.data import tabular
 from shardwright.data import text as plain
-from shardwright.data.documents import Reader
+from shardwright.data.documents import DocumentReader
 from shardwright.data.inputs import find_files
-from shardwright.data.records import Part, Unusable
+from shardwright.data.records import DocumentPiece, Unusable
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.tools import convert
 from tests.data.support import documents_of, json_lines, texts_of, with_start_token, write_indexed
@@ -50,7 +50,7 @@ def test_a_long_file_is_streamed_and_has_the_tokens_of_the_whole(prepare, tokeni
     write({"a.txt": BOM + BOOK.replace("\n", "\r\n").encode(), "b.txt": b"next"})
     prepare("in", "--tokenizer", folder)
     whole = load_tokenizer(str(folder))
-    assert documents_of(OUT) == [[*whole.encode_prompt(each), whole.end_id] for each in (BOOK, "next")]
+    assert documents_of(OUT) == [[*whole.encode_prompt(document), whole.end_id] for document in (BOOK, "next")]
 
 
 def test_a_text_without_end_is_cut_into_documents_and_loses_nothing(prepare, monkeypatch):
@@ -93,7 +93,7 @@ def test_where_a_read_ends_changes_no_document(documents, piece):
         patch.setattr(plain, "PIECE", piece)
         for record in plain.read_text(stream, plain.separators(["<|endoftext|>"], None)):
             found[-1] += record
-            found += [""] * (not isinstance(record, Part))
+            found += [""] * (not isinstance(record, DocumentPiece))
     assert found == [*documents, ""]
 
 
@@ -104,7 +104,7 @@ def test_a_separator_without_a_text_file_is_refused(prepare, text):
 @pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.TSV", "\t")])
 def test_a_table_has_a_document_in_each_row(prepare, name, delimiter):
     documents, file = [*DOCUMENTS, 'a "quote", and\ta tab', "long " * 40_000], io.StringIO()
-    csv.writer(file, delimiter=delimiter).writerows([("text", "id"), (), *((each, 1) for each in documents)])
+    csv.writer(file, delimiter=delimiter).writerows([("text", "id"), (), *((document, 1) for document in documents)])
     write({name: BOM + file.getvalue().encode()})
     prepare("in")
     assert texts_of(OUT) == documents
@@ -127,7 +127,7 @@ def test_a_table_as_spreadsheets_save_it_has_the_same_documents(tmp_path, delimi
     documents = ["text", "a;b,c\td|e", *DOCUMENTS]
     with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([*titles, ["ID", "TEXT"], *enumerate(documents)])
-    assert [record for record, _ in Reader().read(*find_files([str(tmp_path)]))] == documents
+    assert [record for record, _ in DocumentReader().read(*find_files([str(tmp_path)]))] == documents
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_a_table_that_is_ambiguous_is_named(prepare, content, message):
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_json_array_is_streamed(prepare, monkeypatch, indent):
     monkeypatch.setattr(tabular, "_CHARACTERS_AT_ONCE", 7)
-    array = json.dumps([{"tags": ["]", ","], "text": each} for each in DOCUMENTS], indent=indent)
+    array = json.dumps([{"tags": ["]", ","], "text": document} for document in DOCUMENTS], indent=indent)
     write({"a.json": BOM + f"\r\n{array}\n".encode(), "b.json": b"[ ]"})
     prepare("in")
     assert texts_of(OUT) == DOCUMENTS
@@ -165,7 +165,13 @@ def test_an_arrays_item_that_is_no_object_is_named():
 
 
 def test_a_compressed_tar_is_known_without_its_suffix(prepare):
-    write({"subset00-1_data.xz": lzma.compress(tar((f"{n:07}-ab12.txt", each) for n, each in enumerate(DOCUMENTS)))})
+    write(
+        {
+            "subset00-1_data.xz": lzma.compress(
+                tar((f"{n:07}-ab12.txt", document) for n, document in enumerate(DOCUMENTS))
+            )
+        }
+    )
     prepare("in")
     assert texts_of(OUT) == DOCUMENTS
 
@@ -218,7 +224,7 @@ def test_a_git_lfs_pointer_is_no_text(prepare, name):
 
 def test_a_git_lfs_pointer_is_named_in_place_of_any_other_file(prepare, train, call, text):
     prepare(text)
-    write_indexed("pair", [[each] for each in documents_of(OUT)])
+    write_indexed("pair", [[document] for document in documents_of(OUT)])
     train("run", "train.steps=1", "data.path=out")
     saved = "run/checkpoints/step_00000001"
     uses = {

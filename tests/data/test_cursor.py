@@ -42,9 +42,9 @@ def test_no_label_repeats_within_an_epoch_whatever_the_lengths_and_seeds(samples
     cursor, seen = Cursor(4 * samples + 1, 4, 0, 0), Counter()
     for length, seed, count in [(4, 0, 50), *stages]:
         cursor = cursor.adapted(length, seed)
-        for each in map(cursor.after, range(count)):
-            seen.update((each.epoch, at) for at in range(each.start, each.start + each.seq_length))
-            assert each.start + length < each.tokens
+        for position in map(cursor.after, range(count)):
+            seen.update((position.epoch, at) for at in range(position.start, position.start + position.seq_length))
+            assert position.start + length < position.tokens
         cursor = cursor.after(count)
     assert max(seen.values()) == 1
 
@@ -71,7 +71,7 @@ def test_each_source_goes_on_where_it_stood_also_after_a_rest():
     stages = [{"a": 3, "b": 1}, {"c": 1, "b": 5, "a": 1}, {"c": 1}, {"a": 2, "b": 1}]
     blend, read = Blend([], []), {name: [] for name in "abc"}
     for number, weights in enumerate(stages):
-        blend = blend.continued(70 * number, [source(*each) for each in weights.items()], 16, seed=0)
+        blend = blend.continued(70 * number, [source(name, weight) for name, weight in weights.items()], 16, seed=0)
         for chosen, count in (pick(index, [*weights.values()]) for index in range(70)):
             read[blend.sources[chosen].name].append(blend.cursors[chosen].after(count).start)
     for stream, name in enumerate("abc"):

@@ -11,19 +11,21 @@ from hypothesis import strategies as st
 
 from shardwright.conf.schema import DataConfig
 from shardwright.data import indexed, shards
-from shardwright.data.corpus import document_at, open_corpus
+from shardwright.data.corpus import open_corpus
 from shardwright.data.inputs import standard_library
+from shardwright.data.interface import document_at
 from shardwright.data.resolve import resolve
 from shardwright.data.streams import Frame, framed
 from shardwright.data.tokenizer import load_tokenizer, train_tokenizer
 from shardwright.errors import UserError
+from shardwright.stored.migrations.corpora import FIRST_RULES
 from tests.data.support import documents_of, tokens_of, with_start_token, write_indexed
 from tests.support import column, make_documents, rows
 
 
 @pytest.fixture
 def bodies(tokenizer):
-    return [load_tokenizer(str(tokenizer)).encode_prompt(each) for each in make_documents(60)]
+    return [load_tokenizer(str(tokenizer)).encode_prompt(text) for text in make_documents(60)]
 
 
 def stream_of(path, tokenizer):
@@ -65,13 +67,18 @@ def test_a_corpus_gets_or_loses_its_start_tokens_for_the_model(prepare, text, to
 
 @given(st.lists(st.lists(st.lists(st.integers(1, 99), min_size=1, max_size=6), max_size=9), min_size=1), st.data())
 def test_any_range_of_joined_and_framed_pairs_is_read_right(tmp_path_factory, pairs, data):
-    pairs, folder = [[[7], [8], *each] for each in pairs[:3]], tmp_path_factory.mktemp("pairs")
+    pairs, folder = [[[7], [8], *document] for document in pairs[:3]], tmp_path_factory.mktemp("pairs")
     marks = st.lists(st.integers(100, 200), max_size=2)
     frames = [Frame(data.draw(marks), data.draw(marks), data.draw(st.integers(0, 1))) for _ in pairs]
     for number, documents in enumerate(pairs):
-        write_indexed(folder / str(number), [[each] for each in documents])
-    wanted = [[*a, *each[skipped:], *b] for (a, b, skipped), pair in zip(frames, pairs, strict=True) for each in pair]
-    stream, owners = [token for each in wanted for token in each], [n for n, each in enumerate(wanted) for _ in each]
+        write_indexed(folder / str(number), [[document] for document in documents])
+    wanted = [
+        [*a, *document[skipped:], *b] for (a, b, skipped), pair in zip(frames, pairs, strict=True) for document in pair
+    ]
+    stream, owners = (
+        [token for document in wanted for token in document],
+        [n for n, document in enumerate(wanted) for _ in document],
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(indexed, "_DOCUMENTS_AT_ONCE", 2)
         corpus = framed(open_corpus(str(folder)), frames)
@@ -94,11 +101,11 @@ def test_document_masks_act_on_a_pair_without_end_tokens(train, tokenizer, bodie
 
 def test_a_pair_of_another_tokenizer_is_refused_and_one_of_sentences_is_not(call, tokenizer, bodies):
     backend = load_tokenizer(str(tokenizer)).decoder()
-    write_indexed("foreign", [[[*(301 - each for each in body), backend.token_to_id("!")]] for body in bodies[:12]])
+    write_indexed("foreign", [[[*(301 - token for token in body), backend.token_to_id("!")]] for body in bodies[:12]])
     with pytest.raises(UserError, match=r"foreign end in token 1, and the tokenizer ends them in 0"):
         stream_of("foreign", tokenizer)
-    sentences = [[*body, backend.token_to_id(".")] for body in (each[4:] for each in bodies)]
-    write_indexed("sentences", [[each] for each in sentences])
+    sentences = [[*body, backend.token_to_id(".")] for body in (document[4:] for document in bodies)]
+    write_indexed("sentences", [[document] for document in sentences])
     assert stream_of("sentences", tokenizer) == joined(sentences)
 
 
@@ -108,9 +115,11 @@ def test_a_pair_is_held_against_the_tokenizers_own_ids_for_its_text(call):
         Path(name).mkdir()
         train_tokenizer(half, size).save(Path(name))
     documents = [load_tokenizer("./right").encode_prompt(text) for text in texts]
-    write_indexed("ended", [[[*each, 0]] for each in documents])
-    write_indexed("questions", [[each] for each in documents])
-    write_indexed("made_up", [[[*each, 0]] for each in np.random.default_rng(0).integers(1, 600, (80, 99)).tolist()])
+    write_indexed("ended", [[[*document, 0]] for document in documents])
+    write_indexed("questions", [[document] for document in documents])
+    write_indexed(
+        "made_up", [[[*document, 0]] for document in np.random.default_rng(0).integers(1, 600, (80, 99)).tolist()]
+    )
     for path in ("ended", "questions"):
         assert stream_of(path, "./right") == joined(documents)
         with pytest.raises(UserError, match=f"{path} was made with another tokenizer"):
@@ -123,7 +132,7 @@ def test_a_run_of_version_1_finds_the_tokens_past_a_short_index_of_documents(cal
     index = bytearray(Path("pair.idx").read_bytes())
     struct.pack_into("<Q", index, 26, 31)
     Path("pair.idx").write_bytes(index)
-    corpus = open_corpus("pair", rules=1)
+    corpus = open_corpus("pair", rules=FIRST_RULES)
     assert document_at(corpus, corpus.tokens - 1) == corpus.documents == 30
 
 

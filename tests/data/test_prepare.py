@@ -14,7 +14,8 @@ import webdataset
 
 from shardwright.data import shards
 from shardwright.data.agreement import part_lock
-from shardwright.data.corpus import document_at, open_corpus
+from shardwright.data.corpus import open_corpus
+from shardwright.data.interface import document_at
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import locked

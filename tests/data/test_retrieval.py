@@ -14,9 +14,9 @@ from shardwright.data.dataset import ValidationSamples
 from shardwright.data.loader import Loader
 from shardwright.data.resolve import resolve
 from shardwright.data.retrieval import build, index
-from shardwright.data.retrieval.chunks import fingerprint
 from shardwright.data.retrieval.database import Database
-from shardwright.data.retrieval.embedders import Lexical, load_embedder
+from shardwright.data.retrieval.embedders import LexicalEmbedder, load_embedder
+from shardwright.data.retrieval.labels import fingerprint
 from shardwright.data.retrieval.samples import WithNeighbors
 from shardwright.data.retrieval.search import open_searcher
 from shardwright.data.tokenizer import load_tokenizer
@@ -92,7 +92,7 @@ def test_a_sample_gets_its_chunks_nearest_records_of_other_documents(tool, side)
     tool()
     dataset = dataset_of("corpus")
     (source,), records = getattr(dataset, side), records_of(dataset.training[0])
-    keys, owners = Lexical()(padded([tokens for _, tokens in records], M)), np.array([n for n, _ in records])
+    keys, owners = LexicalEmbedder()(padded([tokens for _, tokens in records], M)), np.array([n for n, _ in records])
     stream = [n for n, tokens in documents_of(source) for _ in tokens]
     if side == "training":
         samples, count = TrainingSamples(Blend.begin([source], 4 * M, seed=3)), (source.tokens - 1) // (4 * M)
@@ -109,11 +109,13 @@ def test_a_sample_gets_its_chunks_nearest_records_of_other_documents(tool, side)
             if len(documents) < M:
                 assert (found == -1).all()
                 continue
-            query = Lexical()(np.where(documents == documents[-1], row[u * M : u * M + M], -1)[None])[0]
+            query = LexicalEmbedder()(np.where(documents == documents[-1], row[u * M : u * M + M], -1)[None])[0]
             others = ~np.isin(owners, stream[start + u * M + M - 1 : start + u * M + 2 * M])
             allowed = padded([tokens for (_, tokens), is_other in zip(records, others, strict=True) if is_other], 2 * M)
-            assert all((allowed == each).all(1).any() for each in found)
-            assert Lexical()(found[:, :M]) @ query == pytest.approx(np.sort(keys[others] @ query)[:-3:-1], abs=2e-3)
+            assert all((allowed == record).all(1).any() for record in found)
+            assert LexicalEmbedder()(found[:, :M]) @ query == pytest.approx(
+                np.sort(keys[others] @ query)[:-3:-1], abs=2e-3
+            )
             checked += 1
     assert checked >= source.tokens // M - 4
 
@@ -304,7 +306,7 @@ def test_mistakes_are_named_and_spoil_nothing(tool, call, tokenizer):
 
 def test_the_lexical_embedder_is_fixed_and_ignores_padding():
     """Stored indexes depend on it."""
-    vectors = Lexical()(np.array([[5, 9, 5, -1], [-1, 5, 9, 5], [5, 9, 5, 9], [9, 5, 7, 7]]))
+    vectors = LexicalEmbedder()(np.array([[5, 9, 5, -1], [-1, 5, 9, 5], [5, 9, 5, 9], [9, 5, 7, 7]]))
     assert (vectors[0] == vectors[1]).all()
     assert vectors @ vectors[0] == pytest.approx([1, 1, 1, 3 / np.sqrt(4 * 6)])
     assert {int(n): float(vectors[0, n]) for n in vectors[0].nonzero()[0]} == {8: -0.5, 222: -0.5, 225: -0.5, 284: 0.5}
@@ -317,8 +319,8 @@ def test_an_encoders_key_is_its_mean_state_whatever_the_batch(tokenizer, tmp_pat
     theirs = PreTrainedTokenizerFast(tokenizer_file=str(tokenizer / "tokenizer.json"), pad_token="<|endoftext|>")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     model = BertModel(BertConfig(vocab_size=300, **sizes)).eval()
-    for each in (theirs, model):
-        each.save_pretrained(tmp_path)
+    for part in (theirs, model):
+        part.save_pretrained(tmp_path)
     chunks = [theirs(text)["input_ids"] for text in ("the shard of the wright", "42", "naïve token")]
     found = load_embedder(str(tmp_path), load_tokenizer(str(tokenizer)))(padded(chunks, 30))
     for vector, ids in zip(found, chunks, strict=True):

@@ -84,7 +84,7 @@ def test_raw_text_is_prepared_from_a_bucket(server, prepare, text, tokenizer):
     prepare("raw")
     server.upload("raw", "corpora/raw")
     for out, inputs in {"folder": ["raw"], "patterns": ["raw/{0..1}.jsonl", "raw/*/*.jsonl"]}.items():
-        arguments = [*(f"s3://corpora/{each}" for each in inputs), "--out", out, "--tokenizer", tokenizer]
+        arguments = [*(f"s3://corpora/{name}" for name in inputs), "--out", out, "--tokenizer", tokenizer]
         result = python(ROOT / "tools/prepare.py", *arguments, env=server.environment)
         assert (result.code, result.err) == (0, "")
         assert contents(Path(out)) == contents(Path("out"))

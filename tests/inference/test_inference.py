@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from shardwright.conf.model_keys import PositionType
 from shardwright.data.tokenizer import load_tokenizer
-from shardwright.inference.generation import Sampling, as_text, cached, generate
+from shardwright.inference.generation import Sampling, as_text, cached_logits, generate
 from shardwright.models.language_model import LanguageModel
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.tools import evaluate, prepare
@@ -89,7 +89,7 @@ def test_the_cache_changes_no_logit_for_any_position_type(kind):
     options |= {"max_position_embeddings": 24} if kind == "learned_absolute" else {}
     module = LanguageModel(ModelParallelConfig(), small_config(options).model).eval().requires_grad_(False)
     ids = torch.randint(37, (24,), generator=torch.Generator().manual_seed(0))
-    next_logits = cached(module, torch.device("cpu"))
+    next_logits = cached_logits(module, torch.device("cpu"))
     found = torch.stack([next_logits(ids[:count].tolist()) for count in range(3, 25)])
     assert difference(found, module.output(module.hidden(ids[:, None]))[2:, 0]) < 1e-4
 

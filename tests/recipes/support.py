@@ -69,7 +69,7 @@ def planned(call, monkeypatch, *arguments):
 
 
 def micro_batches_of(start):
-    """For each of the first step, the numbers of its records."""
+    """Return the numbers of the records in each micro-batch of the first step."""
     samples, train = RECIPES.of(start.config).training_samples(start.blend), start.config.train
     numbers = Loader(train.global_batch_size, train.micro_batch_size, 0).numbers(0).tolist()
     return [[record for number in rows for record in samples.documents(number)] for rows in numbers]
@@ -94,7 +94,9 @@ def reference_step(model, folder, micro_batches, extra_loss=None):
     model.save_pretrained(folder)  # which writes the gradients under the names of a stored model
     family, options, _ = read_config(Path(folder, "config.json"))
     theirs = load_file(Path(folder, "model.safetensors"))
-    lazies = {name: Lazy(tuple(each.shape), each.dtype, lambda each=each: each) for name, each in theirs.items()}
+    lazies = {
+        name: Lazy(tuple(tensor.shape), tensor.dtype, lambda tensor=tensor: tensor) for name, tensor in theirs.items()
+    }
     gradients = {name: lazy.load().clone() for name, lazy in from_family(lazies, options, family, folder).items()}
     torch.save(gradients, Path(folder, "gradients.pt"))
     return loss.item()
@@ -118,7 +120,9 @@ def assert_step_matches(start, folder, loss):
     norms = {name: gradient.norm().item() for name, gradient in wanted.items()}
     whole = sum(norm**2 for norm in norms.values()) ** 0.5
     errors = {name: sum(squares[name] for _, squares, _ in ranks) ** 0.5 for name in wanted}
-    assert sum((elements for *_, elements in ranks), Counter()) == {name: each.numel() for name, each in wanted.items()}
+    assert sum((elements for *_, elements in ranks), Counter()) == {
+        name: tensor.numel() for name, tensor in wanted.items()
+    }
     assert [name for name in wanted if not errors[name] < 1e-4 * norms[name] + 1e-6 * whole] == []
     assert abs(ranks[0][0] / loss - 1) < 1e-5
     return abs(ranks[0][0] / loss - 1), max(errors[name] / norms[name] for name in wanted if norms[name] > 1e-4 * whole)

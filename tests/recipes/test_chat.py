@@ -51,7 +51,7 @@ TWO_TURNS = conversation("q", "think/one", "r", "two")
         ),
         (
             PLAIN,
-            {"messages": [each | {"weight": int(n == 3)} for n, each in enumerate(TWO_TURNS["messages"])]},
+            {"messages": [message | {"weight": int(n == 3)} for n, message in enumerate(TWO_TURNS["messages"])]},
             ["u:q$ a:think/one$ u:r$ a:[two$]"],
         ),
         (

@@ -86,7 +86,7 @@ def balancing_losses(outputs):
     """As docs/model.md states them: summed over layers, and a mean over micro-batches by their real tokens."""
     total, tokens = 0, 0
     for examples in outputs:
-        for logits in map(torch.cat, zip(*(each.router_logits for each in examples), strict=True)):
+        for logits in map(torch.cat, zip(*(example.router_logits for example in examples), strict=True)):
             shares = logits.topk(2).indices.flatten().bincount(minlength=4) / (2 * len(logits))
             aux, z = 4 * (shares * logits.softmax(1).mean(0)).sum(), logits.logsumexp(1).square().mean()
             total += len(logits) * (AUX * aux + Z * z)
@@ -136,7 +136,9 @@ def rows_of(start, source):
 
 
 def examples_in(samples):
-    return [tuple(each.tokens[each.documents == n]) for each in samples for n in range(each.documents.max() + 1)]
+    return [
+        tuple(sample.tokens[sample.documents == n]) for sample in samples for n in range(sample.documents.max() + 1)
+    ]
 
 
 def test_an_epoch_has_each_example_once_and_a_held_out_one_stays_held_out(start_of, model):

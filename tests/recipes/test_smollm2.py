@@ -53,7 +53,7 @@ def test_a_step_gives_the_loss_and_gradients_of_transformers_on_each_kind_of_lay
     loss = reference_step(reference, "reference", examples)
     differences = {}
     for layout in ("data=2", "tensor=3 sequence=true", "pipeline=2 virtual_pipeline=3", "context=3"):
-        start = planned(call, monkeypatch, *settings, *(f"parallel.{each}" for each in layout.split()))
+        start = planned(call, monkeypatch, *settings, *(f"parallel.{setting}" for setting in layout.split()))
         differences[layout] = assert_step_matches(start, "reference", loss)
     print(differences)
     shutil.rmtree("reference")

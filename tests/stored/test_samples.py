@@ -154,14 +154,14 @@ def test_the_weights_and_the_index_score_as_they_did(call, expected, model, monk
     stored = database.stored_neighbors(database.source_number(source, True), 0, source.tokens // 4)
     searched = []
 
-    def search_and_compare(self, keys, k, own=None):
-        found = search(self, keys, k, own)
+    def search_and_compare(self, keys, k, excluded=None):
+        found = search(self, keys, k, excluded)
         if k != 2:  # for the table of overlaps
             return found
         wanted = stored[len(searched) : len(searched) + len(keys)]
         searched.extend(keys)
         vectors, queries = self._index.reconstruct_n(), self._embedder(keys)[:, None]
-        ours, theirs = (np.square(vectors[each] - queries).sum(2) for each in (found, wanted))
+        ours, theirs = (np.square(vectors[numbers] - queries).sum(2) for numbers in (found, wanted))
         assert ours == pytest.approx(theirs, abs=1e-5)
         return wanted
 

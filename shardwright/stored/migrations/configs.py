@@ -5,19 +5,21 @@ from typing import Any
 
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config, TrainConfig
-from shardwright.urls import set_secrets_aside
+from shardwright.stored.migrations.secrets import without_stored_secrets
 
 
 def stored_config(values: Mapping[str, Any]) -> Config:
-    values = set_secrets_aside(dict(values), is_stored=True)
+    """Parse a config that this release or an earlier one stored."""
+    values = without_stored_secrets(dict(values))
     train = values.get("train", {})
-    return parse(Config, {**values, "train": _upgraded(train) if isinstance(train, Mapping) else train})
+    return parse(Config, {**values, "train": _upgrade_train(train) if isinstance(train, Mapping) else train})
 
 
 def stored_train_config(values: Mapping[str, Any]) -> TrainConfig:
-    return parse(TrainConfig, _upgraded(values))
+    """Parse the `train` section of such a config."""
+    return parse(TrainConfig, _upgrade_train(values))
 
 
-def _upgraded(train: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Release 0.1.0 had CPU kernels, which changed no result beyond rounding."""
+def _upgrade_train(train: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Replace the CPU kernels of release 0.1.0 with PyTorch's, which changes no result beyond rounding."""
     return {**train, "kernels": "torch"} if train.get("kernels") == "avx512" else train

@@ -1,26 +1,32 @@
-"""What a checkpoint of version 1 does not say of its run, and a later one does. Nothing here imports torch."""
+"""Filling in what format version 1 did not store about a run. Nothing here imports torch."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from shardwright.conf.schema import Config
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import Source, identity_of
+from shardwright.data.order import Cursor
 from shardwright.data.resolve import resolve
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
 from shardwright.stored.checkpoint import Checkpoint
+from shardwright.stored.migrations.corpora import FIRST_RULES
 from shardwright.stored.stretches import read_stretches
 
-# They had sequences of 4,096 without document masks, and no context parallelism.
+# Under version 1, these had sequences of 4,096 without document masks, and no context parallelism.
 _CHANGED_EXPERIMENTS = {"exp=llama_1b", "exp=llama_8b", "exp=llama_70b"}
 
 
 def with_sources(
     checkpoint: Checkpoint, config: Config, tokenizer: Tokenizer, say: Callable[[str], None]
 ) -> Checkpoint:
-    """It has only their digest. They are those of its own config, of the new one, or of its run folder that fit it."""
+    """Return the checkpoint with its blend and validation sources, of which version 1 stored only a digest.
+
+    The sources are those that fit the digest: of the checkpoint's own config, of the new one, or of its run folder.
+    """
     if checkpoint.blend:
         return checkpoint
     saved = checkpoint.config
@@ -31,10 +37,10 @@ def with_sources(
         )
         for data in (saved.data, moved):
             with suppress(UserError, ValueError):
-                dataset = resolve(replace(data, tokenizer=None), None, tokenizer, say, rules=1)
+                dataset = resolve(replace(data, tokenizer=None), None, tokenizer, say, rules=FIRST_RULES)
                 yield dataset.training, dataset.validation
         for stretch in read_stretches(checkpoint.path.parent.parent):
-            yield [Source(**source) for source in stretch["sources"]], []
+            yield [Source.parse(source) for source in stretch["sources"]], []
 
     for training, validation in candidates():
         if identity_of(training) == checkpoint.data["training"]:
@@ -43,10 +49,20 @@ def with_sources(
     return checkpoint
 
 
+def stored_blend(stretch: dict[str, Any], sources: list[Source], seq_length: int) -> Blend:
+    """Return the blend of an entry of data.json. Version 1 stored no cursors, and began the blend at every start."""
+    if "cursors" not in stretch:
+        return Blend.begin(sources, seq_length, stretch["seed"])
+    return Blend(sources, [Cursor(**cursor) for cursor in stretch["cursors"]], stretch["blend_start"])
+
+
 def with_first_recipe(config: Config, checkpoint: Checkpoint, given: Collection[str]) -> Config:
-    """A run that began with an earlier form of a shipped experiment goes on with that."""
-    began_before = not checkpoint.blend or any(source.rules == 1 for source in checkpoint.blend.known)
-    if not began_before or _CHANGED_EXPERIMENTS.isdisjoint(given):
+    """Return `config` with the settings that a shipped experiment had under version 1, if the run began then.
+
+    `given` has the keys and presets of the command line. A key that the user has given keeps its value.
+    """
+    began_with_version_1 = not checkpoint.blend or any(source.data_rules == FIRST_RULES for source in checkpoint.known)
+    if not began_with_version_1 or _CHANGED_EXPERIMENTS.isdisjoint(given):
         return config
     kept = {"train": ("seq_length", "global_batch_size"), "model": ("reset_attention_mask",)}
     for section, names in kept.items():
