@@ -63,6 +63,7 @@ class DocumentReader:
             yield Unusable(EMPTY, file.location), file.size
 
     def _records(self, stream: IO[bytes], kind: str) -> Iterator[Record]:
+        """Read the records of a decompressed stream in the format `kind`."""
         if kind != "text":
             rows = rows_in(stream, kind, [self.text_field], is_chosen=bool(self.format))
             return (document_of(row, self.text_field) for row in rows)

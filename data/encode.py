@@ -107,6 +107,7 @@ def encode(items: Iterable[InputRecord], tokenizer: Tokenizer) -> Iterator[Encod
 
 
 def _batches(items: Iterable[InputRecord]) -> Iterator[list[InputRecord]]:
+    """Group records into batches that are large enough to keep all cores busy."""
     limit = _CHARACTERS_PER_CORE * min(os.cpu_count() or 1, 64)
     batch = []
     size = 0

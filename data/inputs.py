@@ -139,6 +139,7 @@ def _describe(path: Path) -> InputFile:
 
 
 def _remote_matches(pattern: str) -> Iterator[InputFile]:
+    """Yield the files that a URL names, which may be a folder or a glob unless it is of a web server."""
     system, path = file_system(pattern)
     if pattern.startswith("http"):  # HTTP has no listings, and there "?" starts a query.
         if info := look_up(pattern):

@@ -39,7 +39,7 @@ class Journal:
     def __init__(self, out: Path, part: int, files: Sequence[InputFile]) -> None:
         self._path = out / FOLDER / f"part-{part:05}.json"
         self._files = files
-        self._digests = []  # of the files up to and including each one, and then of the complete list
+        self._digests = []  # a digest of every prefix of the files, and then one of the complete list
         digest = hashlib.sha256()
         for file in files:
             digest.update(f"{file.size} {file.stamp} {file.location}\0".encode(errors="surrogateescape"))

@@ -94,6 +94,7 @@ class Cursor:
 
     @property
     def _pools(self) -> "_Pools":
+        """The pools of the present epoch."""
         samples = (self.tokens - 1) // self.seq_length
         block_samples = samples
         if self.has_pools:

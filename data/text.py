@@ -30,7 +30,7 @@ def read_text(stream: IO[bytes], separator: re.Pattern[str]) -> Iterator[Record]
     A long document comes as `DocumentPiece`s and then its end. After a fault, the rest of its document is passed over.
     """
     line = 1
-    first_line = 1  # of the present document, as are the next two
+    first_line = 1  # This and the next two describe the present document.
     pieces = 0
     is_faulty = False
     for text, following in _pieces(stream, separator):

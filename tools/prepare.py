@@ -105,6 +105,7 @@ def main() -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Check the corpora, or prepare the part that the arguments name."""
     say = partial(print, flush=True)
     if args.check:
         for location in args.inputs:

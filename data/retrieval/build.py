@@ -240,6 +240,7 @@ class DatabaseBuilder:
     def _write_neighbors(
         self, source: Source, is_validation: bool, chunks: range, report: ReportShare, file: IO[bytes]
     ) -> None:
+        """Search for these chunks of a source, and write their neighbours' record numbers to `file`."""
         incomplete = 0
         for first in chunks[::_BLOCK_CHUNKS]:
             count = min(_BLOCK_CHUNKS, chunks.stop - first)

@@ -110,7 +110,8 @@ class Database:
         self.identity = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def describe(self) -> str:
-        layout, index = self.layout, self.index
+        layout = self.layout
+        index = self.index
         search = "exact search" if index["recall"] is None else f"{index['factory']}, recall {index['recall']:.0%}"
         return f"{self.records:,} records in chunks of {layout.chunk_size}, embedded by {layout.embedder}; {search}"
 

@@ -27,6 +27,7 @@ class Sampling:
     seed: int = 0
 
     def pick(self, logits: Tensor, generator: torch.Generator) -> int:
+        """Choose a token from logits of the shape `[vocabulary]`."""
         if not logits.isfinite().all():
             raise UserError("the model's logits are not finite: it has diverged. Use an earlier checkpoint.")
         if not self.temperature:
