@@ -11,6 +11,7 @@ from benchmarks.workloads import CPU
 from shardwright.conf.schema import Config, RetrievalConfig
 from shardwright.launch.machine import fit_to_machine
 from shardwright.launch.start import plan_start
+from shardwright.models.spec import model_spec
 
 
 def products_per_token(config: Config) -> int:
@@ -24,14 +25,15 @@ def products_per_token(config: Config) -> int:
         return query_and_output + key_and_value + 2 * keys * width + 3 * model.hidden_size * model.ffn_hidden_size
 
     total = model.num_layers * layer(config.train.seq_length // 2) + model.vocab_size * model.hidden_size
-    if model.arch == "retro":
+    spec = model_spec(model)
+    if spec.retrieval_layers:
         chunk_size = model.chunk_size
         retrieved = 2 * config.retrieval.neighbors  # the tokens of neighbours for every token of text
         encoder_cross_attention = retrieved * (query_and_output + 2 * chunk_size * width) + key_and_value
         decoder_cross_attention = query_and_output + retrieved * key_and_value + 2 * retrieved * chunk_size * width
         total += retrieved * model.enc_num_layers * layer(2 * chunk_size)
-        total += len(model.encoder_cross_layers) * encoder_cross_attention
-        total += len(model.retrieval_layers) * decoder_cross_attention
+        total += sum(bool(layer.cross_attention) for layer in spec.encoder_layers) * encoder_cross_attention
+        total += len(spec.retrieval_layers) * decoder_cross_attention
     return total
 
 

@@ -13,7 +13,7 @@ def spell(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(spell, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items() if item is not None) + "}"
+        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
     return str(value)
 
 

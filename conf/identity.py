@@ -18,6 +18,7 @@ _RESULT_SECTIONS = (
     "seed",
     "recipe",
     "recipe_options",
+    "companions",
     "init_from",
     "resume_from",
     "model",
@@ -51,6 +52,16 @@ def _changes_results(key: str, config: Config) -> bool:
     return (_section_of(key) in _RESULT_SECTIONS or key in _BATCH_KEYS) and key not in _NEUTRAL_KEYS
 
 
+def _settings(config: Config) -> dict[str, Any]:
+    """Return a config's values by dotted key. An entry of `optim.groups` has only the keys that it sets."""
+    settings = flatten(asdict(config))
+    if groups := settings["optim.groups"]:
+        settings["optim.groups"] = [
+            {key: value for key, value in group.items() if value is not None} for group in groups
+        ]
+    return settings
+
+
 def run_name(
     config: Config,
     experiment: str,
@@ -65,7 +76,7 @@ def run_name(
     """
     parts = [experiment]
     parts += [f"{group}_{preset}" for group, preset in sorted(presets.items()) if _changes_results(group, config)]
-    for key, value in flatten(asdict(config)).items():
+    for key, value in _settings(config).items():
         is_given = key in keys or _section_of(key) in keys
         if is_given and _changes_results(key, config):
             if key in _PATH_KEYS and value:
@@ -89,8 +100,8 @@ def trial_name(overrides: Collection[str]) -> str:
 
 def changes(saved: Config, current: Config) -> dict[str, str]:
     """Return the keys that differ between two configs and change results, each with a description of the change."""
-    old = flatten(asdict(saved))
-    new = flatten(asdict(current))
+    old = _settings(saved)
+    new = _settings(current)
     descriptions = {}
     for key in new:
         if key not in old or old[key] == new[key] or key in _PATH_KEYS:
@@ -102,8 +113,8 @@ def changes(saved: Config, current: Config) -> dict[str, str]:
 
 def other_rounding(saved: Config, current: Config) -> list[str]:
     """Describe the differences between two configs that change only rounding."""
-    old = flatten(asdict(saved))
-    new = flatten(asdict(current))
+    old = _settings(saved)
+    new = _settings(current)
     return [describe_change(key, old[key], new[key]) for key in ROUNDING if old[key] != new[key]]
 
 

@@ -7,6 +7,7 @@ from shardwright.conf.advice import without_effect
 from shardwright.conf.launch_schema import LauncherConfig, LoggerConfig, seconds_of
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
+from shardwright.urls import is_url
 
 _EARLY_SIGNAL_SECONDS = 60  # Slurm may send its warning this much earlier than it was asked to.
 
@@ -14,7 +15,7 @@ _EARLY_SIGNAL_SECONDS = 60  # Slurm may send its warning this much earlier than 
 def refuse_remote_folders(config: Config) -> None:
     """Refuse a URL for a folder that a run writes, before it is taken for a local path that begins with `s3:`."""
     for key, folder in {"run.dir": config.run.dir, "data.cache_dir": config.data.cache_dir}.items():
-        if folder and "://" in folder:
+        if folder and is_url(folder):
             raise UserError(
                 f"{key}={folder} is a URL, and a run writes only to a file system. Give a folder on disk, and upload "
                 "it afterwards."

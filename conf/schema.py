@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from shardwright.conf.launch_schema import LauncherConfig, LoggerConfig
-from shardwright.conf.model_schema import ModelConfig
+from shardwright.conf.model_schema import Companion, ModelConfig
 from shardwright.conf.parse import Count, Natural, NonNegative, Positive, Probability, Rule, Share, number_range
 
 DEFAULT_PRECISIONS: dict[str, Literal["fp32", "bf16"]] = {"cpu": "fp32", "gpu": "bf16"}
@@ -350,6 +350,9 @@ class Config:
     `retrofit` (docs/retro.md) or a plugin's."""
     recipe_options: dict[str, Any] | None = None
     """The chosen recipe's own options. Set one with `+recipe_options.NAME=VALUE`."""
+    companions: list[Companion] | None = None
+    """The frozen models that the recipe brings, such as a teacher (docs/plugins.md). A run fills it in, with the name,
+    the checkpoint and the `model` section of each."""
     init_from: str | None = None
     """Start a new run from the weights, tokenizer and `model` section of a run folder, a checkpoint (ours or
     Megatron-LM's), or a Hugging Face folder or name. The experiment keeps its own dropout, `reset_attention_mask`,
@@ -388,6 +391,11 @@ class Config:
     """Copies the metrics to W&B or TensorBoard."""
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     """Where the run trains. All keys but `kind` are for Slurm."""
+
+    def companion_configs(self) -> dict[str, "Config"]:
+        """Return, for each companion by name, this config with that companion's model and no recipe of its own."""
+        plain = replace(self, recipe=Config.recipe, recipe_options=None, companions=None)
+        return {companion.name: replace(plain, model=companion.model) for companion in self.companions or ()}
 
 
 def with_sizes(config: Config, vocab_size: int | None, positions: int | None = None) -> Config:

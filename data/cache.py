@@ -18,10 +18,10 @@ from shardwright.data.encode import sample_texts
 from shardwright.data.inputs import InputFile, find_files
 from shardwright.data.prepare import prepare
 from shardwright.data.rules import PRESENT_RULES, DataRules
-from shardwright.data.storage import is_url
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import locked
+from shardwright.urls import is_url
 
 LARGEST_RAW_TEXT = 10**9
 

@@ -14,10 +14,10 @@ import numpy as np
 from shardwright.data.batch import PADDING, Batch, next_token_sample
 from shardwright.data.corpus import Excerpt, Ranges, length_of, open_corpus
 from shardwright.data.interface import Corpus
-from shardwright.data.rules import DataRules
+from shardwright.data.rules import PRESENT_RULES, DataRules
 from shardwright.data.streams import Frame, framed, parts_of
 from shardwright.errors import UserError
-from shardwright.stored.migrations.corpora import UNSTATED_RULES_NUMBER, rules_numbered, upgrade_source
+from shardwright.stored.migrations.corpora import rules_numbered, upgrade_source
 
 _MARKED_TOKENS = 256
 
@@ -31,7 +31,7 @@ class Source:
     identity: str  # the corpus's digest, with its frames
     ranges: Ranges
     weight: int
-    rules: int = UNSTATED_RULES_NUMBER  # the number of its `data_rules`
+    rules: int = PRESENT_RULES.number  # the number of its `data_rules`
     frames: Sequence[Frame] = ()  # what the documents of each part of the corpus get as they are read
     marks: Sequence[str] = ()  # digests of some of its text, by which it is known once it has grown or been regrouped
 

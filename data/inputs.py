@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from braceexpand import braceexpand
 
 from shardwright.data.rules import PRESENT_RULES, DataRules
-from shardwright.data.storage import absolute, file_system, is_url, look_up, refuse_pointer_of
+from shardwright.data.storage import absolute, file_system, look_up, refuse_pointer_of
 from shardwright.errors import TransientError, UserError
+from shardwright.urls import is_url
 
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
 # These match file names in lower case: what describes a dataset, what holds its records, and what comes with those.

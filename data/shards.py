@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import json
 import tarfile
 import zlib
@@ -274,16 +275,20 @@ class ShardedCorpus:
         path = f"{self.location}/{shard.name}.index.npy"
         expect_size(self.tar(shard), shard.size)
         # The file's size follows from the manifest, so it is read as a range: in one request, which is retried.
-        size = len(_npy(np.empty((len(_ShardIndex._fields), shard.blocks), _END_TYPE)))
+        arrays = [np.empty((len(_ShardIndex._fields), shard.blocks), _END_TYPE)]
         if shard.page_bytes:
-            size += len(_npy(np.empty(-(-shard.size // shard.page_bytes), _CHECKSUM_TYPE)))
-        content = read_range(path, 0, size)
+            arrays.append(np.empty(-(-shard.size // shard.page_bytes), _CHECKSUM_TYPE))
+        ends = list(itertools.accumulate(len(_npy(array)) for array in arrays))
+        content = read_range(path, 0, ends[-1])
         if hashlib.sha256(content).hexdigest() != shard.index_sha256:
             raise UserError(f"{path} does not match its checksum in the manifest. Copy it again.")
-        file = io.BytesIO(content)
-        rows = np.load(file)
-        if shard.page_bytes:
-            self._page_checksums[number] = np.load(file)
+        # `np.load` would parse each header with `ast`, which in Python 3.11 can fail if two threads do so at once.
+        rows, *page_checksums = (
+            np.frombuffer(content[end - array.nbytes : end], array.dtype).reshape(array.shape)
+            for array, end in zip(arrays, ends, strict=True)
+        )
+        if page_checksums:
+            self._page_checksums[number] = page_checksums[0]
         self._indexes[number] = _ShardIndex(*rows.tolist())
         return self._indexes[number]
 

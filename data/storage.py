@@ -12,17 +12,13 @@ from typing import IO, Any
 
 from shardwright.errors import TransientError, UserError, missing_extra
 from shardwright.files import POINTER_SIZES, refuse_pointer
-from shardwright.urls import set_secret_aside, signed_link_of, with_secret
+from shardwright.urls import is_url, set_secret_aside, signed_link_of, with_secret
 
 RETRY_SECONDS = 120.0
 LOOKUP_SECONDS = 10.0  # This is shorter, since a look-up is also what meets a mistyped address.
 STALL_SECONDS = 30.0  # how long a web server may send nothing
 _FEWEST_TRIES = 3
 _HOLE = bytes(1 << 15)  # So many zeros in a row are taken for damage.
-
-
-def is_url(location: str) -> bool:
-    return "://" in location
 
 
 def absolute(location: str) -> str:

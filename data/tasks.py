@@ -17,9 +17,9 @@ from shardwright.data.inputs import find_files
 from shardwright.data.records import Row, Unusable, parse_if_text
 from shardwright.data.resolve import distinct_names
 from shardwright.data.rows import COMPRESSIONS, read_rows
-from shardwright.data.storage import is_url
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
+from shardwright.urls import is_url
 
 _FIELDS = ("context", "choices", "answer")
 

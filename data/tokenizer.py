@@ -12,10 +12,11 @@ from typing import Self
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from shardwright.data.storage import absolute, is_url, read_file, size_of
+from shardwright.data.storage import absolute, read_file, size_of
 from shardwright.data.tokenizer_settings import apply_settings, named_token
 from shardwright.errors import UserError
 from shardwright.files import write_json, write_whole
+from shardwright.urls import is_url
 
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST_VOCABULARY = 257  # every byte, and the end of a document

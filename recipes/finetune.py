@@ -23,8 +23,9 @@ from shardwright.data.records import Row
 from shardwright.data.resolve import Dataset, Split, blended, distinct_names, refuse_overlap
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
+from shardwright.models.spec import model_spec
 from shardwright.recipes.pretrain import Recipe
-from shardwright.registry import ATTENTIONS, RECIPES
+from shardwright.registry import RECIPES
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.examples import first_rendering_entry
@@ -41,10 +42,12 @@ class Finetune(Recipe):
     """Leave out the examples that are longer than `train.seq_length`. Otherwise they are an error."""
 
     def problems(self, config: Config) -> Iterator[str]:
-        if config.model.arch != "transformer":
+        spec = model_spec(config.model)
+        if not spec.architecture.supports_packed_examples:
             yield f"recipe=finetune cannot train model.arch={config.model.arch}; `convert --base` gives a transformer"
-        if "reset_attention_mask" not in ATTENTIONS.of(config.model).keys:
-            yield f"recipe=finetune packs examples, and model.attention={config.model.attention} has no document masks"
+        for layer in spec.distinct_mixers():
+            if "reset_attention_mask" not in layer.mixer.keys:
+                yield f"recipe=finetune packs examples, and the mixer {layer.model.attention} has no document masks"
         yield from without_effect(config.data, "data.text_field", "recipe=finetune")
         yield from without_effect(config.model, "model.reset_attention_mask", "recipe=finetune, which masks examples")
 

@@ -5,18 +5,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config
 from shardwright.data.batch import IGNORED, PADDING, Batch, next_token_sample
 from shardwright.data.blend import Blend, TrainingSamples
 from shardwright.data.dataset import Source, ValidationSamples
 from shardwright.data.leaks import Leak, find_leaks
 from shardwright.data.resolve import Dataset, resolve
-from shardwright.data.retrieval.samples import under_first_rules
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.models.spec import ModelSpec
 from shardwright.registry import RECIPES, Entry
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.stored.extras import Extras
+from shardwright.stored.migrations.databases import under_first_rules
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -33,8 +34,8 @@ class Addition(NamedTuple):
     """What messages call a model that has it."""
     options: tuple[str, ...]
     """The keys that describe it. The run has its own values of these, and not those of `init_from`."""
-    is_in: Callable[[ModelSpec], object]
-    """Tells whether a model has it already."""
+    is_in: Callable[[ModelConfig], bool]
+    """Tells whether a model has it. It gets the flat keys, since a user's may not be valid yet."""
     implied: Mapping[str, Any] = {}
     """The keys that the recipe sets by itself."""
 

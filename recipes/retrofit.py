@@ -7,7 +7,7 @@ from shardwright.conf.model_schema import RETRO_OPTIONS
 from shardwright.conf.schema import Config
 from shardwright.models.spec import model_spec
 from shardwright.recipes.pretrain import Addition, Recipe
-from shardwright.registry import RECIPES
+from shardwright.registry import ARCHITECTURES, RECIPES
 
 if TYPE_CHECKING:
     from shardwright.recipes.weights import Weights
@@ -19,7 +19,7 @@ class Retrofit(Recipe):
     adds = Addition(
         result="a retrieval model",
         options=("arch", *RETRO_OPTIONS),
-        is_in=lambda spec: spec.retrieval_layers,
+        is_in=lambda model: bool(ARCHITECTURES.of(model).retrieval_layers(model)),
         implied={"arch": "retro"},
     )
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @RECIPES.register("upcycle")
 class Upcycle(Recipe):
     needs_weights = True
-    adds = Addition(result="an MoE model", options=MOE_OPTIONS, is_in=lambda spec: spec.moe_layers)
+    adds = Addition(result="an MoE model", options=MOE_OPTIONS, is_in=lambda model: model.has_experts)
 
     def problems(self, config: Config) -> Iterator[str]:
         """Copies of one MLP compute what it does only if a token's weights sum to 1, and no token is dropped."""

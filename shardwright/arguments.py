@@ -9,6 +9,7 @@ from pathlib import Path
 from shardwright.devices import DEFAULT_DEVICE, DEVICES, RESERVE
 from shardwright.errors import reported
 from shardwright.plugins import load_plugins
+from shardwright.urls import is_url
 
 _HYDRA_FLAG_PREFIXES = (
     "--config-",
@@ -55,7 +56,7 @@ def share(holds: Callable[[float], bool]) -> Callable[[str], float]:
 
 def local_path(text: str) -> Path:
     """Parse a path on disk, and refuse a URL, which `Path` would take for a folder named after its scheme."""
-    if "://" in text:
+    if is_url(text):
         scheme = text.partition("://")[0]  # The rest may hold a secret.
         raise argparse.ArgumentTypeError(f"it must be a path on disk, not a {scheme}:// URL. Upload it afterwards")
     return Path(text)

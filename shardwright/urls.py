@@ -36,6 +36,10 @@ class Url(NamedTuple):
         return re.sub(r"\{.*|\.(bin|idx)$", "", self.public)
 
 
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
 def _split(location: str) -> Url | None:
     """Split a URL into its parts, or return None if `location` is no URL."""
     if not (match := _URL.fullmatch(location)):

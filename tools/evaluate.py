@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> tuple["Scores", list["OverlapRow"], int]:
     retriever = open_retriever(stored, args.database, args.neighbors)
     baseline = open_model(args.baseline) if args.baseline else None
     if baseline and not (
-        retriever and baseline.model.arch != "retro" and baseline.tokenizer.digest == stored.tokenizer.digest
+        retriever and not baseline.spec.retrieval_layers and baseline.tokenizer.digest == stored.tokenizer.digest
     ):
         raise UserError("--baseline compares a retrieval model with a transformer, and both need one tokenizer.")
     module = load_model(stored, device, args.precision)

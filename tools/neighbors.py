@@ -21,11 +21,12 @@ from shardwright.data.retrieval.build import DatabaseBuilder, plan_layout
 from shardwright.data.retrieval.database import Database
 from shardwright.data.retrieval.embedders import DEFAULT_EMBEDDER, LEXICAL
 from shardwright.data.shards import ShardedCorpus
-from shardwright.data.storage import absolute, is_url
+from shardwright.data.storage import absolute
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError, reported
 from shardwright.tools.batch import printable
 from shardwright.tools.prepare import part
+from shardwright.urls import is_url
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -12,10 +12,11 @@ from shardwright.data.documents import FORMATS, DocumentReader
 from shardwright.data.inputs import find_files
 from shardwright.data.prepare import prepare
 from shardwright.data.shards import is_prepared
-from shardwright.data.storage import absolute, is_url
+from shardwright.data.storage import absolute
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.data.verify import verify
 from shardwright.errors import UserError, reported
+from shardwright.urls import is_url
 
 
 def part(text: str) -> tuple[int, int]:

@@ -19,7 +19,6 @@ from shardwright.data.retrieval.database import MANIFEST, Database
 from shardwright.data.retrieval.embedders import DEFAULT_EMBEDDER, embedder_name
 from shardwright.errors import UserError
 from shardwright.progress import quantity
-from shardwright.stored.migrations.databases import under_first_rules as under_first_rules
 
 NEIGHBORS = "neighbors"  # their name among a batch's extras
 MOST_TOKENS_ON_THE_SPOT = 100_000_000

@@ -11,10 +11,10 @@ from shardwright.data.retrieval.database import DOCUMENTS, INDEX, Database, Data
 from shardwright.data.retrieval.embedders import Embedder, load_embedder
 from shardwright.data.retrieval.index import faiss_module, nearest
 from shardwright.data.retrieval.labels import NO_DOCUMENT, DocumentLabels
-from shardwright.data.storage import is_url
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
 from shardwright.stored.migrations.databases import stored_labels
+from shardwright.urls import is_url
 
 
 class Searcher:

@@ -9,13 +9,13 @@ from shardwright.conf.schema import Config, TrainConfig
 from shardwright.convert.extras import read_extras
 from shardwright.convert.hf_config import CONFIG, parse_config, read_config
 from shardwright.convert.hub import download, download_settings, is_hub_name, revision_of
-from shardwright.convert.layer_queries import moe_layers
 from shardwright.convert.megatron.family import MEGATRON
 from shardwright.convert.megatron.folder import is_megatron, iteration_folder, read_arguments
 from shardwright.convert.retro_release import is_retro_release, read_release_config
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError
 from shardwright.files import read_json
+from shardwright.models.spec import model_spec
 from shardwright.stored.checkpoint import DESCRIPTION, FOLDER, Checkpoint, Counters, list_checkpoints, open_checkpoint
 from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.exports import stored_extras
@@ -96,7 +96,7 @@ def _with_aux_loss(model: ModelConfig, folder: Path) -> ModelConfig:
     coefficient is rescaled.
     """
     coefficient = read_json(folder / CONFIG).get("router_aux_loss_coef", _DEFAULT_ROUTER_AUX_LOSS_COEF)
-    num_moe_layers = len(moe_layers(model))
+    num_moe_layers = len(model_spec(model).moe_layers)
     is_positive = isinstance(coefficient, int | float) and coefficient > 0
     if not num_moe_layers or model.moe_expert_bias or not is_positive:
         return model

@@ -7,8 +7,8 @@ from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.gguf import GGUF_FAMILIES, without_idle_window
 from shardwright.convert.families.qwen import QWEN
 from shardwright.convert.hf_config import can_express, nearest_family, obstacles, without_mtp_layers
-from shardwright.convert.layer_queries import is_retro
 from shardwright.convert.megatron.family import MEGATRON
+from shardwright.models.spec import model_spec
 
 
 def describe_formats(config: Config, context: int = 0) -> str:
@@ -21,7 +21,7 @@ def describe_formats(config: Config, context: int = 0) -> str:
     for stage in config.stages or ():  # They may be as the user gave them, or have all their keys filled in.
         model = replace(model, **stage.get("model", {}))
         context = max(context, stage.get("train", {}).get("seq_length", 0))
-    if is_retro(model):
+    if model_spec(model).retrieval_layers:
         return "Formats hf, which only shardwright runs; `convert --base` gives the transformer without retrieval"
     # An export leaves out the layers of multi-token prediction where its format has none.
     model = without_mtp_layers(model)

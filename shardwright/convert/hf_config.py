@@ -26,10 +26,10 @@ from shardwright.convert.config_conflicts import conflicts, layer_type_conflicts
 from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.deepseek_v3 import MTP_PROJECTION
 from shardwright.convert.families.table import ChoiceKey, Family, Json, OptionKey, rope_scaling_key
-from shardwright.convert.layer_queries import moe_layers
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json
 from shardwright.models.checks import model_problems
+from shardwright.models.spec import model_spec
 from shardwright.registry import PARTS, with_defaults
 
 CONFIG = "config.json"
@@ -207,11 +207,12 @@ def _canonical(model: ModelConfig) -> ModelConfig:
     }
     if model.global_layer_every and not (model.no_rope_layers or model.rotary_scaling_factor):
         changes["local_rotary_base"] = model.local_rotary_base or model.rotary_base
-    if layers := moe_layers(model):
+    spec = model_spec(model)
+    if layers := spec.moe_layers:
         changes["moe_router"] = model.router
         changes["moe_ffn_hidden_size"] = model.expert_width
-        changes["moe_dense_layers"] = layers.start
-        if not model.has_dense_mlp:
+        changes["moe_dense_layers"] = layers[0]
+        if not spec.has_dense_mlp:
             changes["ffn_hidden_size"] = model.expert_width
     return replace(model, **changes)
 
@@ -279,7 +280,7 @@ def obstacles(model: ModelConfig, family: Family) -> list[str]:
             problems.append(f"model.{name}={spell(getattr(original, name))} (it needs one)")
     if family.heads_divide_hidden and model.hidden_size % model.num_attention_heads:
         problems.append(f"model.num_attention_heads={model.num_attention_heads} (it must divide the hidden size)")
-    if "moe_router" in family.options and not moe_layers(model):
+    if "moe_router" in family.options and not model_spec(model).moe_layers:
         problems.append("model.num_moe_experts=1 (it is an MoE model)")
     return problems
 

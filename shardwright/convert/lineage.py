@@ -10,10 +10,10 @@ from typing import Any
 from shardwright.conf.schema import as_list
 from shardwright.conf.stages import stage_ends
 from shardwright.convert.find import extras_of
-from shardwright.data.storage import is_url
 from shardwright.stored.checkpoint import FOLDER, Checkpoint
 from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.exports import stored_parent
+from shardwright.urls import is_url
 
 _DEFAULT_DATA = "the source of Python's standard library"
 

@@ -7,13 +7,11 @@ from pathlib import Path
 
 import torch
 
-import shardwright.models.builtin  # noqa: F401
 from shardwright.conf.model_schema import RETRO_OPTIONS, ModelConfig
 from shardwright.conf.schema import Config, RetrievalConfig
 from shardwright.convert.find import extras_of, find_weights, is_hugging_face
 from shardwright.convert.hf_config import CONFIG, read_config, without_mtp_layers
 from shardwright.convert.hf_folder import read_weights
-from shardwright.convert.layer_queries import is_retro
 from shardwright.convert.megatron.folder import is_megatron, iteration_folder
 from shardwright.convert.megatron.read import read_megatron
 from shardwright.convert.rearrange import from_family
@@ -22,6 +20,7 @@ from shardwright.convert.tensors import Lazy, check_tensors
 from shardwright.convert.weight_store import read_store
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer
 from shardwright.errors import UserError
+from shardwright.models.spec import ModelSpec, model_spec
 from shardwright.parallel.placement import Piece
 from shardwright.registry import RECIPES, require_plugins
 from shardwright.stored.checkpoint import Checkpoint, Counters
@@ -40,6 +39,10 @@ class StoredModel:
     @property
     def model(self) -> ModelConfig:
         return self.checkpoint.config.model
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return model_spec(self.model)
 
     @cached_property
     def extras(self) -> Extras:
@@ -68,7 +71,7 @@ class StoredModel:
 
     def with_context(self, context: int) -> "StoredModel":
         """Return a copy whose exports declare this context length, or refuse one that the model cannot have."""
-        if is_retro(self.model):
+        if self.spec.retrieval_layers:
             raise UserError("--context does not apply to a retrieval model. Leave it out, or add --base.")
         positions = self.model.max_position_embeddings
         if positions and context != positions:
@@ -118,7 +121,7 @@ def open_model(source: str, base: bool = False) -> StoredModel:
 def _without_retrieval(checkpoint: Checkpoint) -> Checkpoint:
     """Describe the base transformer of a retrieval model's checkpoint."""
     config = checkpoint.config
-    if not is_retro(config.model):
+    if not model_spec(config.model).retrieval_layers:
         raise UserError(f"--base applies only to a retrieval model, and {checkpoint.path} is a transformer.")
     default_options = {name: getattr(ModelConfig, name) for name in ("arch", "layer_type", *RETRO_OPTIONS)}
     model = replace(config.model, **default_options)

@@ -14,7 +14,6 @@ from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.qwen import QWEN
 from shardwright.convert.hf_config import can_express, choose_family
 from shardwright.convert.hf_folder import SHARD_BYTES
-from shardwright.convert.layer_queries import is_retro
 from shardwright.convert.megatron.write import write_megatron
 from shardwright.convert.mindspore_ckpt import write_ckpt
 from shardwright.convert.publish import published
@@ -59,7 +58,7 @@ def convert(source: str, destination: Path, target: str, options: ConvertOptions
     check_destination(destination, target in _FOLDER_TARGETS, options.overwrite)
     # The source is opened first, because a new folder could make a Hugging Face name look like a path.
     stored = open_model(source, options.base)
-    if is_retro(stored.model) and target not in _RETRO_TARGETS:
+    if stored.spec.retrieval_layers and target not in _RETRO_TARGETS:
         raise UserError(f"--to {target} cannot express model.arch=retro. Add --base for its transformer alone.")
     notes = []
     if stored.model.mtp_num_layers and not _keeps_mtp(stored, target):
@@ -93,7 +92,7 @@ def _lost_settings_notes(stored: StoredModel, kept: Collection[str] = ()) -> lis
 
 
 def _to_hf(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
-    if is_retro(stored.model):
+    if stored.spec.retrieval_layers:
         write_retro_release(stored, folder, options.torch_dtype, options.shard_bytes)
         return _ExportSummary(
             "a retrieval model for shardwright. transformers has no such architecture; --base gives it a transformer",

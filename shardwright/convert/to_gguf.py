@@ -15,12 +15,12 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families.gguf import GGUF_FAMILIES, without_idle_window
 from shardwright.convert.gguf_tokenizer import add_tokenizer
 from shardwright.convert.hf_config import choose_family
-from shardwright.convert.layer_queries import moe_layers
 from shardwright.convert.rearrange import to_family
 from shardwright.convert.source import StoredModel
 from shardwright.convert.tensors import Lazy, Shape, byte_chunks, with_progress
 from shardwright.errors import UserError
 from shardwright.files import writing
+from shardwright.models.spec import model_spec
 
 _TENSOR_TYPES = {
     "float32": GGMLQuantizationType.F32,
@@ -71,7 +71,7 @@ def write_gguf(stored: StoredModel, path: Path, dtype: str) -> str:
 
 
 def _add_hyperparameters(writer: gguf.GGUFWriter, model: ModelConfig, context: int) -> None:
-    is_moe = bool(moe_layers(model))
+    is_moe = bool(model_spec(model).moe_layers)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_context_length(context)
     writer.add_block_count(model.num_layers)
@@ -100,10 +100,10 @@ def _interleave_rope_pairs(lazy: Lazy, head_size: int) -> torch.Tensor:
 
 def _rope_divisors(model: ModelConfig) -> torch.Tensor:
     """Return the factors by which the RoPE scaling divides the rotary frequencies, as `[head_size / 2]`."""
-    from shardwright.models.positions import rotary_frequencies, scaled  # This takes seconds to import.
+    from shardwright.models.rope import rotary_frequencies, scaled_frequencies  # This takes seconds to import.
 
     unscaled = rotary_frequencies(model.head_size, model.rotary_base, torch.device("cpu"))
-    return unscaled / scaled(unscaled, model)
+    return unscaled / scaled_frequencies(unscaled, model)
 
 
 def _declared_shape(name: str, lazy: Lazy, model: ModelConfig) -> Shape:

@@ -47,7 +47,7 @@ def open_retriever(stored: StoredModel, database: str | None, neighbors: int | N
     The database and the number of neighbours are by default those of the model's run.
     """
     defaults = stored.checkpoint.config.retrieval
-    if stored.model.arch != "retro":
+    if not stored.spec.retrieval_layers:
         if (database, neighbors) != (None, None):
             raise UserError("--database and --neighbors apply only to a retrieval model, and this is a transformer.")
         return None

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from shardwright.launch.recipe_models import check_companion_tokenizers
 from shardwright.parallel.world import World, on_all_ranks
 from shardwright.plugins import load_plugins
 from shardwright.recipes.weights import Weights, load_weights
@@ -16,7 +15,6 @@ def build_trainer(world: World, start: Start) -> Trainer:
     """Build the trainer, and fill it from the checkpoint that the run resumes or with the recipe's first weights."""
     config = start.config
     load_plugins(config.plugins)
-    on_all_ranks(lambda: check_companion_tokenizers(config, start.dataset.tokenizer))
     trainer = Trainer(world, config, start.dataset.tokenizer.end_id)
     on_all_ranks(lambda: check_optional_kernels(config, world.device))
     if start.continued:

@@ -19,8 +19,9 @@ from shardwright.data.storage import absolute
 from shardwright.errors import UserError
 from shardwright.launch.hydra_errors import explain, key_of
 from shardwright.launch.written import written_values
+from shardwright.models.pattern import with_default_options
 from shardwright.plugins import load_plugins
-from shardwright.registry import OPTIMIZERS, PARTS, RECIPES, with_defaults
+from shardwright.registry import OPTIMIZERS, RECIPES, with_defaults
 from shardwright.urls import set_secrets_aside
 
 # Hydra gets the schema without types, so that it accepts anything and `parse` can report all mistakes at once.
@@ -110,7 +111,7 @@ def _with_option_defaults(config: Config) -> Config:
     """Spell out all options of the chosen model parts, optimizer and recipe."""
     return replace(
         config,
-        model=replace(config.model, options=with_defaults(config.model, *PARTS)),
+        model=with_default_options(config.model),
         optim=replace(config.optim, options=with_defaults(config.optim, OPTIMIZERS)),
         recipe_options=with_defaults(config, RECIPES),
     )

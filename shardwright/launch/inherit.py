@@ -15,13 +15,19 @@ from shardwright.conf.parse import flatten
 from shardwright.conf.schema import Config, round_up
 from shardwright.errors import UserError, refuse
 from shardwright.launch.origin import starting_checkpoint
+from shardwright.launch.recipe_models import with_recipe_models
 from shardwright.registry import RECIPES, require_plugins
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints
 from shardwright.stored.migrations.runs import with_first_recipe
 from shardwright.training.start import run_folder
 
 
-def inherit_model(config: Config, given: Collection[str]) -> Config:
+def resolve_models(config: Config, given: Collection[str]) -> Config:
+    """Fill in the model that the run takes from a checkpoint, and what its recipe makes of it or adds to it."""
+    return with_recipe_models(_inherit_model(config, given))
+
+
+def _inherit_model(config: Config, given: Collection[str]) -> Config:
     """Take the model's shape from `init_from`. The keys that the user has `given` must agree with it.
 
     A fork does the same if its presets have another shape, since its origin may have had its own from `init_from`.

@@ -10,6 +10,7 @@ from pathlib import Path
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families import FAMILIES
 from shardwright.convert.hf_config import obstacles
+from shardwright.models.spec import model_spec
 from shardwright.registry import RECIPES
 from shardwright.training.start import Start
 
@@ -35,7 +36,7 @@ def _command(tool: str, *arguments: str) -> str:
 
 
 def _can_export(model: ModelConfig) -> bool:
-    if model.arch == "retro":
+    if model_spec(model).retrieval_layers:
         return True
     without_mtp = replace(model, mtp_num_layers=0)
     return any(not obstacles(without_mtp, family) for family in FAMILIES.values())

@@ -11,11 +11,13 @@ from shardwright.data.tokenizer import Tokenizer, has_tokenizer
 from shardwright.errors import UserError
 from shardwright.models.checks import model_problems
 from shardwright.models.spec import model_spec
-from shardwright.registry import RECIPES, require_plugins
+from shardwright.registry import RECIPES, choice_problems, require_plugins
 
 
 def with_recipe_models(config: Config) -> Config:
     """Fill in `model.transforms` and `companions`. A run stores both, so its checkpoints say what was trained."""
+    if choice_problems(config, RECIPES):  # The config's check reports them, together with all other problems.
+        return config
     recipe = RECIPES.of(config)
     model = config.model
     if recipe.transforms_spec:

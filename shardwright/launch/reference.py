@@ -23,6 +23,7 @@ from shardwright.errors import UserError
 from shardwright.registry import OPTIMIZERS, PARTS, RECIPES
 
 _LIST_ENTRIES = {"stages": StageLength, "optim.groups": ParameterGroup}
+_FILLED_IN = ("companions", "model.transforms")  # A run writes their entries, so the reference omits their keys.
 _WIDTH = 100
 _HEADING = """\
 # Reference of config keys
@@ -74,7 +75,7 @@ def _keys_of(schema: Any, prefix: str = "") -> Iterator[KeyDescription]:
             continue
         if prefix == "model." and field.name in COMPUTATION_OPTIONS and meaning:
             meaning += " It may change on a resume."
-        values = "a list of entries or null" if name in _LIST_ENTRIES else describe(field.type)
+        values = "a list of entries or null" if name in (*_LIST_ENTRIES, *_FILLED_IN) else describe(field.type)
         default = "required" if field.default is MISSING else spell(field.default)
         yield KeyDescription(name, meaning, values, default)
         if name in _LIST_ENTRIES:

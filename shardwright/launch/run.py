@@ -24,7 +24,7 @@ from shardwright.launch import continuation, slurm, stage_data
 from shardwright.launch.batch_script import batch_script
 from shardwright.launch.checks import check
 from shardwright.launch.environment import started_ranks
-from shardwright.launch.inherit import inherit_model
+from shardwright.launch.inherit import resolve_models
 from shardwright.launch.local import PRELOAD, run_ranks, warm_up
 from shardwright.launch.machine import (
     check_device,
@@ -36,6 +36,7 @@ from shardwright.launch.machine import (
 )
 from shardwright.launch.next_steps import next_steps
 from shardwright.launch.origin import check_origin, find_starting_point, with_saved_origin
+from shardwright.launch.recipe_models import check_companion_tokenizers
 from shardwright.launch.validation import refuse_trained_validation
 from shardwright.loggers.follower import check_logger, following
 from shardwright.progress import say
@@ -50,8 +51,8 @@ if TYPE_CHECKING:
 
 def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
     """Check the config, and fill in what follows from `init_from` and the hardware. The user set the keys `given`."""
-    # 2. Take the model's shape from the checkpoint that the run starts from.
-    config = inherit_model(config, given)
+    # 2. Take the model's shape from the checkpoint that the run starts from, and add the recipe's own models.
+    config = resolve_models(config, given)
 
     # 3. Check the rules that join several keys.
     check(config)
@@ -102,6 +103,7 @@ def plan_stage(
     start = replace(start, config=stage_data.fit_model_to_data(config, start.dataset, start.checkpoint))
 
     # 7. Check that they fit. A retrieval database may take long to build, so the checks that do not need it go first.
+    check_companion_tokenizers(start.config, start.dataset.tokenizer)
     if start.continued:
         continuation.check_state_fits(start, ended_stage)
     else:

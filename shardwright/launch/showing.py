@@ -14,7 +14,7 @@ from shardwright.conf.parse import REQUIRED, unknown_key
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
-from shardwright.launch.inherit import inherit_model
+from shardwright.launch.inherit import resolve_models
 
 NO_DATA = "not given"  # This stands for `data.path` in a command that needs no data.
 
@@ -44,7 +44,7 @@ def _without_option(arguments: Sequence[str], long: str, short: str) -> tuple[li
 
 def show(key: str, config: Config, given: Collection[str]) -> None:
     """Print the config that a run would use. What depends on the machine or the data stays null."""
-    config = inherit_model(config, given)
+    config = resolve_models(config, given)
     check_stages(config)
     values: Any = asdict(config)
     if str(config.data.path).endswith(f"/{NO_DATA}"):

@@ -18,8 +18,8 @@ from shardwright.conf.parse import flatten
 from shardwright.errors import UserError
 from shardwright.report.run_plan import RunPlan, read_plan
 from shardwright.stored.metrics import METRICS, read_metrics
+from shardwright.stored.migrations.secrets import without_stored_secrets
 from shardwright.training.run_folder import CONFIG, STATUS, RunFolder
-from shardwright.urls import set_secrets_aside
 
 MetricsRow = dict[str, Any]
 _SECTIONS_NOT_COMPARED = ("run.", "launcher.", "logger.")
@@ -123,7 +123,7 @@ def read_run(folder: Path) -> tuple[RunSummary, list[MetricsRow]]:
 def _read_settings(path: Path) -> dict[str, str]:
     """Read the keys of a run's config that a report compares. A missing file has none."""
     try:
-        values = set_secrets_aside(yaml.safe_load(path.read_bytes()), is_stored=True)
+        values = without_stored_secrets(yaml.safe_load(path.read_bytes()))
     except FileNotFoundError:
         return {}
     except yaml.YAMLError:

@@ -16,7 +16,7 @@ from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError
 from shardwright.registry import RECIPES, require_plugins
 from shardwright.stored.migrations.configs import stored_config, stored_train_config
-from shardwright.stored.migrations.run_folders import stored_blend
+from shardwright.stored.migrations.runs import stored_blend
 from shardwright.stored.stretches import read_stretches
 from shardwright.training.run_folder import CONFIG
 
@@ -88,7 +88,7 @@ def _stretch_with_step(run: Path, stretches: list[dict[str, Any]], step: int) ->
 def _sources_at_latest_locations(stretch: dict[str, Any], stretches: list[dict[str, Any]]) -> list[Source]:
     """Return the sources of `stretch`, each where the run last saw it, since data may move between starts."""
     locations = {source["identity"]: source["location"] for record in stretches for source in record["sources"]}
-    return [Source(**source | {"location": locations[source["identity"]]}) for source in stretch["sources"]]
+    return [Source.parse(source | {"location": locations[source["identity"]]}) for source in stretch["sources"]]
 
 
 def _marked_text(decoder: Any, tokens: list[int], counted: list[bool]) -> str:

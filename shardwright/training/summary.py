@@ -9,6 +9,8 @@ from shardwright.conf.schema import ParallelConfig
 from shardwright.conf.stages import name_of, stage_ends
 from shardwright.data.dataset import Source
 from shardwright.data.tokenizer import Tokenizer
+from shardwright.models.kinds import AttentionKind, MixerKind
+from shardwright.models.spec import model_spec
 from shardwright.models.stages import stage_layers
 from shardwright.progress import quantity
 from shardwright.registry import ARCHITECTURES
@@ -29,6 +31,9 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
 
     yield f"Run     {start.folder}"
     yield from _model_lines(config.model, parameters, start.dataset.tokenizer)
+    for companion in config.companions or ():
+        shape = f"{companion.model.num_layers} layers × {companion.model.hidden_size}"
+        yield f"Frozen  {companion.name}, {shape}, from {companion.path}"
     compiled = ", compiled" if train.compile else ""
     yield f"Layout  {describe_layout(config.parallel, device_name)}; {train.precision}{compiled}"
     if config.parallel.pipeline > 1:
@@ -51,14 +56,20 @@ def _model_lines(model: ModelConfig, parameters: int, tokenizer: Tokenizer) -> I
         f"Model   {model.arch}, {quantity(parameters)} parameters: {model.num_layers} layers × "
         f"{model.hidden_size}, {model.num_attention_heads} heads, {vocabulary}"
     )
-    yield f"        {_describe_attention(model)}; {_describe_positions(model)}"
+    spec = model_spec(model)
+    if model.layer_pattern or model.transforms:
+        for first in spec.distinct_mixers():
+            count = sum(layer.mixes_like(first) for layer in spec.layers)
+            yield f"        {count} layer(s) like layer {first.number}: {_describe_mixer(first.mixer, first.model)}"
+    else:
+        yield f"        {_describe_mixer(spec.layers[0].mixer, model)}"
     if model.mtp_num_layers:
         yield f"        MTP with {model.mtp_num_layers} layer(s), whose loss counts {model.mtp_loss_scaling_factor:g} ×"
-    if model.moe_layers:
+    if spec.moe_layers:
         shared = f" and {model.moe_shared_experts} shared" if model.moe_shared_experts else ""
         yield (
             f"Experts {model.moe_top_k} of {model.num_moe_experts}{shared} a token, by {model.router} routing, in "
-            f"{len(model.moe_layers)} layers"
+            f"{len(spec.moe_layers)} layers"
         )
 
 
@@ -122,6 +133,12 @@ def _describe_validation(sources: list[Source]) -> str:
     if 0 < len(weighted) < len(sources):
         text += "; val_loss is that of the first stage's sources"
     return text or "none"
+
+
+def _describe_mixer(mixer: MixerKind, model: ModelConfig) -> str:
+    if not isinstance(mixer, AttentionKind):
+        return f"the mixer {model.attention}"
+    return f"{_describe_attention(model)}; {_describe_positions(model)}"
 
 
 def _describe_attention(model: ModelConfig) -> str:

@@ -6,6 +6,7 @@ from shardwright.errors import UserError
 from shardwright.launch import command
 from shardwright.launch.checks import check
 from shardwright.launch.machine import fit_to_machine
+from shardwright.models.spec import model_spec
 from tests.support import ROOT, python, small_config
 
 
@@ -50,7 +51,7 @@ def test_a_mixture_experiment_composes_and_fits_its_gpus(compose, experiment, gp
 @pytest.mark.parametrize(("style", "router"), [("switch", "sinkhorn"), ("mixtral", "softmax"), ("deepseek", "sigmoid")])
 def test_a_mixture_style_acts_on_any_model_and_names_the_run(compose, style, router):
     config = compose("+exp=tiny_moe", "model=gpt2_124m", f"moe={style}", "parallel.expert=2")
-    assert (config.model.router, len(config.model.moe_layers)) == (router, 12)
+    assert (config.model.router, len(model_spec(config.model).moe_layers)) == (router, 12)
     assert config.run.name == f"tiny_moe-model_gpt2_124m-moe_{style}"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardwright.models.moe.router import Router
+from shardwright.models.ffn.moe.router import Router
 from tests.support import (
     FOUR_LAYERS,
     FOUR_MICRO_BATCHES,

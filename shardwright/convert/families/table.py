@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.conf.model_schema import OPTIONS_BY_SCALING, ModelConfig
-from shardwright.convert.layer_queries import has_sliding_window
+from shardwright.models.spec import model_spec
 
 if TYPE_CHECKING:
     from shardwright.convert.tensors import Lazy
@@ -130,7 +130,7 @@ def rope_scaling_key(option: str) -> str:
 
 def layer_types(model: ModelConfig) -> list[str]:
     """Return the model's `layer_types` for config.json."""
-    return [SLIDING if has_sliding_window(model, layer) else FULL for layer in range(model.num_layers)]
+    return [SLIDING if layer.model.sliding_window else FULL for layer in model_spec(model).layers]
 
 
 def layer_period(per_layer: object, marker: object, default: int) -> int:

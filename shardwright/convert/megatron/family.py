@@ -6,7 +6,7 @@ Where several arguments together make one of our options, `_read_args` combines 
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families.table import ChoiceKey, ConfigKeys, Family, Json, Link, OptionKey, fixed, layer_links
-from shardwright.convert.layer_queries import moe_layers
+from shardwright.models.spec import model_spec
 
 VOCAB_MULTIPLE = 128  # Megatron-LM's default, to which it pads the vocabulary
 _DEFAULT_ROPE_SCALING_FACTOR = 8.0
@@ -212,7 +212,7 @@ def _write_args(values: Json, model: ModelConfig) -> Json:
     scaling_type = values["rope_scaling_type"]
     scaling_factor = values["rope_scaling_factor"]
     router = values["moe_router_score_function"]
-    is_moe_by_layer = [int(layer in moe_layers(model)) for layer in range(model.num_layers)]
+    is_moe_by_layer = [int(layer.feed_forward.is_moe) for layer in model_spec(model).layers]
     has_moe = any(is_moe_by_layer)
     return {key: value for key, value in values.items() if key not in table_only_keys} | {
         "swiglu": activation == "swiglu",

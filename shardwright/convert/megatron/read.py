@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.convert.layer_queries import moe_layers
 from shardwright.convert.megatron.family import MEGATRON
 from shardwright.convert.megatron.folder import StoredChunk, rank_files, read_arguments, read_chunks
 from shardwright.convert.pickles import SavedStorage, SavedTensor, read_torch_save
 from shardwright.convert.rearrange import from_family
 from shardwright.convert.tensors import Lazy, concat_columns, concat_rows, map_saved_tensor
 from shardwright.errors import UserError
+from shardwright.models.spec import model_spec
 
 # This verifies a storage's checksum. It is cached, so that a storage which several tensors share is read once.
 VerifyStorage = Callable[[SavedStorage], None]
@@ -168,7 +168,7 @@ def _read_stages(iteration: Path, model: ModelConfig) -> list[list[_RankState]]:
     tensor_size = args.get("tensor_model_parallel_size", 1)
     pipeline_size = args.get("pipeline_model_parallel_size", 1)
     expert_size = args.get("expert_model_parallel_size", 1)
-    if moe_layers(model) and args.get("expert_tensor_parallel_size", tensor_size) != tensor_size:
+    if model_spec(model).moe_layers and args.get("expert_tensor_parallel_size", tensor_size) != tensor_size:
         raise UserError(f"{iteration} has its own expert_tensor_parallel_size. Save it with --ckpt-format torch_dist.")
     files = rank_files(iteration)
     stages: dict[tuple[int, int], list[_RankState]] = defaultdict(list)

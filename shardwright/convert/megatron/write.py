@@ -14,7 +14,6 @@ from shardwright.conf.schema import round_up
 from shardwright.convert.binary_files import open_to_write
 from shardwright.convert.families.table import Json
 from shardwright.convert.hf_config import choose_family, table_values
-from shardwright.convert.layer_queries import moe_layers
 from shardwright.convert.megatron.family import MEGATRON, VOCAB_MULTIPLE
 from shardwright.convert.megatron.flags import NEGATIONS, as_flag
 from shardwright.convert.megatron.folder import BACKENDS, COMMON, RELEASE, TRACKER
@@ -25,6 +24,7 @@ from shardwright.convert.tensors import with_progress
 from shardwright.convert.weight_store import StoreWriter, torch_save
 from shardwright.errors import UserError
 from shardwright.files import write_json, write_whole
+from shardwright.models.spec import model_spec
 
 # These arguments must be integers, while our options for them take any number.
 _INTEGER_ARGS = {"rotary_base": "rotary_base", "rotary_seq_len_interpolation_factor": "rotary_scaling_factor"}
@@ -131,7 +131,7 @@ def _stored_names(name: str, model: ModelConfig) -> list[str]:
     fused_name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
     fused_name = fused_name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
     mlp_norm = re.match(r"decoder\.layers\.(\d+)\.pre_mlp_layernorm", name)
-    if mlp_norm and int(mlp_norm[1]) in moe_layers(model):
+    if mlp_norm and int(mlp_norm[1]) in model_spec(model).moe_layers:
         return [fused_name, name]
     return [fused_name]
 
@@ -140,7 +140,7 @@ def _stack_position(name: str, model: ModelConfig) -> _StackPosition:
     """Place a tensor in its stack. Experts are always stacked, and layers only if they are all alike."""
     index = []
     shape = []
-    layers_are_alike = len(moe_layers(model)) in (0, model.num_layers)
+    layers_are_alike = len(model_spec(model).moe_layers) in (0, model.num_layers)
     layer = re.match(r"decoder\.layers\.(\d+)", name)
     if layer and layers_are_alike:
         name = name.replace(layer[0], "decoder.layers")
