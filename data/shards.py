@@ -275,7 +275,7 @@ class ShardedCorpus:
         path = f"{self.location}/{shard.name}.index.npy"
         expect_size(self.tar(shard), shard.size)
         # The file's size follows from the manifest, so it is read as a range: in one request, which is retried.
-        arrays = [np.empty((len(_ShardIndex._fields), shard.blocks), _END_TYPE)]
+        arrays: list[np.ndarray] = [np.empty((len(_ShardIndex._fields), shard.blocks), _END_TYPE)]
         if shard.page_bytes:
             arrays.append(np.empty(-(-shard.size // shard.page_bytes), _CHECKSUM_TYPE))
         ends = list(itertools.accumulate(len(_npy(array)) for array in arrays))
