@@ -1,6 +1,6 @@
 """Windows, documents and distance biases inside one fused kernel on a GPU: PyTorch's flex attention.
 
-It passes over the tiles of scores that are hidden whole, and asks `visible` only in those that are hidden in part.
+The kernel skips the tiles of scores that are fully masked, and evaluates the mask only in those that are partly masked.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,12 @@ from shardwright.kernels.dropout import DropoutMask, is_kept
 
 TILE = 128
 _SMALLEST_HEAD = 16
-_DROPPED = 1e4  # taken from a score. It is finite, since all of a row's may be dropped
+_DROPPED = 1e4  # Dropout subtracts this from a score. It is finite, since all scores of a row may be dropped.
 
 
 class Tiles(NamedTuple):
+    """An attention mask in the form that flex attention takes."""
+
     mask: BlockMask
     by_distance: Tensor | None  # `[heads, distances]`, added to the scores
 
@@ -33,78 +35,96 @@ def attention(
     dropout: DropoutMask | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """With dropout or sinks, the keys that it mixes have only a share of the softmax, and its result gets that factor.
+    """Attend with flex attention. The tensors are `[batch, heads, seq, size]`.
 
-    Dropout takes a second pass, for the sum over all keys.
+    The kernel normalises over the keys that it attends to. With dropout or sinks, those have only a share of the whole
+    softmax, so the output is multiplied by that share. Dropout takes a second pass, for the sum over all keys.
     """
-    size, bias = value.shape[-1], tiles.by_distance
-    query, key, value = (
-        F.pad(part, (0, _SMALLEST_HEAD - part.shape[-1])) if part.shape[-1] < _SMALLEST_HEAD else part
-        for part in (query, key, value)
-    )
-    options: dict[str, Any] = {"BACKEND": "TRITON"}  # for short sequences it would choose its kernel for decoding
+    value_size = value.shape[-1]
+    bias = tiles.by_distance
+    query = _padded_heads(query)
+    key = _padded_heads(key)
+    value = _padded_heads(value)
+    options: dict[str, Any] = {"BACKEND": "TRITON"}  # For short sequences it would choose its decoding kernel.
     if bias is not None:
-        options["num_stages"] = 2  # with 3, its tiles of the bias overflow an H100's shared memory
+        options["num_stages"] = 2  # With 3, the tiles of the bias overflow an H100's shared memory.
     kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
-    probability, rows, columns = dropout or (0.0, query, key)  # the last two are then not read
+    probability, row_keys, column_keys = dropout or (0.0, query, key)  # Without dropout, the last two are not read.
 
     def biased(score: Tensor, sample: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return score if bias is None else score + bias[head, (q - k).abs()]
 
     def dropped(score: Tensor, sample: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         score = biased(score, sample, head, q, k)
-        return score.where(is_kept(rows[sample, head, q], columns[k], probability), score - _DROPPED)
+        return score.where(is_kept(row_keys[sample, head, q], column_keys[k], probability), score - _DROPPED)
 
-    def run(value: Tensor, modify: Callable[..., Tensor], sums: AuxRequest | None) -> Any:
+    def run(value: Tensor, score_mod: Callable[..., Tensor], aux: AuxRequest | None) -> Any:
         is_grouped = key.shape[1] < query.shape[1]
-        return kernel(query, key, value, modify, tiles.mask, scale, is_grouped, kernel_options=options, return_aux=sums)
+        return kernel(
+            query, key, value, score_mod, tiles.mask, scale, is_grouped, kernel_options=options, return_aux=aux
+        )
 
     if not dropout and sinks is None:
-        return run(value, biased, None)[..., :size]
-    mixed, of_mixed = run(value, dropped if dropout else biased, AuxRequest(lse=True))
-    total = of_mixed.lse
+        return run(value, biased, None)[..., :value_size]
+    output, kept_keys = run(value, dropped if dropout else biased, AuxRequest(lse=True))
+    total_lse = kept_keys.lse
     if dropout:
-        unused, of_all = run(value[..., :_SMALLEST_HEAD], biased, AuxRequest(lse=True))
-        total = of_all.lse + 0 * unused[..., 0]  # Inductor cannot compile the backward pass of a result without a use
-    total = total if sinks is None else total.logaddexp(sinks[:, None].to(total.dtype))
-    share = (of_mixed.lse - total).exp() / (1 - probability)
-    return (mixed * share[..., None]).to(mixed.dtype)[..., :size]
+        unused_output, all_keys = run(value[..., :_SMALLEST_HEAD], biased, AuxRequest(lse=True))
+        # Inductor cannot compile the backward pass of an output that has no use.
+        total_lse = all_keys.lse + 0 * unused_output[..., 0]
+    if sinks is not None:
+        total_lse = total_lse.logaddexp(sinks[:, None].to(total_lse.dtype))
+    share = (kept_keys.lse - total_lse).exp() / (1 - probability)
+    return (output * share[..., None]).to(output.dtype)[..., :value_size]
+
+
+def _padded_heads(x: Tensor) -> Tensor:
+    """Pad the head size with zeros to the smallest that the kernel takes."""
+    return F.pad(x, (0, _SMALLEST_HEAD - x.shape[-1])) if x.shape[-1] < _SMALLEST_HEAD else x
 
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    """Also without `train.compile`: only the compiler makes the kernel.
+    """Compile flex attention by itself, for runs without `train.compile`. Only the compiler makes the fused kernel.
 
-    Not for fixed shapes, as blocks are: after eight of those it would fall back to dense scores.
+    Unlike a block, it is not compiled for fixed shapes: after eight of those it would fall back to dense scores.
     """
     return torch.compile(flex_attention)
 
 
 def block_mask(length: int, nearest: int, farthest: int, documents: Tensor | None, device: torch.device) -> BlockMask:
-    """A query sees the keys from `nearest` to `farthest` places before it, in its own of `documents` `[seq, batch]`.
+    """Build the mask in which a query sees the keys from `nearest` to `farthest` positions before it.
 
+    `documents` has the `[seq, batch]` ids of the tokens' documents, and then a query sees only its own document.
     Nothing here has the size of all scores, and the host does not wait for the device.
     """
     starts = torch.arange(0, length, TILE, device=device)
-    least, most = (starts[None, :, None] - starts + sign * (TILE - 1) for sign in (-1, 1))  # distances in a tile
-    is_whole = starts + TILE <= length
-    some = (most >= nearest) & (least <= farthest)
-    full = (least >= nearest) & (most <= farthest) & is_whole[:, None] & is_whole
+    # These have a value for each tile, as `[1, query tiles, key tiles]`.
+    min_distance = starts[None, :, None] - starts - (TILE - 1)
+    max_distance = starts[None, :, None] - starts + (TILE - 1)
+    is_unpadded = starts + TILE <= length
+    any_visible = (max_distance >= nearest) & (min_distance <= farthest)
+    all_visible = (min_distance >= nearest) & (max_distance <= farthest) & is_unpadded[:, None] & is_unpadded
     ids = None if documents is None else documents.T.contiguous()
     if ids is not None:
         padded = torch.cat([ids, ids[:, -1:].expand(-1, -length % TILE)], 1)
         first, last = padded.unflatten(1, (-1, TILE)).aminmax(dim=2)
-        some = some & (first[:, :, None] <= last[:, None]) & (last[:, :, None] >= first[:, None])
-        full = full & (first[:, :, None] == last[:, None]) & (last[:, :, None] == first[:, None])
+        any_visible = any_visible & (first[:, :, None] <= last[:, None]) & (last[:, :, None] >= first[:, None])
+        all_visible = all_visible & (first[:, :, None] == last[:, None]) & (last[:, :, None] == first[:, None])
 
     def visible(sample: Tensor, _: Tensor, q: Tensor, k: Tensor) -> Tensor:
         is_near = (q - k >= nearest) & (q - k <= farthest)
         return is_near if ids is None else is_near & (ids[sample, q] == ids[sample, k])
 
-    return BlockMask.from_kv_blocks(*_listed(some & ~full), *_listed(full), TILE, visible, (length, length))
+    partial_tiles = _counts_and_indices(any_visible & ~all_visible)
+    full_tiles = _counts_and_indices(all_visible)
+    return BlockMask.from_kv_blocks(*partial_tiles, *full_tiles, TILE, visible, (length, length))
 
 
-def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row of `[batch, rows, columns]`, how many tiles are set, and their columns first. All heads share it."""
+def _counts_and_indices(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Convert a boolean `[batch, rows, columns]` to the sparse form that `BlockMask` takes, shared by all heads.
+
+    For each row, that is the number of tiles that are set, and all column indices with those of the set tiles first.
+    """
     tiles = tiles[:, None].int()
     return tiles.sum(-1).int(), tiles.argsort(dim=-1, descending=True, stable=True).int().contiguous()

@@ -15,6 +15,7 @@ _OLDEST_GPU = (8, 9)
 
 
 def require(on_gpus: bool) -> None:
+    """Raise a `UserError` unless fp8 matmuls can run here."""
     if find_spec("torchao") is None:
         raise missing_extra("train.precision=fp8", "fp8", "torchao")
     if on_gpus and torch.cuda.get_device_capability() < _OLDEST_GPU:
@@ -25,6 +26,7 @@ def require(on_gpus: bool) -> None:
 
 
 def linear(x: Tensor, weight: Tensor, emulate: bool = False) -> Tensor:
-    from shardwright.kernels.from_torchao import SETTINGS, matmul  # an extra, which takes seconds to import
+    """Compute `x @ weight.T` in fp8. With `emulate`, round to fp8 and multiply in fp32."""
+    from shardwright.kernels.from_torchao import SETTINGS, matmul  # torchao is optional, and takes seconds to import.
 
     return matmul.apply(x, weight.T, *SETTINGS[emulate])

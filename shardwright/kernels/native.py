@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def norm(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    """Apply LayerNorm, or RMSNorm if there is no bias."""
     if bias is None:
         return F.rms_norm(x, gain.shape, gain, epsilon)
     return F.layer_norm(x, gain.shape, gain, bias, epsilon)
@@ -17,9 +18,11 @@ def norm(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor
 def attention(
     query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float, dropout: None, sinks: None = None
 ) -> Tensor:
+    """Attend with SDPA, causally or without a mask. The tensors are `[batch, heads, seq, size]`."""
     assert not dropout and sinks is None
-    if query.dtype == torch.float32:  # a GPU's only fused kernel for fp32 has no GQA
-        key, value = for_each_query(key, query), for_each_query(value, query)
+    if query.dtype == torch.float32:  # A GPU's only fused kernel for fp32 has no GQA.
+        key = for_each_query(key, query)
+        value = for_each_query(value, query)
     is_grouped = key.shape[1] < query.shape[1]
     return F.scaled_dot_product_attention(query, key, value, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
 
@@ -27,30 +30,40 @@ def attention(
 def masked_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, dropout: None, sinks: Tensor | None = None
 ) -> Tensor:
-    """Never cuDNN's: with a mask and 64, 192, 320... keys, it can give NaN gradients (PyTorch issue 196678)."""
+    """Attend with SDPA and a dense mask, which `bias` adds to the scores.
+
+    cuDNN's kernel is excluded: with a mask and 64, 192, 320... keys, it can give NaN gradients (PyTorch issue 196678).
+    """
     assert not dropout
-    key, value = for_each_query(key, query), for_each_query(value, query)  # the kernel that is left has no GQA
-    if sinks is not None:  # one more key and value of zeros, whose bias is the sink
-        key, value, shape = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1)), (len(bias), *query.shape[1:3])
+    # The fused kernel that is left has no GQA.
+    key = for_each_query(key, query)
+    value = for_each_query(value, query)
+    if sinks is not None:
+        # A sink is one more key and value of zeros, with the sink's logit as its bias.
+        key = F.pad(key, (0, 0, 0, 1))
+        value = F.pad(value, (0, 0, 0, 1))
+        shape = (len(bias), *query.shape[1:3])
         bias = torch.cat([bias.expand(*shape, -1), sinks.to(bias.dtype)[:, None, None].expand(*shape, 1)], -1)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
 
 
 def for_each_query(heads: Tensor, query: Tensor) -> Tensor:
-    """Key or value heads `[batch, groups, seq, size]`, repeated for the query heads of their group."""
+    """Repeat the key or value heads `[batch, groups, seq, size]` for the query heads of their group."""
     copies = query.shape[1] // heads.shape[1]
     return heads if copies == 1 else heads.repeat_interleave(copies, dim=1)
 
 
 def grouped_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Multiply `[rows, inputs]` by `[experts, outputs, inputs]`, with `counts` consecutive rows for each expert."""
     return F.grouped_mm(x, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
 
 
 def masked_grouped_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """On a B200 the kernel leaves the gradient of an expert without rows unwritten (PyTorch issue 172439).
+    """Compute `grouped_matmul`, and set the weight gradient of every expert without rows to zero.
 
-    Hopper's is known to write zeros, and is spared this pass over the gradient.
+    On a B200 the kernel leaves that gradient unwritten (PyTorch issue 172439).
+    Hopper's kernel is known to write zeros, and is spared this pass over the gradient.
     """
     return grouped_matmul(x, _IdleExpertsGetZeros.apply(weights, counts), counts)
 
@@ -66,5 +79,6 @@ class _IdleExpertsGetZeros(torch.autograd.Function):
         return grad.where(ctx.saved_tensors[0][:, None, None] > 0, 0), None
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
-    torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+def add_matmul(buffer: Tensor, a: Tensor, b: Tensor) -> None:
+    """Compute `buffer += a @ b` in one cuBLAS call, from 16-bit operands into an fp32 buffer."""
+    torch.addmm(buffer, a, b, out_dtype=buffer.dtype, out=buffer)

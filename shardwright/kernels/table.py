@@ -23,22 +23,23 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels import apex, flex, fp8, native
 
 Operation = Literal["norm", "attention", "linear", "experts", "weight gradient", "optimizer"]
-# Nothing but causality; a rule of distances and documents; that with a bias which learns; any other.
+# A mask is plain if it has nothing but causality, a rule if it follows from distances and documents, a learned rule if
+# it also has a trained bias, and dense in any other case.
 Mask = Literal["plain", "rule", "learned rule", "dense"]
 
 
 class KernelOptions(NamedTuple):
-    """What a run has asked for. It travels as `kernels` in megatron-core's config."""
+    """The kernels that a run has asked for. Layers find them in the field `kernels` of their config."""
 
     apex: bool = False
     fp8: bool = False
     compile: bool = False
-    exact: bool = False  # the same bits on any number of ranks
-    gpu: tuple[int, int] | None = None  # the planner's, whose tensors have no device
+    exact: bool = False  # `train.deterministic`, which gives the same bits on any number of ranks
+    gpu: tuple[int, int] | None = None  # the compute capability that the planner assumes for its meta tensors
 
 
 class Target(NamedTuple):
-    """Where and how an operation runs."""
+    """The device, the dtype and the run's options, by which a kernel is chosen."""
 
     gpu: tuple[int, int] | None  # the compute capability, or None on a CPU
     dtype: torch.dtype
@@ -47,50 +48,61 @@ class Target(NamedTuple):
     exact: bool = False
 
     def is_gpu_from(self, major: int) -> bool:
+        """Tell whether this is a GPU with at least that major compute capability."""
         return self.gpu is not None and self.gpu[0] >= major
 
 
 class Kernel(NamedTuple):
+    """An entry of the table."""
+
     operation: Operation
     name: str
     function: Callable[..., Any]
-    applies: Callable[..., bool]  # to a `Target` and the operation's facts
-    is_optional: bool = False  # it comes from a package that the user installs, so a run checks it before step 1
+    applies: Callable[
+        ..., bool
+    ]  # It is called with a `Target` and the operation's facts, as they are given to `choose`.
+    is_optional: bool = False  # It comes from a package that the user installs, so a run checks it before step 1.
 
 
-def _persistent(at: Target, model: ModelConfig, size: int) -> bool:
+def _persistent_norm_applies(at: Target, model: ModelConfig, size: int) -> bool:
     return model.persist_layer_norm and apex.has_persistent_norm(size)
 
 
-def _flex(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
-    """It has no backward pass on a CPU, and it adds up a learned bias's gradient in any order."""
-    fits = mask == "rule" or (mask == "learned rule" and not at.exact) or (mask == "plain" and dropout)
-    return model.has_fused_attention and fits and at.is_gpu_from(8) and at.dtype != torch.float64
+def _flex_applies(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
+    # Flex attention has no backward pass on a CPU, and it adds up a learned bias's gradient in any order.
+    suits_mask = mask == "rule" or (mask == "learned rule" and not at.exact) or (mask == "plain" and dropout)
+    return model.has_fused_attention and suits_mask and at.is_gpu_from(8) and at.dtype != torch.float64
 
 
-def _sdpa(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
-    """It draws its own dropout masks, which would depend on the layout."""
+def _sdpa_applies(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
+    # SDPA draws its own dropout masks, which would depend on the layout.
     return model.has_fused_attention and not dropout
 
 
-def _grouped(at: Target, widths: tuple[int, int], rows: int) -> bool:
-    """It takes bf16, in rows of a multiple of 16 bytes."""
-    fits = at.dtype == torch.bfloat16 and rows > 0 and widths[0] % 8 == 0 and widths[1] % 8 == 0
-    return fits and (at.gpu is None or at.is_gpu_from(8))
+def _plain_sdpa_applies(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
+    return mask == "plain" and _sdpa_applies(at, model, mask, dropout)
 
 
-def _mixed(at: Target) -> bool:
-    return at.is_gpu_from(8 if at.dtype == torch.bfloat16 else 0) and at.dtype in (torch.bfloat16, torch.float16)
+def _grouped_matmul_applies(at: Target, widths: tuple[int, int], rows: int) -> bool:
+    # The kernel takes bf16, in rows of a multiple of 16 bytes.
+    suits_inputs = at.dtype == torch.bfloat16 and rows > 0 and widths[0] % 8 == 0 and widths[1] % 8 == 0
+    return suits_inputs and (at.gpu is None or at.is_gpu_from(8))
+
+
+def _cublas_accumulation_applies(at: Target) -> bool:
+    if at.dtype == torch.bfloat16:
+        return at.is_gpu_from(8)
+    return at.dtype == torch.float16 and at.gpu is not None
 
 
 # Of an operation's entries, the first that applies is used.
 TABLE = (
-    Kernel("norm", "Apex's persistent norm", apex.persistent_norm, _persistent, is_optional=True),
+    Kernel("norm", "Apex's persistent norm", apex.persistent_norm, _persistent_norm_applies, is_optional=True),
     Kernel("norm", "Apex's fused norm", apex.fused_norm, lambda at, model, size: at.apex, is_optional=True),
     Kernel("norm", "PyTorch's norm", native.norm, lambda at, model, size: not model.onnx_safe),
-    Kernel("attention", "flex attention", flex.attention, _flex),
-    Kernel("attention", "SDPA", native.attention, lambda *facts: _sdpa(*facts) and facts[2] == "plain"),
-    Kernel("attention", "SDPA with a dense mask", native.masked_attention, _sdpa),
+    Kernel("attention", "flex attention", flex.attention, _flex_applies),
+    Kernel("attention", "SDPA", native.attention, _plain_sdpa_applies),
+    Kernel("attention", "SDPA with a dense mask", native.masked_attention, _sdpa_applies),
     Kernel("linear", "torchao's fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None, is_optional=True),
     Kernel(
         "linear",
@@ -103,18 +115,18 @@ TABLE = (
         "experts",
         "grouped matmul",
         native.grouped_matmul,
-        lambda at, widths, rows: at.gpu == (9, 0) and _grouped(at, widths, rows),
+        lambda at, widths, rows: at.gpu == (9, 0) and _grouped_matmul_applies(at, widths, rows),
     ),
-    Kernel("experts", "grouped matmul (idle experts masked)", native.masked_grouped_matmul, _grouped),
+    Kernel("experts", "grouped matmul (idle experts masked)", native.masked_grouped_matmul, _grouped_matmul_applies),
     Kernel("weight gradient", "Apex's gradient accumulation", apex.add_matmul, lambda at: at.apex, is_optional=True),
-    Kernel("weight gradient", "cuBLAS gradient accumulation", native.add_matmul, _mixed),
+    Kernel("weight gradient", "cuBLAS gradient accumulation", native.add_matmul, _cublas_accumulation_applies),
     Kernel("optimizer", "Apex's FusedAdam", apex.fused_adamw, lambda at: at.apex and not at.exact, is_optional=True),
 )
 _BY_NAME = {kernel.name: kernel.function for kernel in TABLE}
 
 
 def choose(operation: Operation, at: Target, *facts: Any) -> Kernel | None:
-    """The kernel that stands in, or None where the definition runs."""
+    """Return the first kernel of the operation that applies, or None if the definition is to run."""
     for kernel in TABLE:
         if kernel.operation == operation and kernel.applies(at, *facts):
             return kernel
@@ -122,20 +134,22 @@ def choose(operation: Operation, at: Target, *facts: Any) -> Kernel | None:
 
 
 def stand_in(definition: Callable[..., Any], operation: Operation, at: Target, *facts: Any) -> Callable[..., Any]:
-    """What to call for `definition`."""
+    """Return the function of the kernel that `choose` finds, or else `definition`."""
     kernel = choose(operation, at, *facts)
     return definition if kernel is None else kernel.function
 
 
-def named(name: str | None, definition: Callable[..., Any]) -> Callable[..., Any]:
-    """For an operator, which can be given a chosen kernel's name and not its function."""
+def function_named(name: str | None, definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a kernel's function, or `definition` for None. A custom operator can take a name, but no function."""
     return definition if name is None else _BY_NAME[name]
 
 
 def kernel_options_of(config: object) -> KernelOptions:
+    """Return the field `kernels` of an `ExtendedConfig`, or the defaults for a plain `ModelParallelConfig`."""
     return getattr(config, "kernels", KernelOptions())
 
 
 def target(kernel_options: KernelOptions, device: torch.device, dtype: torch.dtype) -> Target:
+    """Describe where an operation on tensors of this device and dtype runs."""
     gpu = torch.cuda.get_device_capability(device) if device.type == "cuda" else kernel_options.gpu
     return Target(gpu, dtype, kernel_options.apex, kernel_options.fp8, kernel_options.exact)

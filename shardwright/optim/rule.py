@@ -1,4 +1,4 @@
-"""What an optimizer's entry in the registry is. Nothing here imports torch."""
+"""The interface of an update rule, which is an optimizer's entry in the registry. Nothing here imports torch."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,51 +11,55 @@ if TYPE_CHECKING:
 
     from shardwright.kernels.table import Target
     from shardwright.parallel.placement import Declaration
-    from shardwright.parallel.replicas import Slice
+    from shardwright.parallel.replicas import ParameterSlice
 
 
-class Shard(NamedTuple):
-    """This rank's elements of a parameter that is trained. The tensors are flat and in fp32, and may be empty."""
+class OptimizerShard(NamedTuple):
+    """This rank's elements of a trainable parameter. The tensors are flat and in fp32, and may be empty."""
 
     weight: "Tensor"
-    gradient: "Tensor"  # of the mean loss. An update may overwrite it
+    gradient: "Tensor"  # of the mean loss. An update may overwrite it.
     state: dict[str, "Tensor"]
     lr_scale: float
     weight_decay: float
     declared: "Declaration"
-    slice: "Slice"
+    slice: "ParameterSlice"
 
 
-class Step(NamedTuple):
+class UpdateStep(NamedTuple):
+    """The values that change from one update to the next."""
+
     lr: float
-    divisor: float  # of the gradients, which clips them
+    divisor: float  # Dividing the gradients by this clips them.
     number: int  # of this update, from 1
 
 
-Update = Callable[[Step], None]
+Update = Callable[[UpdateStep], None]
 
 
 class Rule(Entry):
+    """An update rule, such as AdamW. A subclass defines `state` and `build`, and its fields are its options."""
+
     def state(self, declared: "Declaration") -> tuple[str, ...]:
-        """The names of what it keeps for a parameter. Each has that one's shape, and starts at zero."""
+        """Name the state tensors of a parameter. Each has the parameter's shape, and starts at zero."""
         raise NotImplementedError
 
-    def build(self, shards: Sequence[Shard], optim: OptimConfig, at: "Target") -> Update:
-        """A function that changes their weights and state in place. All ranks call both together."""
+    def build(self, shards: Sequence[OptimizerShard], optim: OptimConfig, at: "Target") -> Update:
+        """Return a function that updates the shards' weights and state in place. All ranks call both together."""
         raise NotImplementedError
 
     def flops(self, declared: "Declaration") -> int:
-        """Of the matmuls in the update of the whole parameter, for the planner."""
+        """Return the matmul FLOPs in the update of the whole parameter, for the planner."""
         return 0
 
     def working_bytes(self, declared: Sequence["Declaration"], element: int) -> int:
-        """The most that a rank with these parameters needs for an update. A weight has `element` bytes."""
+        """Return the peak temporary memory of an update on a rank with these parameters, of `element` bytes each."""
         return 0
 
     def width_exponent(self, declared: "Declaration") -> float:
-        """Under muP, a matrix's rate falls with this power of the width."""
+        """Return the power of the width with which a matrix's learning rate falls under muP."""
         return 1.0
 
     def describe(self, adamw: str) -> str:
-        """For the line `Kernels`, given the name of AdamW's kernel."""
+        """Name this rule for the `Kernels` line of a run's summary. `adamw` is the name of AdamW's kernel."""
         return type(self).__name__

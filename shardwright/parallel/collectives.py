@@ -1,10 +1,11 @@
-"""Collectives inside a block, each with its gradient. With no group, each returns its input.
+"""Differentiable collectives for use inside a block. If the group is None, each returns its input.
 
-They are PyTorch's functional collectives, which stay inside a compiled graph. megatron-core's would cut it.
+They are PyTorch's functional collectives, which stay inside a compiled graph. megatron-core's would break the graph.
+All of them gather and scatter along the first dimension.
 """
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,54 +14,56 @@ from shardwright.parallel.groups import Group
 
 c10d = torch.ops._c10d_functional
 
+_Operation = Literal["identity", "split", "all-reduce", "all-gather", "reduce-scatter", "all-to-all"]
+
 
 def sum_gradients(x: Tensor, group: Group) -> Tensor:
-    """`x`, which all ranks have and use for work of their own. So its gradient is an all-reduce."""
-    return _paired(x, group, "keep", "all-reduce")
+    """Return `x`, and all-reduce its gradient. Use it where all ranks have `x` and compute different things from it."""
+    return _collective(x, group, forward="identity", backward="all-reduce")
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
-    """The ranks' sum, where all go on with the same work."""
-    return _paired(x, group, "all-reduce", "keep")
+    """Sum `x` over the ranks. They must all compute the same from the sum, since its gradient passes unchanged."""
+    return _collective(x, group, forward="all-reduce", backward="identity")
 
 
 def sum_over(x: Tensor, group: Group) -> Tensor:
-    """The ranks' sum. Each goes on with work of its own, so their gradients are summed too."""
-    return _paired(x, group, "all-reduce", "all-reduce")
+    """All-reduce both `x` and its gradient. Use it where the ranks compute different things from the sum."""
+    return _collective(x, group, forward="all-reduce", backward="all-reduce")
 
 
 def all_gather(x: Tensor, group: Group) -> Tensor:
-    """The ranks' rows, one after another. Each goes on with work of its own."""
-    return _paired(x, group, "all-gather", "reduce-scatter")
+    """Concatenate the ranks' rows, and reduce-scatter the gradient. The ranks may compute different things from it."""
+    return _collective(x, group, forward="all-gather", backward="reduce-scatter")
 
 
 def reduce_scatter(x: Tensor, group: Group) -> Tensor:
-    """This rank's rows of the ranks' sum."""
-    return _paired(x, group, "reduce-scatter", "all-gather")
+    """Sum `x` over the ranks, and return this rank's rows of the sum."""
+    return _collective(x, group, forward="reduce-scatter", backward="all-gather")
 
 
 def split(x: Tensor, group: Group) -> Tensor:
-    """This rank's share of rows that all ranks have."""
-    return _paired(x, group, "split", "all-gather")
+    """Return this rank's share of rows that all ranks have, and all-gather the gradient."""
+    return _collective(x, group, forward="split", backward="all-gather")
 
 
 def unsplit(x: Tensor, group: Group) -> Tensor:
-    """The inverse of `split`."""
-    return _paired(x, group, "all-gather", "split")
+    """Undo `split`: all-gather the rows, and keep this rank's share of the gradient."""
+    return _collective(x, group, forward="all-gather", backward="split")
 
 
 def all_to_all(x: Tensor, group: Group) -> Tensor:
-    """The r-th equal share of the rows goes to rank r."""
-    return _paired(x, group, "all-to-all", "all-to-all")
+    """Send the r-th equal share of the rows to rank r, and return the shares that arrive."""
+    return _collective(x, group, forward="all-to-all", backward="all-to-all")
 
 
 def gathered(x: Tensor, group: Group) -> Tensor:
-    """The ranks' rows, one after another, without a gradient."""
+    """Concatenate the ranks' rows, without a gradient."""
     return all_gather(x.detach(), group)
 
 
 def heads_for_sequence(x: Tensor, group: Group) -> Tensor:
-    """From a rank's slice of `[seq, batch, heads, size]` to the whole sequence of its share of the heads.
+    """Turn `[seq / ranks, batch, heads, size]` into `[seq, batch, heads / ranks, size]` with an all-to-all.
 
     Key-value heads that do not divide among the ranks are repeated until they do.
     """
@@ -73,40 +76,44 @@ def heads_for_sequence(x: Tensor, group: Group) -> Tensor:
 
 
 def sequence_for_heads(x: Tensor, group: Group) -> Tensor:
-    """The inverse of `heads_for_sequence`."""
+    """Turn `[seq, batch, heads / ranks, size]` back into `[seq / ranks, batch, heads, size]`."""
     if group is None:
         return x
     return all_to_all(x.unflatten(0, (group.size(), -1)), group).movedim(0, 2).flatten(2, 3)
 
 
-def _paired(x: Tensor, group: Group, forward: str, backward: str) -> Tensor:
+def _collective(x: Tensor, group: Group, forward: _Operation, backward: _Operation) -> Tensor:
     if group is None:
         return x
-    return _Paired.apply(x, forward, backward, group.group_name, group.size(), group.rank())
+    return _Collective.apply(x, forward, backward, group.group_name, group.size(), group.rank())
 
 
-class _Paired(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
+    """Applies one operation to a tensor, and another to its gradient."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: str, backward: str, group: str, size: int, rank: int) -> Tensor:
-        ctx.way_back = backward, group, size, rank
-        return _run(x, forward, group, size, rank)
+    def forward(
+        ctx: Any, x: Tensor, forward: _Operation, backward: _Operation, group_name: str, ranks: int, rank: int
+    ) -> Tensor:
+        ctx.backward_arguments = backward, group_name, ranks, rank
+        return _run(x, forward, group_name, ranks, rank)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _run(grad, *ctx.way_back), None, None, None, None, None
+        return _run(grad, *ctx.backward_arguments), None, None, None, None, None
 
 
-def _run(x: Tensor, kind: str, group: str, size: int, rank: int) -> Tensor:
-    if kind == "keep":
+def _run(x: Tensor, operation: _Operation, group_name: str, ranks: int, rank: int) -> Tensor:
+    if operation == "identity":
         return x.view_as(x)
-    if kind == "split":
-        return x.chunk(size)[rank].clone()
+    if operation == "split":
+        return x.chunk(ranks)[rank].clone()
     x = x.contiguous()
-    if kind == "all-reduce":
-        return c10d.wait_tensor(c10d.all_reduce(x, "sum", group))
-    if kind == "all-gather":
-        return c10d.wait_tensor(c10d.all_gather_into_tensor(x, size, group))
-    if kind == "reduce-scatter":
-        return c10d.wait_tensor(c10d.reduce_scatter_tensor(x, "sum", size, group))
-    shares = [len(x) // size] * size
-    return c10d.wait_tensor(c10d.all_to_all_single(x, shares, shares, group))
+    if operation == "all-reduce":
+        return c10d.wait_tensor(c10d.all_reduce(x, "sum", group_name))
+    if operation == "all-gather":
+        return c10d.wait_tensor(c10d.all_gather_into_tensor(x, ranks, group_name))
+    if operation == "reduce-scatter":
+        return c10d.wait_tensor(c10d.reduce_scatter_tensor(x, "sum", ranks, group_name))
+    split_sizes = [len(x) // ranks] * ranks
+    return c10d.wait_tensor(c10d.all_to_all_single(x, split_sizes, split_sizes, group_name))

@@ -7,40 +7,72 @@ import torch
 
 from shardwright.kernels.table import kernel_options_of
 from shardwright.parallel import mcore
-from shardwright.parallel.gradients import addend, give_buffer
-from shardwright.parallel.replicas import Slice, slice_of
+from shardwright.parallel.exact_sums import addend
+from shardwright.parallel.gradients import give_buffer
+from shardwright.parallel.groups import own_part
+from shardwright.parallel.replicas import ParameterSlice, slice_of
 from shardwright.parallel.stage import Stage
 from shardwright.parallel.world import World
 
 
+def bucket_size_of(data_size: int, is_first_stage: bool) -> int | None:
+    """Return the number of elements after which a stage's gradient bucket ends, or None for no limit.
+
+    Only the first stage's reduction is on the critical path, so only it is cut into buckets. Their size grows with the
+    ranks, as megatron-core's default does, so that the messages of a ring stay large.
+    """
+    return max(40_000_000, 1_000_000 * data_size) if is_first_stage else None
+
+
+def ddp_settings(replicas: int, bucket_size: int | None) -> dict[str, Any]:
+    """Return the arguments of megatron-core's wrapper that decide its buckets. The planner uses them too."""
+    ddp_config = mcore.DistributedDataParallelConfig(
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=replicas > 1,
+        bucket_size=bucket_size,
+    )
+    return {"ddp_config": ddp_config, "disable_bucketing": bucket_size is None}
+
+
+def offset_in_bucket(parameter: Any, bucket: Any) -> int:
+    """Return the element at which a parameter starts in one of megatron-core's buckets."""
+    return parameter.main_grad.storage_offset() - bucket.grad_data.storage_offset()
+
+
 class DDP(mcore.DistributedDataParallel):
-    """megatron-core's wrapper, which would refuse a parameter that autograd brings no gradient for."""
+    """megatron-core's data-parallel wrapper, adapted to layers that add their gradients to its buffers themselves.
+
+    The original would refuse a parameter for which autograd brings no gradient.
+    """
 
     def __init__(self, stage: Stage, world: World) -> None:
-        settings = mcore.DistributedDataParallelConfig(
-            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=len(world.replicas.ranks) > 1
-        )
-        # Only the first stage's reduction is on the critical path, so only it is cut into buckets.
-        super().__init__(stage.config, settings, stage, disable_bucketing=not stage.pre_process)
+        settings = ddp_settings(len(world.replicas.ranks), bucket_size_of(world.data_size, stage.pre_process))
+        super().__init__(stage.config, module=stage, **settings)
         self.world = world
-        for buffer in self.buffers + self.expert_parallel_buffers if kernel_options_of(stage.config).exact else ():
-            _widen(buffer)
-        for buckets in self.bucket_groups + self.expert_parallel_bucket_groups:
-            if len(world.replicas_of(next(iter(buckets.params))).ranks) == 1:
-                # Without replicas, the collectives would still copy all gradients.
-                buckets.start_grad_sync = buckets.finish_grad_sync = lambda *_, **__: None
+        if kernel_options_of(stage.config).exact:
+            for buffer in self.flat_buffers():
+                _use_fp64_gradients(buffer)
+        for bucket_group in self.bucket_groups + self.expert_parallel_bucket_groups:
+            replicas = world.replicas_of(next(iter(bucket_group.params)))
+            if len(replicas.ranks) == 1:
+                # The collectives of a single rank would still copy all gradients.
+                bucket_group.start_grad_sync = bucket_group.finish_grad_sync = lambda *_, **__: None
 
-    def slices(self) -> Iterator[Slice]:
-        """Of the parameters that are trained."""
-        for bucket in (each for buffer in self.buffers + self.expert_parallel_buffers for each in buffer.buckets):
-            for parameter in bucket.params_list:  # in the same order on every rank
-                replicas = self.world.replicas_of(parameter)
-                offset = parameter.main_grad.storage_offset() - bucket.grad_data.storage_offset()
-                weights, gradients = (
-                    flat.chunk(replicas.shard.size())[replicas.shard.rank()]
-                    for flat in (bucket.param_data, bucket.grad_data)
-                )
-                yield slice_of(parameter, replicas, offset, weights, gradients)
+    def flat_buffers(self) -> list[Any]:
+        """Return megatron-core's buffers of weights and gradients: the dense ones, and then the experts'."""
+        return self.buffers + self.expert_parallel_buffers
+
+    def slices(self) -> Iterator[ParameterSlice]:
+        """Yield this rank's slice of every trainable parameter, in the same order on every rank."""
+        for buffer in self.flat_buffers():
+            for bucket in buffer.buckets:
+                for parameter in bucket.params_list:
+                    replicas = self.world.replicas_of(parameter)
+                    offset = offset_in_bucket(parameter, bucket)
+                    weights = own_part(bucket.param_data, replicas.shard_group)
+                    gradients = own_part(bucket.grad_data, replicas.shard_group)
+                    yield slice_of(parameter, replicas, offset, weights, gradients)
 
     def forward(self, *inputs: Any) -> Any:
         for weight in self.params_with_grad:
@@ -48,7 +80,9 @@ class DDP(mcore.DistributedDataParallel):
         return super().forward(*inputs)
 
     def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
-        def hook(*_: Any) -> None:  # autograd calls it after the parameter's last use, also with None
+        """Return the hook that autograd calls after the parameter's last use, even if its gradient is None."""
+
+        def hook(*_: Any) -> None:
             if parameter.grad is not None:
                 parameter.main_grad.add_(addend(parameter.main_grad, parameter.grad))
             parameter.grad = None
@@ -58,14 +92,14 @@ class DDP(mcore.DistributedDataParallel):
         return hook
 
 
-def _widen(buffer: Any) -> None:
-    """Give it gradients in fp64, for which megatron-core has no setting."""
-    wide = buffer.grad_data = torch.zeros_like(buffer.grad_data, dtype=torch.float64)
+def _use_fp64_gradients(buffer: Any) -> None:
+    """Replace the gradients of one of megatron-core's buffers by fp64 ones. It has no setting for that."""
+    buffer.grad_data = torch.zeros_like(buffer.grad_data, dtype=torch.float64)
 
-    def moved(view: torch.Tensor) -> torch.Tensor:
-        return wide[view.storage_offset() :][: view.numel()].view(view.shape)
+    def fp64_view(fp32_view: torch.Tensor) -> torch.Tensor:
+        return buffer.grad_data[fp32_view.storage_offset() :][: fp32_view.numel()].view(fp32_view.shape)
 
     for bucket in buffer.buckets:
-        bucket.grad_data = moved(bucket.grad_data)
+        bucket.grad_data = fp64_view(bucket.grad_data)
         for parameter in bucket.params:
-            parameter.main_grad = moved(parameter.main_grad)
+            parameter.main_grad = fp64_view(parameter.main_grad)

@@ -1,37 +1,38 @@
 """The process groups that a megatron-core config stands for. A group of one rank is None, and need not exist."""
 
-import copy
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwright.conf.schema import ParallelConfig
-from shardwright.parallel.mcore import ModelParallelConfig, mark, parallel_state
+from shardwright.parallel.config import ExtendedConfig, changed
+from shardwright.parallel.mcore import ModelParallelConfig, parallel_state
 
 Group = dist.ProcessGroup | None
 
 
 def tensor_group(config: ModelParallelConfig) -> Group:
-    """The ranks that share each layer."""
+    """Return the tensor-parallel group, whose ranks split each layer."""
     if config.tensor_model_parallel_size == 1:
         return None
-    return config.callers_group if stands_alone(config) else parallel_state.get_tensor_model_parallel_group()
+    if is_standalone(config):
+        return config.standalone_group
+    return parallel_state.get_tensor_model_parallel_group()
 
 
 def context_group(config: ModelParallelConfig) -> Group:
-    """The ranks that share each sequence."""
+    """Return the context-parallel group, whose ranks split each sequence."""
     return parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None
 
 
 def micro_batch_group(config: ModelParallelConfig) -> Group:
-    """The tensor and context ranks, in the order of their slices of the sequence."""
+    """Return the tensor and context ranks together, in the order of their slices of the sequence."""
     is_split = config.tensor_model_parallel_size * config.context_parallel_size > 1
     return parallel_state.get_tensor_and_context_parallel_group() if is_split else None
 
 
 def expert_group(config: ModelParallelConfig) -> Group:
-    """The ranks that share the experts of an MoE layer."""
+    """Return the expert-parallel group, whose ranks split the experts of an MoE layer."""
     return parallel_state.get_expert_model_parallel_group() if config.expert_model_parallel_size > 1 else None
 
 
@@ -48,7 +49,7 @@ def size_of(group: Group) -> int:
 
 
 def own_part(whole: Tensor, group: Group) -> Tensor:
-    """This rank's equal share of the first dimension."""
+    """Return a view of this rank's equal share of the first dimension."""
     return whole.chunk(group.size())[group.rank()] if group else whole
 
 
@@ -57,11 +58,12 @@ def tensor_rank(config: ModelParallelConfig) -> int:
 
 
 def sequence_group(config: ModelParallelConfig) -> Group:
-    """The tensor ranks, if each has only a slice of the residual stream."""
+    """Return the tensor-parallel group if its ranks split the residual stream by sequence, and otherwise None."""
     return tensor_group(config) if config.sequence_parallel else None
 
 
 def layout_of(config: ModelParallelConfig) -> ParallelConfig:
+    """Return the model-parallel sizes of `config` in the form of a run's `parallel` section."""
     return ParallelConfig(
         tensor=config.tensor_model_parallel_size,
         pipeline=config.pipeline_model_parallel_size,
@@ -72,21 +74,17 @@ def layout_of(config: ModelParallelConfig) -> ParallelConfig:
     )
 
 
-def changed(config: ModelParallelConfig, **settings: object) -> ModelParallelConfig:
-    config = copy.copy(config)
-    mark(config, **settings)
-    return config
-
-
 def config_for_group(group: Group, sequence_parallel: bool, dtype: torch.dtype) -> ModelParallelConfig:
-    """For a module that is split over a caller's own group, and trained without megatron-core's state or loop."""
+    """Build the config of a module that is split over a caller's group, and trained without megatron-core's loop."""
     return changed(
         ModelParallelConfig(params_dtype=dtype),
         tensor_model_parallel_size=size_of(group),
         sequence_parallel=sequence_parallel and size_of(group) > 1,
-        callers_group=group,
+        is_standalone=True,
+        standalone_group=group,
     )
 
 
-def stands_alone(config: ModelParallelConfig) -> bool:
-    return hasattr(config, "callers_group")
+def is_standalone(config: ModelParallelConfig) -> bool:
+    """Tell whether `config` comes from `config_for_group`."""
+    return isinstance(config, ExtendedConfig) and config.is_standalone

@@ -14,58 +14,76 @@ from torch import Tensor, nn
 
 from shardwright.errors import UserError
 from shardwright.kernels.table import choose, kernel_options_of, target
+from shardwright.parallel.buffered_linear import buffered_linear
 from shardwright.parallel.collectives import all_gather, all_reduce, reduce_scatter, sum_gradients, sum_over
-from shardwright.parallel.gradients import buffer_of, buffered, buffered_linear
-from shardwright.parallel.groups import Group, expert_group, rank_in, size_of, stands_alone, tensor_group
+from shardwright.parallel.gradients import buffer_of, buffered
+from shardwright.parallel.groups import Group, expert_group, is_standalone, rank_in, size_of, tensor_group
 from shardwright.parallel.mcore import ModelParallelConfig, mark, tensor_parallel
-from shardwright.parallel.placement import Matrices, Normal, Placement, Span, declare, place_as_copy
+from shardwright.parallel.placement import Matrices, Normal, Placement, Span, declare, info_of, place_as_copy
 
 
 def replicated(config: ModelParallelConfig, *shape: int, partial_use: bool = False, **declared: Any) -> nn.Parameter:
-    """A parameter that every tensor rank holds whole, and applies to the residual stream.
+    """Create a parameter that every tensor rank holds whole, and applies to the residual stream.
 
-    With `partial_use`, each applies it to values of its own, such as its heads, so their gradients are summed.
+    With `partial_use`, each rank applies it to different values, such as its heads, so their gradients are summed.
     Here and below, `declared` may have the `init`, `decay` and `matrices` of a `Declaration`.
     """
-    parameter, group = _rows(config, None, shape, **declared), tensor_group(config)
+    parameter = _row_split_parameter(config, None, shape, **declared)
+    group = tensor_group(config)
     if rank_in(group):
         place_as_copy(parameter)
-    if config.sequence_parallel and not stands_alone(config):
-        mark(parameter, sequence_parallel=True)  # megatron-core then sums the ranks' gradients, once a step
+    if config.sequence_parallel and not is_standalone(config):
+        mark(parameter, sequence_parallel=True)  # megatron-core then sums the ranks' gradients, once a step.
     elif group and (config.sequence_parallel or partial_use):
         parameter.register_hook(partial(sum_over, group=group))
     elif group:
-        mark(parameter, computed_alike=True)
+        declare_computed_alike(parameter)
     return parameter
 
 
+def declare_computed_alike(parameter: Any) -> None:
+    """Declare that every tensor rank computes the whole gradient of a replicated parameter."""
+    info_of(parameter).is_computed_alike = True
+    parameter.computed_alike = True
+
+
 def split_rows(config: ModelParallelConfig, *shape: int, **declared: Any) -> nn.Parameter:
-    """A parameter with a row for each head or each feature of the MLP, of which a tensor rank has its own."""
-    return _rows(config, tensor_group(config), shape, **declared)
+    """Create a parameter whose rows, one for each head or each feature of the MLP, are split over the tensor ranks."""
+    return _row_split_parameter(config, tensor_group(config), shape, **declared)
 
 
 def expert_rows(config: ModelParallelConfig, *shape: int, **declared: Any) -> nn.Parameter:
-    """The rows of all experts, one expert after another, of which an expert rank has its own."""
-    parameter = _rows(config, expert_group(config), shape, **declared)
+    """Create a parameter with the rows of all experts, one after another, which are split over the expert ranks."""
+    parameter = _row_split_parameter(config, expert_group(config), shape, **declared)
     # megatron-core then sums its gradient over the ranks with the same experts, tensor ranks among them.
     mark(parameter, allreduce=False)
     return parameter
 
 
 def is_expert(parameter: Tensor) -> bool:
+    """Tell whether a parameter comes from `expert_rows`."""
     return not getattr(parameter, "allreduce", True)
 
 
-def _rows(config: ModelParallelConfig, group: Group, shape: tuple[int, ...], **declared: Any) -> nn.Parameter:
+def is_shared_by_stages(parameter: Tensor) -> bool:
+    """Tell whether other pipeline stages hold this parameter too, as with a tied embedding."""
+    return getattr(parameter, "shared_embedding", False)
+
+
+def _row_split_parameter(
+    config: ModelParallelConfig, group: Group, shape: tuple[int, ...], **declared: Any
+) -> nn.Parameter:
+    """Create this rank's part of a parameter whose first dimension is split evenly over `group`."""
     if not shape or min(shape) < 1:
         raise UserError(f"a parameter needs one or more sizes above 0, and not {shape}. For a scalar, give 1.")
     rows, left_over = divmod(shape[0], size_of(group))
     if left_over:
         raise UserError(f"a parameter's {shape[0]} rows do not divide among {size_of(group)} ranks.")
-    parameter, columns = nn.Parameter(torch.zeros(rows, *shape[1:], dtype=config.params_dtype)), math.prod(shape[1:])
-    # First weights and checkpoints know only vectors and matrices, so all sizes after the first count as one.
-    whole = (shape[0], columns)[: len(shape)]
-    declare(parameter, Placement(whole, (Span(0, rank_in(group) * rows, rows),), columns), **declared)
+    parameter = nn.Parameter(torch.zeros(rows, *shape[1:], dtype=config.params_dtype))
+    # Initialization and checkpoints know only vectors and matrices, so all dimensions after the first count as one.
+    columns = math.prod(shape[1:])
+    whole_shape = (shape[0], columns) if len(shape) > 1 else shape
+    declare(parameter, Placement(whole_shape, (Span(0, rank_in(group) * rows, rows),), columns), **declared)
     return parameter
 
 
@@ -81,24 +99,29 @@ class ReplicatedLinear(nn.Module):
 
 
 class _SplitLinear(nn.Module):
+    """The weight and the matmul that column-parallel and row-parallel layers have in common."""
+
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, config: ModelParallelConfig, outputs: int, inputs: int, split: int) -> None:
-        """`outputs` and `inputs` are those of this rank's weight, which is split along the dimension `split`."""
+    def __init__(self, config: ModelParallelConfig, outputs: int, inputs: int, split_dim: int) -> None:
+        """Create this rank's `[outputs, inputs]` part of a weight that is split along `split_dim`."""
         super().__init__()
-        self.group, self.sequence_parallel = tensor_group(config), config.sequence_parallel
+        self.group = tensor_group(config)
+        self.sequence_parallel = config.sequence_parallel
         self.kernel_options = kernel_options_of(config)
         self.weight = nn.Parameter(torch.zeros(outputs, inputs, dtype=config.params_dtype))
-        tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, split, 1)  # for its own optimizers
+        # megatron-core's own optimizers read these attributes.
+        tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, split_dim, 1)
 
     def _matmul(self, x: Tensor, bias: Tensor | None, group: Group = None) -> Tensor:
-        """The ranks of `group` share `x`: each has all of it, or with sequence parallelism a slice."""
-        kernel, total = choose("linear", target(self.kernel_options, x.device, x.dtype)), buffer_of(self.weight)
+        """Multiply by this rank's weight. Each rank of `group` has all of `x`, or with sequence parallelism a slice."""
+        kernel = choose("linear", target(self.kernel_options, x.device, x.dtype))
+        buffer = buffer_of(self.weight)
         bias = None if bias is None else buffered(bias)
-        if kernel is None and total is not None:
-            return buffered_linear(x, self.weight, bias, total, group, self.sequence_parallel, self.kernel_options)
-        x = (all_gather if self.sequence_parallel else sum_gradients)(x, group)
+        if kernel is None and buffer is not None:
+            return buffered_linear(x, self.weight, bias, buffer, group, self.sequence_parallel, self.kernel_options)
+        x = all_gather(x, group) if self.sequence_parallel else sum_gradients(x, group)
         if kernel is None:
             return F.linear(x, self.weight, bias)
         y = kernel.function(x, buffered(self.weight))
@@ -106,7 +129,7 @@ class _SplitLinear(nn.Module):
 
 
 class ColumnLinear(_SplitLinear):
-    """A linear layer with its outputs split over ranks.
+    """A column-parallel linear layer: its outputs are split over the tensor ranks.
 
     With several `parts` the whole output is that many equal blocks, and a rank has the same slice of each.
     """
@@ -114,8 +137,8 @@ class ColumnLinear(_SplitLinear):
     def __init__(
         self, config: ModelParallelConfig, inputs: int, outputs: int, bias: bool, parts: int = 1, **declared: Any
     ):
-        super().__init__(config, _share(config, outputs), inputs, split=0)
-        length = len(self.weight) // parts
+        super().__init__(config, _features_per_rank(config, outputs), inputs, split_dim=0)
+        length = len(self.weight) // parts  # of this rank's slice of one part
         first = rank_in(self.group) * length
         rows = tuple(Span(part * length, part * outputs // parts + first, length) for part in range(parts))
         declared = {"matrices": Matrices((outputs // parts,) * parts)} | declared
@@ -130,10 +153,11 @@ class ColumnLinear(_SplitLinear):
 
 
 class RowLinear(_SplitLinear):
-    """A linear layer with its inputs split over ranks. The bias is added once, after the sum."""
+    """A row-parallel linear layer: its inputs are split over the tensor ranks. The bias is added after their sum."""
 
     def __init__(self, config: ModelParallelConfig, inputs: int, outputs: int, bias: bool, **declared: Any):
-        super().__init__(config, outputs, columns := _share(config, inputs), split=1)
+        columns = _features_per_rank(config, inputs)
+        super().__init__(config, outputs, columns, split_dim=1)
         placement = Placement((outputs, inputs), (Span(0, 0, outputs),), columns, rank_in(self.group) * columns)
         declare(self.weight, placement, declared.pop("init", Normal(is_projection=True)), **declared)
         self.bias = replicated(config, outputs, init=0) if bias else None
@@ -141,11 +165,12 @@ class RowLinear(_SplitLinear):
     def forward(self, x: Tensor) -> Tensor:
         if self.group is None:
             return self._matmul(x, self.bias)
-        y = (reduce_scatter if self.sequence_parallel else all_reduce)(self._matmul(x, None), self.group)
+        y = self._matmul(x, None)
+        y = reduce_scatter(y, self.group) if self.sequence_parallel else all_reduce(y, self.group)
         return y if self.bias is None else y + buffered(self.bias)
 
 
-def _share(config: ModelParallelConfig, features: int) -> int:
+def _features_per_rank(config: ModelParallelConfig, features: int) -> int:
     share, left_over = divmod(features, config.tensor_model_parallel_size)
     if left_over:
         raise UserError(f"{config.tensor_model_parallel_size} tensor ranks cannot split {features} features evenly")

@@ -1,6 +1,6 @@
 """What a parameter declares of itself, and where a rank's elements lie in the whole, layout-free tensor.
 
-First weights, checkpoints and the gradient norm all work on `Piece`s, so none of them knows the layout.
+Initialization, checkpoints and the gradient norm all work on `Piece`s, so none of them knows the layout.
 """
 
 import math
@@ -17,7 +17,7 @@ PIECE_ELEMENTS = 1 << 22
 
 
 class Span(NamedTuple):
-    """`length` rows from row `local` of this rank's tensor are the rows from `whole` of the whole one."""
+    """A run of `length` rows, which starts at row `local` of this rank's tensor and at row `whole` of the whole one."""
 
     local: int
     whole: int
@@ -26,70 +26,93 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """One rank's part of a vector or matrix. A vector counts as one column. Rows in no span are padding."""
+    """One rank's part of a vector or matrix. A vector counts as one column. Rows that lie in no span are padding."""
 
     shape: tuple[int, ...]  # of the whole tensor, without padding
     rows: tuple[Span, ...]
     columns: int  # how many this rank has
     first_column: int = 0
-    is_copy: bool = False  # another tensor or pipeline rank has the same elements, and speaks for them
+    is_copy: bool = False  # Another tensor or pipeline rank has the same elements, and only that rank's count.
     name: str | None = None  # of the original, where a parameter is tied to one with another name
 
-    def moved(self, ranks: int) -> "Placement":
-        """That of the rank which comes so many later among those that split the tensor evenly."""
+    def of_peer(self, distance: int) -> "Placement":
+        """Return the placement on the rank that comes `distance` later among those that split the tensor evenly.
+
+        If the tensor is not split, that is this very object.
+        """
         if self.columns < math.prod(self.shape[1:]):
-            return replace(self, first_column=self.first_column + ranks * self.columns)
+            return replace(self, first_column=self.first_column + distance * self.columns)
         if sum(span.length for span in self.rows) < self.shape[0]:
-            return replace(self, rows=tuple(s._replace(whole=s.whole + ranks * s.length) for s in self.rows))
+            rows = tuple(span._replace(whole=span.whole + distance * span.length) for span in self.rows)
+            return replace(self, rows=rows)
         return self
 
 
 class Normal(NamedTuple):
-    """N(0, `model.init_method_std`), or for a projection into the residual stream that over √(2 × layers)."""
+    """Initial values from a normal distribution with a standard deviation of `model.init_method_std`.
+
+    For a projection into the residual stream, that is divided by √(2 × layers).
+    """
 
     is_projection: bool = False
 
 
-Init = Normal | float | Callable[[], torch.Tensor]  # the last gives the whole tensor
+# A parameter starts as random values, as a constant, or as the whole tensor that a function returns.
+Init = Normal | float | Callable[[], torch.Tensor]
 
 
 class Matrices(NamedTuple):
-    """The logical matrices in a tensor: its rows are `parts`, and then the same again for each group and expert.
+    """The logical matrices that a tensor stacks, such as the query, key and value projections.
 
-    Each part of an expert, over all its groups, is one matrix. Without `parts`, an expert is one.
+    The tensor's rows are blocks of the sizes in `parts`, repeated for each group and each expert. One part of one
+    expert, over all its groups, is one matrix. Without `parts`, each expert is one matrix.
     """
 
     parts: tuple[int, ...] = ()
     groups: int = 1
     experts: int = 1
 
-    def fill(self, rows: int) -> bool:
-        each, left_over = divmod(rows, self.groups * self.experts)
-        return not left_over and each == (sum(self.parts) or each)
+    def matches(self, rows: int) -> bool:
+        """Tell whether these matrices add up to a tensor with that many rows."""
+        rows_per_group, left_over = divmod(rows, self.groups * self.experts)
+        return not left_over and sum(self.parts) in (0, rows_per_group)
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """All that first weights, optimizers and checkpoints know of a parameter. None of them reads its name."""
+    """All that initialization, optimizers and checkpoints know of a parameter. None of them interprets its name."""
 
     placement: Placement
     init: Init | None = None
     decay: bool = False
-    matrices: Matrices | None = None  # a vector, an embedding, the output layer and a router have none
+    matrices: Matrices | None = None  # A vector, an embedding, the output layer and a router have none.
     is_embedding: bool = False
 
     def reads(self, hidden_size: int) -> bool:
-        """Whether it is a matrix whose inputs grow in number with the hidden size, and so one that muP scales."""
-        fits = self.matrices is not None or self.placement.shape[1:] == (hidden_size,)
-        return fits and isinstance(self.init, Normal) and not self.is_embedding
+        """Tell whether this is a matrix whose fan-in grows with the hidden size, and so one that muP scales."""
+        fan_in_grows = self.matrices is not None or self.placement.shape[1:] == (hidden_size,)
+        return fan_in_grows and isinstance(self.init, Normal) and not self.is_embedding
 
     @property
     def matrix_shapes(self) -> list[tuple[int, int]]:
-        """Of the whole tensor's logical matrices."""
+        """The shapes of the whole tensor's logical matrices."""
         if self.matrices is None:
             return []
-        (rows, columns), (parts, groups, experts) = self.placement.shape, self.matrices
-        return [(part * groups, columns) for part in parts or [rows // (groups * experts)]] * experts
+        rows, columns = self.placement.shape
+        parts, groups, experts = self.matrices
+        parts = parts or (rows // (groups * experts),)
+        return [(part * groups, columns) for part in parts] * experts
+
+
+@dataclass
+class ParameterInfo:
+    """Everything that we attach to a parameter. It is the tensor's attribute `shardwright`."""
+
+    declaration: Declaration
+    # Every tensor rank computes the whole gradient, so it needs no all-reduce. The ranks may still round it apart.
+    is_computed_alike: bool = False
+    # The layers add the gradient to this tensor, and give autograd none. See gradients.py.
+    gradient_buffer: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -105,33 +128,52 @@ class Piece:
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """Where `values` lie in the whole tensor."""
-        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
+        """The index at which `values` lie in the whole tensor."""
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.values.shape, strict=True))
 
 
 def declare(
-    tensor: Any, placement: Placement, init: Init | None = None, decay: bool | None = None, **more: Any
+    tensor: Any, placement: Placement, init: Init | None = None, decay: bool | None = None, **more_fields: Any
 ) -> None:
-    """By default a matrix starts as `Normal`, decays, and is one logical matrix. A vector has to give its `init`."""
+    """Attach a `Declaration` to a new parameter or buffer.
+
+    By default a matrix starts as `Normal`, has weight decay, and is one logical matrix. A vector must give its `init`.
+    """
     is_matrix = tensor.ndim > 1
-    init = Normal() if init is None and is_matrix else init
-    matrices = more.setdefault("matrices", Matrices() if is_matrix else None)
-    if matrices and not (is_matrix and matrices.fill(placement.shape[0])):
+    if init is None and is_matrix:
+        init = Normal()
+    if decay is None:
+        decay = is_matrix
+    matrices = more_fields.setdefault("matrices", Matrices() if is_matrix else None)
+    if matrices and not (is_matrix and matrices.matches(placement.shape[0])):
         raise UserError(f"{matrices} does not describe the rows of a parameter of shape {placement.shape}.")
-    tensor.declaration = Declaration(placement, init, is_matrix if decay is None else decay, **more)
+    tensor.shardwright = ParameterInfo(Declaration(placement, init, decay, **more_fields))
 
 
-def redeclare(tensor: Any, **changes: Any) -> None:
-    tensor.declaration = replace(declaration_of(tensor), **changes)
+def redeclare(tensor: torch.Tensor, **changes: Any) -> None:
+    """Change some fields of a tensor's declaration."""
+    info = info_of(tensor)
+    info.declaration = replace(info.declaration, **changes)
 
 
-def declaration_of(tensor: Any) -> Declaration:
-    if not hasattr(tensor, "declaration"):
+def find_info(tensor: torch.Tensor) -> ParameterInfo | None:
+    """Return what we have attached to a tensor, or None if it has not been declared."""
+    return getattr(tensor, "shardwright", None)
+
+
+def info_of(tensor: torch.Tensor) -> ParameterInfo:
+    """Return what we have attached to a parameter. It is a `UserError` if it has not been declared."""
+    info = find_info(tensor)
+    if info is None:
         raise UserError(
             f"a parameter of shape {tuple(tensor.shape)} has no placement: build it with a layer or "
             "with `replicated` from shardwright.parallel.layers"
         )
-    return tensor.declaration
+    return info
+
+
+def declaration_of(tensor: torch.Tensor) -> Declaration:
+    return info_of(tensor).declaration
 
 
 def placement_of(tensor: torch.Tensor) -> Placement:
@@ -139,50 +181,65 @@ def placement_of(tensor: torch.Tensor) -> Placement:
 
 
 def place_as_copy(parameter: torch.Tensor, original: str | None = None) -> None:
+    """Declare that another rank holds the same elements, under the name `original` if that is given."""
     redeclare(parameter, placement=replace(placement_of(parameter), is_copy=True, name=original))
 
 
 class Rectangle(NamedTuple):
-    """`rows` × `columns` elements that follow each other from `at` in a rank's flattened tensor."""
+    """A block of `rows` × `columns` elements that are contiguous in a rank's flattened tensor."""
 
-    at: int
+    start: int  # in the rank's flattened tensor
     row: int  # in the whole tensor
     column: int
     rows: int
     columns: int
 
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
 
 def rectangles(placement: Placement, elements: range) -> Iterator[Rectangle]:
-    """Sharding splits in mid-row, so a span gives a part of a row, whole rows, and a part."""
+    """Cover a range of a rank's flattened tensor with rectangles, leaving out the padding.
+
+    A shard may begin and end in mid-row, so a span gives a part of a row, whole rows, and another part of a row.
+    """
     width = placement.columns
     for span in placement.rows:
-        at, end = max(elements.start, span.local * width), min(elements.stop, (span.local + span.length) * width)
-        while at < end:
-            row, column = divmod(at, width)
-            if column or end - at < width:
-                size = 1, min(width - column, end - at)
+        start = max(elements.start, span.local * width)
+        stop = min(elements.stop, (span.local + span.length) * width)
+        while start < stop:
+            row, column = divmod(start, width)
+            if column or stop - start < width:
+                rows = 1
+                columns = min(width - column, stop - start)
             else:
-                size = min((end - at) // width, max(PIECE_ELEMENTS // width, 1)), width
-            yield Rectangle(at, span.whole + row - span.local, placement.first_column + column, *size)
-            at += size[0] * size[1]
+                rows = min((stop - start) // width, max(PIECE_ELEMENTS // width, 1))
+                columns = width
+            yield Rectangle(start, span.whole + row - span.local, placement.first_column + column, rows, columns)
+            start += rows * columns
 
 
 def cut(name: str, declared: Declaration, flat: torch.Tensor, start: int = 0) -> Iterator[Piece]:
-    """Cut `flat`, the elements from `start` of this rank's flattened tensor, into pieces."""
+    """Cut `flat`, which has the elements from `start` of this rank's flattened tensor, into pieces."""
     placement = declared.placement
-    name, dimensions = placement.name or name, len(placement.shape)
-    for at, row, column, *size in rectangles(placement, range(start, start + flat.numel())):
-        values = flat[at - start :][: size[0] * size[1]].view(size[:dimensions])
-        yield Piece(name, placement.shape, (row, column)[:dimensions], values, placement.is_copy, declared)
+    dimensions = len(placement.shape)
+    for rectangle in rectangles(placement, range(start, start + flat.numel())):
+        shape = (rectangle.rows, rectangle.columns)[:dimensions]
+        offsets = (rectangle.row, rectangle.column)[:dimensions]
+        values = flat[rectangle.start - start :][: rectangle.size].view(shape)
+        yield Piece(placement.name or name, placement.shape, offsets, values, placement.is_copy, declared)
 
 
 def placed_tensors(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """What a checkpoint holds of `module`: its parameters, and those buffers that have a placement."""
+    """Yield by name what a checkpoint holds of `module`: its parameters, and those buffers that have been declared."""
     yield from module.named_parameters(prefix)
-    yield from ((name, buffer) for name, buffer in module.named_buffers(prefix) if hasattr(buffer, "declaration"))
+    for name, buffer in module.named_buffers(prefix):
+        if find_info(buffer) is not None:
+            yield name, buffer
 
 
 def pieces_of(module: torch.nn.Module, prefix: str = "") -> Iterator[Piece]:
-    """All that this rank holds of `module`."""
+    """Yield the pieces of all tensors that this rank holds of `module`."""
     for name, tensor in placed_tensors(module, prefix):
         yield from cut(name, declaration_of(tensor), tensor.detach().view(-1))

@@ -27,11 +27,11 @@ def plain_attention(function, is_definition, query, key, value):
 
 def masked_attention(function, is_definition, query, key, value, bias, sinks):
     mask = bias + hidden(distances(query) % 3 != 1, bias)
-    return torch.stack([function(query, key, value, mask, 0.1, None, each) for each in (None, sinks + 2)])
+    return torch.stack([function(query, key, value, mask, 0.1, None, sink_logits) for sink_logits in (None, sinks + 2)])
 
 
 def attention_by_rule(function, is_definition, query, key, value, by_distance, sinks):
-    """A window, two documents, a learned bias, sinks and dropout, over two tiles and a part of a third."""
+    """Attend with a window, two documents, a learned bias, sinks and dropout, over two tiles and a part of a third."""
     distance, length = distances(query), query.shape[2]
     documents = (torch.arange(length, device=query.device)[:, None] >= 200).int()
     if is_definition:
@@ -42,7 +42,7 @@ def attention_by_rule(function, is_definition, query, key, value, by_distance, s
         mask = flex.Tiles(tiles, by_distance.float())
     rows = torch.arange(query.shape[:3].numel(), device=query.device).view(query.shape[:3]) * 7919
     dropouts = None, dropout_mask(0.4, rows, length)  # which leaves some of the first queries no key
-    return torch.stack([function(query, key, value, mask, 0.1, each, sinks + 2) for each in dropouts])
+    return torch.stack([function(query, key, value, mask, 0.1, dropout, sinks + 2) for dropout in dropouts])
 
 
 def experts(function, is_definition, x, weights):

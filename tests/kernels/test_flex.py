@@ -53,8 +53,8 @@ def test_flex_attention_matches_the_oracle(options, monkeypatch):
 def test_a_mask_is_dense_only_where_the_kernel_lacks_something(options, is_training, is_tiled, monkeypatch):
     use_tiles_on_the_cpu(monkeypatch.setattr)
     x, inputs = inputs_for(DOCUMENTS)
-    found = build(DOCUMENTS | options).train(is_training).attention_mask(x, None, inputs["documents"], None)
-    assert isinstance(found.mask, flex.Tiles if is_tiled else torch.Tensor)
+    built = build(DOCUMENTS | options).train(is_training).attention_mask(x, None, inputs["documents"], None)
+    assert isinstance(built.mask, flex.Tiles if is_tiled else torch.Tensor)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -63,7 +63,7 @@ def test_flex_attention_drops_what_the_definition_drops(options, monkeypatch):
     def results():
         decoder, (x, inputs) = build(options | {"attention_dropout": 0.4, "num_layers": 1}).train(), inputs_for(options)
         (y := decoder(x, keys=torch.arange(x.shape[1]), **inputs)).square().mul(x).sum().backward()
-        return {"y": y} | {name: each.grad for name, each in decoder.named_parameters()}
+        return {"y": y} | {name: parameter.grad for name, parameter in decoder.named_parameters()}
 
     explicit = results()
     use_tiles_on_the_cpu(monkeypatch.setattr)
@@ -72,7 +72,7 @@ def test_flex_attention_drops_what_the_definition_drops(options, monkeypatch):
 
 
 def spread(counts, columns, length):
-    """From lists of tiles to `[batch, rows, columns]` of elements."""
+    """Turn lists of tiles into a mask of `[batch, rows, columns]` elements."""
     tiles = torch.zeros_like(columns).scatter(
         -1, columns.long(), (torch.arange(counts.shape[-1]) < counts[..., None]).int()
     )
@@ -80,7 +80,7 @@ def spread(counts, columns, length):
 
 
 def documents_of(length):
-    """One document, a few long ones, ones that end with a tile, and ones whose numbers are in no order."""
+    """Return ids of one document, a few long ones, ones that end with a tile, and ones numbered in no order."""
     places = torch.arange(length)
     return torch.stack([places * 0, places // 300, places // (2 * TILE), (places // 170 * 2) % 3], dim=1)
 
@@ -90,15 +90,15 @@ def documents_of(length):
 @pytest.mark.parametrize(("is_causal", "has_documents"), [(True, True), (True, False), (False, True)])
 def test_the_tiles_cover_what_is_visible_and_nothing_else(length, window, is_causal, has_documents):
     documents, places = documents_of(length) if has_documents else None, torch.arange(length)
-    wanted = torch.ones(1, length, length, dtype=torch.bool).triu(1 - window).tril(0 if is_causal else window - 1)
+    expected = torch.ones(1, length, length, dtype=torch.bool).triu(1 - window).tril(0 if is_causal else window - 1)
     if has_documents:
-        wanted = wanted & (documents.T[:, :, None] == documents.T[:, None])
+        expected = expected & (documents.T[:, :, None] == documents.T[:, None])
     mask = flex.block_mask(length, 0 if is_causal else 1 - window, window - 1, documents, CPU)
-    asked = mask.mask_mod(torch.arange(len(wanted))[:, None, None], None, places[:, None], places)
+    asked = mask.mask_mod(torch.arange(len(expected))[:, None, None], None, places[:, None], places)
     part = spread(mask.kv_num_blocks, mask.kv_indices, length)
     full = spread(mask.full_kv_num_blocks, mask.full_kv_indices, length)
     assert not (part & full).any()  # the kernel would count those keys twice
-    assert torch.equal(full | (part & asked), wanted)
+    assert torch.equal(full | (part & asked), expected)
     assert torch.equal(spread(mask.q_num_blocks, mask.q_indices, length).mT, part)  # the backward pass's lists
     assert torch.equal(spread(mask.full_q_num_blocks, mask.full_q_indices, length).mT, full)
 

@@ -29,7 +29,7 @@ def rounded(x, bits, least_exponent, largest):
 
 
 def layer_and_oracle(device, dtype=torch.float32, wrap=lambda layer: layer):
-    """The output and the gradients of both."""
+    """Return the output, and the gradients of the input and the weight."""
     torch.manual_seed(0)
     config = changed(ModelParallelConfig(params_dtype=dtype), kernels=table.KernelOptions(fp8=True))
     with device:
@@ -71,8 +71,8 @@ def test_a_step_follows_fp32_to_the_rounding_of_8_bits(layout, compiled):
     model = LLAMA | {"num_layers": 1, "ffn_hidden_size": 64, "init_method_std": 0.1}
     ours, exact = observe(small_config(model, layout, FP8 | {"compile": compiled})), observe(small_config(model))
     assert ours.losses == pytest.approx(exact.losses, rel=2**-6)
-    for key, wanted in exact.gradients[0].items():
-        error = (ours.gradients[0][key] - wanted).norm() / wanted.norm()
+    for key, expected in exact.gradients[0].items():
+        error = (ours.gradients[0][key] - expected).norm() / expected.norm()
         # e5m2 rounds by up to an eighth. bf16 alone would stay under the lower bound.
         assert (2**-5 if "layers" in key else 0) < error < 2 * 2**-3, key
 

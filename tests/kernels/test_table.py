@@ -124,7 +124,8 @@ def test_a_step_on_the_cpu_in_fp32_runs_the_definition(definition):
 
 def test_nothing_but_the_table_asks_which_device_computes():
     files = [*(ROOT / "models").rglob("*.py"), *(ROOT / "shardwright/kernels").glob("*.py")]
-    files += [ROOT / f"shardwright/parallel/{each}.py" for each in ("collectives", "dispatch", "gradients", "layers")]
+    modules = ["buffered_embedding", "buffered_linear", "collectives", "dispatch", "exact_sums", "gradients", "layers"]
+    files += [ROOT / f"shardwright/parallel/{module}.py" for module in modules]
     asking = {
         (path.name, line.split()[0])
         for path in files
@@ -172,8 +173,8 @@ def test_a_b200s_garbage_does_not_reach_the_gradient_of_an_idle_expert(monkeypat
 
 
 def kernels_of_a_step(world, configs):
-    """By the line `Kernels`, and by what is called."""
-    called, found = set(), []
+    """Return each config's kernels twice: as the line `Kernels` names them, and as they are called."""
+    called, pairs = set(), []
 
     def spied(kernel):
         return kernel._replace(function=lambda *args: called.add(kernel.name) or kernel.function(*args))
@@ -182,16 +183,16 @@ def kernels_of_a_step(world, configs):
     for config in configs:
         called.clear()
         randomised_trainer(world, config).compute_gradients(1, share_of_batch(world, config, 1))
-        found.append((set(describe_kernels(config, world.device).split(", ")) & KERNELS.keys(), set(called)))
-    return found
+        pairs.append((set(describe_kernels(config, world.device).split(", ")) & KERNELS.keys(), set(called)))
+    return pairs
 
 
 def test_the_line_kernels_names_those_that_run():
     models = [GPT2, LLAMA | EXPLICIT, GPT2 | {"onnx_safe": True}, LLAMA | MIXTRAL]
     models += [GPT2 | {"sliding_window": window} for window in (15, 16)]  # the second is the sequence's length
-    configs = [small_config(each | {"num_layers": 1}, train={"micro_batch_size": 8}) for each in models]
+    configs = [small_config(model | {"num_layers": 1}, train={"micro_batch_size": 8}) for model in models]
     configs.append(replace(configs[3], train=replace(configs[3].train, precision="fp8")))
-    (found,) = run_ranks(configs[0].parallel, kernels_of_a_step, configs)
-    assert [said for said, _ in found] == [called for _, called in found]
-    assert [len(said) for said, _ in found] == [2, 1, 0, 2, 2, 2, 4]
-    assert found[4] != found[5]
+    (pairs,) = run_ranks(configs[0].parallel, kernels_of_a_step, configs)
+    assert [said for said, _ in pairs] == [called for _, called in pairs]
+    assert [len(said) for said, _ in pairs] == [2, 1, 0, 2, 2, 2, 4]
+    assert pairs[4] != pairs[5]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from shardwright.launch.local import run_ranks
-from shardwright.optim import dealing, muon
-from shardwright.optim.dealing import Kind, deal
+from shardwright.optim import distributed_muon, muon
+from shardwright.optim.distributed_muon import MatrixShape, assign_matrices
 from shardwright.verify.parity import randomised_trainer, snapshot
 from tests.observe import assemble, assert_parity, observe, observe_all, share_of_batch
 from tests.options import MIXTRAL, RETRO, name
@@ -26,7 +26,7 @@ MODELS = {
 
 
 def separate_matrices(key, tensor):
-    """The rows of each, from the documented order of rows: 2 groups of 2 query heads, a key and a value, of 8 each."""
+    """Return each matrix's rows, in the documented order: 2 groups of 2 query heads, a key and a value, of 8 each."""
     rows = torch.arange(len(tensor))
     if tensor.ndim == 1 or any(word in key for word in ("embedding", "output.", "router", "positions")):
         return []
@@ -36,11 +36,11 @@ def separate_matrices(key, tensor):
 
 
 def pytorchs_changes(before, gradients, norms):
-    """From the same gradients."""
+    """Return the changes that PyTorch's Muon and AdamW make from the same gradients."""
     parts = {key: separate_matrices(key, tensor) for key, tensor in before.items()}
     matrices = {(key, rows): before[key][rows] for key in before for rows in parts[key]}
-    others = {key: before[key].clone() for key in before if not parts[key]}
-    groups = [{"params": [each], "weight_decay": 0.1 * (each.ndim > 1)} for each in others.values()]
+    for_adamw = {key: before[key].clone() for key in before if not parts[key]}
+    groups = [{"params": [weight], "weight_decay": 0.1 * (weight.ndim > 1)} for weight in for_adamw.values()]
     optimizers = [
         torch.optim.Muon(matrices.values(), lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), eps=1e-3),
@@ -49,11 +49,11 @@ def pytorchs_changes(before, gradients, norms):
         assert norm > 1  # so that clipping acts
         for (key, rows), matrix in matrices.items():
             matrix.grad = step[key][rows] / norm
-        for key, tensor in others.items():
+        for key, tensor in for_adamw.items():
             tensor.grad = step[key] / norm
         for optimizer in optimizers:
             optimizer.step()
-    after = {key: tensor.clone() for key, tensor in before.items()} | others
+    after = {key: tensor.clone() for key, tensor in before.items()} | for_adamw
     for (key, rows), matrix in matrices.items():
         after[key][rows] = matrix
     return {key: after[key] - before[key] for key in before}
@@ -82,12 +82,12 @@ def master_weights_of_a_step(world, config):
 def test_in_bf16_it_matches_pytorchs_as_that_is():
     config = small_config(MODELS["moe"], train={"precision": "bf16"}, optim=MUON)
     ((before, gradients, norm, after),) = run_ranks(config.parallel, master_weights_of_a_step, config)
-    for key, wanted in pytorchs_changes(before, [gradients], [norm]).items():
-        assert (after[key] - before[key] - wanted).norm() < 2**-8 * wanted.norm(), key  # we round the scaled update
+    for key, expected in pytorchs_changes(before, [gradients], [norm]).items():
+        assert (after[key] - before[key] - expected).norm() < 2**-8 * expected.norm(), key  # we round the scaled update
 
 
 def take_one_matrix_at_a_time():
-    dealing.BATCH_ELEMENTS = 1
+    distributed_muon.BATCH_ELEMENTS = 1
 
 
 @pytest.mark.parametrize(
@@ -114,8 +114,10 @@ def test_so_it_does_in_many_rounds():
 
 
 def with_query_key_and_value_as_one():
-    kind_of = dealing.kind_of
-    dealing.kind_of = lambda declared: kind_of(declared)._replace(parts=(kind_of(declared).rows,), groups=1)
+    matrix_shape = distributed_muon.matrix_shape
+    distributed_muon.matrix_shape = lambda declared: matrix_shape(declared)._replace(
+        parts=(matrix_shape(declared).rows,), groups=1
+    )
 
 
 def test_parity_notices_matrices_that_are_not_kept_apart():
@@ -137,8 +139,8 @@ def test_each_matrix_is_orthogonalised_once_and_ranks_share_the_work():
     assert ranks == [{(32, 32): 2, (16, 32): 2, (48, 32): 2, (32, 48): 1}] * 4
 
 
-def test_the_dearest_matrix_gets_a_rank_to_itself():
-    small, large = Kind(8, 8, (8,), 1), Kind(16, 16, (16,), 1)
-    seats = deal([small] * 4 + [large] + [small] * 4, [1] * 4 + [4] + [1] * 4, [5, 6, 7])
-    assert Counter(seat.rank for seat in seats) == {seats[4].rank: 1, 6: 4, 7: 4}
-    assert all(first != second for first, second in pairwise(sorted(seats)))
+def test_the_largest_matrix_gets_a_rank_to_itself():
+    small, large = MatrixShape(8, 8, (8,), 1), MatrixShape(16, 16, (16,), 1)
+    assignments = assign_matrices([small] * 4 + [large] + [small] * 4, [1] * 4 + [4] + [1] * 4, [5, 6, 7])
+    assert Counter(assignment.rank for assignment in assignments) == {assignments[4].rank: 1, 6: 4, 7: 4}
+    assert all(first != second for first, second in pairwise(sorted(assignments)))

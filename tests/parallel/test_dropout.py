@@ -12,7 +12,7 @@ from tests.support import GPT2, small_config
 
 DROPOUTS = ("hidden_dropout", "attention_dropout", "ffn_dropout")
 EXPERTS = GPT2 | TOP_2 | {"moe_frequency": 2, "moe_shared_experts": 1}
-MODELS = [each | dropouts_of(each) for each in (EXPERTS | {"mtp_num_layers": 2}, GPT2 | RETRO)]
+MODELS = [model | dropouts_of(model) for model in (EXPERTS | {"mtp_num_layers": 2}, GPT2 | RETRO)]
 
 
 @pytest.mark.parametrize("probability", [0.1, 0.5])
@@ -23,7 +23,7 @@ def test_elements_are_dropped_independently_and_the_mean_stays(probability):
     assert kept.mean().item() == pytest.approx(1, abs=4 / size)
 
     def correlations(x):
-        """Of any two rows, in standard deviations."""
+        """Return the correlations of all pairs of rows, in standard deviations."""
         x = (x - 1) / (probability / (1 - probability)) ** 0.5
         return (x @ x.T / size**0.5)[~torch.eye(size, dtype=torch.bool)]
 
@@ -54,10 +54,10 @@ def test_no_two_steps_samples_layers_heads_or_tokens_share_a_mask(model):
 
 @pytest.mark.parametrize("layout", [{}, {"data": 2, "tensor": 2}], ids=name)
 def test_the_micro_batch_size_changes_no_mask(layout):
-    ours = observe_all([small_config(each, layout, {"micro_batch_size": 2}) for each in MODELS], steps=2)
-    whole = observe_all([small_config(each, {}, {"micro_batch_size": 8}) for each in MODELS], steps=2)
-    for found, wanted in zip(ours, whole, strict=True):
-        assert_parity(found._replace(metrics=()), wanted._replace(metrics=()))  # the experts' losses depend on it
+    ours = observe_all([small_config(model, layout, {"micro_batch_size": 2}) for model in MODELS], steps=2)
+    whole = observe_all([small_config(model, {}, {"micro_batch_size": 8}) for model in MODELS], steps=2)
+    for observed, expected in zip(ours, whole, strict=True):
+        assert_parity(observed._replace(metrics=()), expected._replace(metrics=()))  # the experts' losses depend on it
 
 
 def losses(world, configs):
@@ -71,8 +71,8 @@ def losses(world, configs):
 
 def test_each_dropout_acts_in_training_only():
     configs = [small_config(GPT2), *(small_config(GPT2 | {name: 0.5}) for name in DROPOUTS)]
-    ((plain, *others),) = run_ranks(configs[0].parallel, losses, configs)
+    ((plain, *with_dropout),) = run_ranks(configs[0].parallel, losses, configs)
     assert plain[0] == pytest.approx(plain[1], rel=1e-6)
-    for evaluated, trained in others:
+    for evaluated, trained in with_dropout:
         assert evaluated == plain[0]
         assert trained != pytest.approx(plain[1], rel=1e-4)

@@ -54,24 +54,24 @@ def test_the_balancing_losses_have_one_strength_on_every_layout(layout):
 
 
 def gradient_of_the_mean_balancing_loss(world, config):
-    """As the docs define it: the mean over micro-batches of each one's losses, however few tokens have a label."""
+    """Return the router's gradient, and the documented one: of the mean over micro-batches, whatever their labels."""
     trainer = randomised_trainer(world, config)
     batch = share_of_batch(world, config, 1)
     without_the_main_loss()
     trainer.compute_gradients(1, batch)
-    found = assemble([snapshot(trainer.optimizer.pieces("grad"))])[ROUTER]
+    actual = assemble([snapshot(trainer.optimizer.pieces("grad"))])[ROUTER]
     stage, losses = trainer.pipeline.stages[0], []
     for layer in stage.decoder.layers:
         layer.mlp.router.register_forward_hook(lambda module, inputs, output: losses.append(output[2].loss))
-    for each in batch.tokens:
-        stage.hidden(each)
-    return found, torch.autograd.grad(sum(losses) / len(batch.tokens), stage.get_parameter(ROUTER))[0]
+    for tokens in batch.tokens:
+        stage.hidden(tokens)
+    return actual, torch.autograd.grad(sum(losses) / len(batch.tokens), stage.get_parameter(ROUTER))[0]
 
 
 def test_that_strength_is_the_coefficients_whatever_the_accumulation():
     config = config_of("mixtral", micro_batch_size=2)
-    ((found, wanted),) = run_ranks(config.parallel, gradient_of_the_mean_balancing_loss, config)
-    assert_tensors_agree({ROUTER: found}, {ROUTER: wanted})
+    ((actual, expected),) = run_ranks(config.parallel, gradient_of_the_mean_balancing_loss, config)
+    assert_tensors_agree({ROUTER: actual}, {ROUTER: expected})
 
 
 @pytest.mark.parametrize("layout", [{"tensor": 2}, EXPERT], ids=name)
@@ -81,7 +81,7 @@ def test_the_router_learns_from_the_main_loss_alone(layout):
 
 
 def with_idle_experts():
-    """All tokens go to the first two experts, and so none to the second of two expert ranks."""
+    """Send all tokens to the first two experts, and so none to the second of two expert ranks."""
     choose = router.Router.choose
     router.Router.choose = lambda self, logits, is_real: choose(self, logits + torch.tensor([99, 99, 0, 0]), is_real)
 
@@ -103,8 +103,8 @@ def test_an_expert_without_tokens_gets_a_zero_gradient_and_its_update(layout):
     key = "decoder.layers.1.mlp.experts.fc1.weight"
     (busy, idle), momentum = reference[1][key].chunk(2), reference[2][key].chunk(2)[1]
     assert (busy.any(), idle.any(), momentum.any()) == (True, False, True)
-    for found, wanted in zip(ours, reference, strict=True):
-        assert_tensors_agree(found, wanted)
+    for actual, expected in zip(ours, reference, strict=True):
+        assert_tensors_agree(actual, expected)
 
 
 def norm_of_ones(world, config):
@@ -138,8 +138,8 @@ def test_recomputation_repeats_the_masks_and_counts_no_token_twice(layout):
     dropout = dict.fromkeys(("hidden_dropout", "attention_dropout", "moe_dropout"), 0.2)
     selective = {"activations_checkpoint_granularity": "selective"}
     configs = [
-        small_config(MODELS["deepseek"] | dropout | each, layout, {"micro_batch_size": 4})
-        for each in ({}, FULL, selective)
+        small_config(MODELS["deepseek"] | dropout | recomputation, layout, {"micro_batch_size": 4})
+        for recomputation in ({}, FULL, selective)
     ]
     plain, *recomputed = observing.observe_all(configs)
     assert plain.change["decoder.layers.0.mlp.router.expert_bias"].any()
@@ -171,7 +171,7 @@ def test_the_logged_load_and_the_bias_follow_the_counts():
 
 def with_experts_reduced_as_dense_weights():
     layers.expert_rows = sys.modules["shardwright.models.moe.layer"].expert_rows = lambda config, *shape, **declared: (
-        layers._rows(config, layers.expert_group(config), shape, **declared)
+        layers._row_split_parameter(config, layers.expert_group(config), shape, **declared)
     )
 
 

@@ -27,17 +27,17 @@ MODELS = {
 
 
 def act_only_when_waited_for():
-    """Over gloo, a missing wait would not show. Until its wait, a collective's result is NaN."""
+    """Make a collective's result NaN until it is waited for. Over gloo, a missing wait would not show."""
 
-    def gather(whole, own, group, async_op):
-        kept = own.clone()
+    def gather(whole, shard, group, async_op):
+        kept = shard.clone()
         whole.fill_(torch.nan)
         return SimpleNamespace(wait=lambda: dist.all_gather_into_tensor(whole, kept, group))
 
-    def reduce(own, whole, group, async_op):
+    def reduce(shard, whole, group, async_op):
         kept = whole.clone()
         whole.fill_(torch.nan)
-        return SimpleNamespace(wait=lambda: dist.reduce_scatter_tensor(own, kept, group=group))
+        return SimpleNamespace(wait=lambda: dist.reduce_scatter_tensor(shard, kept, group=group))
 
     fsdp.dist = SimpleNamespace(all_gather_into_tensor=gather, reduce_scatter_tensor=reduce, all_reduce=dist.all_reduce)
 
@@ -70,13 +70,15 @@ def test_a_layout_matches_one_process(models, layout, tamper):
 def test_so_does_every_option():
     choices = every.FUNCTION | every.COMPUTATION | every.EMBEDDING | {"layers": [{}], "mask": RETRO_CHOICES["mask"]}
     models = covering(choices, random.Random(0)) + covering(RETRO_CHOICES, random.Random(1))[:4]
-    models = [{"max_position_embeddings": None if "position_embedding_type" in each else 16} | each for each in models]
+    models = [
+        {"max_position_embeddings": None if "position_embedding_type" in model else 16} | model for model in models
+    ]
     ours, references = (
-        observe_all([small_config(each, layout, {"micro_batch_size": 4}) for each in models], steps=2)
+        observe_all([small_config(model, layout, {"micro_batch_size": 4}) for model in models], steps=2)
         for layout in (FULL | {"data": 2}, {})
     )
-    for each, reference in zip(ours, references, strict=True):
-        assert_parity(each, reference)
+    for observed, reference in zip(ours, references, strict=True):
+        assert_parity(observed, reference)
 
 
 @pytest.mark.slow
@@ -88,7 +90,7 @@ def test_so_do_compiled_and_recomputed_blocks():
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bits_give_the_first_step_of_whole_weights(precision):
-    ours, whole = (observe(small_config(GPT2, each, {"precision": precision})) for each in (FULL | {"data": 2}, {}))
+    ours, whole = (observe(small_config(GPT2, layout, {"precision": precision})) for layout in (FULL | {"data": 2}, {}))
     assert ours.losses[0] == pytest.approx(whole.losses[0], rel=1e-6)
     assert ours.norms[0] == pytest.approx(whole.norms[0], rel=1e-5)
     assert ours.losses == pytest.approx(whole.losses, rel=2**-7)
@@ -102,9 +104,9 @@ def with_the_final_norm_in_the_first_segment():
     segments = LanguageModel.segments
 
     def wrong(self):
-        found = segments(self)
-        found[self].append(found[self.decoder.final_norm].pop(0))
-        return found
+        weights = segments(self)
+        weights[self].append(weights[self.decoder.final_norm].pop(0))
+        return weights
 
     LanguageModel.segments = wrong
 
@@ -116,13 +118,15 @@ def test_parity_notices_a_fault(fault):
 
 
 def whole_blocks(world, config):
-    """At each moment that a block's MLP is passed: the blocks that have whole weights, and whole gradients."""
+    """List the blocks with whole weights, and those with whole gradients, whenever a pass goes through an MLP."""
     trainer, seen = randomised_trainer(world, config), []
     (stage,) = trainer.pipeline.wrapped
     buckets = [bucket for (bucket,) in stage._segments[1:-1]]
 
     def look(*_):
-        sizes = [[flat.untyped_storage().nbytes() for flat in (each._weights, each._gradients)] for each in buckets]
+        sizes = [
+            [flat.untyped_storage().nbytes() for flat in (bucket._weights, bucket._gradients)] for bucket in buckets
+        ]
         seen.append(tuple([n for n, size in enumerate(sizes) if size[kind]] for kind in (0, 1)))
 
     def look_in_both_passes(module, inputs, y):

@@ -16,7 +16,7 @@ from tests.support import GPT2, LLAMA, assert_tensors_agree, small_config
 
 
 def copied_matrices(world, config):
-    """The kinds of matrix whose gradient autograd brought, for the hook to add."""
+    """Return the kinds of matrix whose gradient autograd brought, for the hook to add."""
     trainer, names = randomised_trainer(world, config), set()
     for key, weight in trainer.pipeline.stages[0].named_parameters():
 
@@ -45,14 +45,14 @@ def test_linear_layers_and_tables_need_no_copy_of_their_gradient(model, layout, 
 
 
 def gradients_before_and_with_hooks_that_double_them(world, config):
-    trainer, found = randomised_trainer(world, config), []
+    trainer, gradients = randomised_trainer(world, config), []
     for _ in range(2):
         trainer.compute_gradients(1, share_of_batch(world, config, 1))
         weights = dict(trainer.pipeline.stages[0].named_parameters())
-        found.append({key: weight.main_grad.clone() for key, weight in weights.items()})
+        gradients.append({key: weight.main_grad.clone() for key, weight in weights.items()})
         for weight in weights.values():
             weight.register_hook(lambda grad: 2 * grad)
-    return found
+    return gradients
 
 
 def test_a_hook_on_a_weight_gets_its_gradient_even_if_it_comes_after_a_step():
@@ -125,9 +125,10 @@ def with_only_the_first_mlps_weight_learning():
 def test_the_compiler_keeps_a_gradient_that_nothing_else_in_the_graph_needs():
     ours, reference = (
         observe(
-            small_config(LLAMA | {"num_layers": 1}, train={"compile": each}), with_only_the_first_mlps_weight_learning
+            small_config(LLAMA | {"num_layers": 1}, train={"compile": compiled}),
+            with_only_the_first_mlps_weight_learning,
         )
-        for each in (True, False)
+        for compiled in (True, False)
     )
     assert list(reference.gradients[0]) == ["decoder.layers.0.mlp.fc1.weight"]
     assert_parity(ours, reference)
@@ -163,12 +164,12 @@ def gradient_of_a_weight_that_is_used_twice(world, config):
 
 
 def test_a_split_layers_weight_keeps_the_gradient_of_another_use():
-    found = []
+    gradients = []
     for tensor in (1, 2):
         config = small_config(parallel={"tensor": tensor})
         ranks = run_ranks(config.parallel, gradient_of_a_weight_that_is_used_twice, config)
-        found.append({"fc1": torch.cat([piece for pieces in ranks for piece in pieces])})
-    assert_tensors_agree(*found)
+        gradients.append({"fc1": torch.cat([piece for pieces in ranks for piece in pieces])})
+    assert_tensors_agree(*gradients)
 
 
 def gradients_alone_and_in_megatrons_wrapper(world):

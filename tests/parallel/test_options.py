@@ -25,7 +25,7 @@ SAMPLES = {
 
 
 def give_context_and_padding():
-    """A run has neither, so these follow from the tokens."""
+    """Derive the decoder's extra inputs from the tokens, since a run does not have them."""
     hidden, table = LanguageModel.hidden, torch.randn(37, 32, generator=torch.Generator().manual_seed(0))
 
     def with_inputs(self, tokens, **options):
@@ -42,14 +42,14 @@ def give_context_and_padding():
 
 @cache
 def models(sample):
-    """Each sample has every value of every option, in combinations of its own."""
-    found = covering(SAMPLES[sample], random.Random(sample))
-    found = [each | dropouts_of(each) if number % 2 else each for number, each in enumerate(found)]
-    return [{"max_position_embeddings": None if "position_embedding_type" in each else 16} | each for each in found]
+    """Return models that have every value of every option between them, in combinations that depend on the sample."""
+    picks = covering(SAMPLES[sample], random.Random(sample))
+    picks = [pick | dropouts_of(pick) if number % 2 else pick for number, pick in enumerate(picks)]
+    return [{"max_position_embeddings": None if "position_embedding_type" in pick else 16} | pick for pick in picks]
 
 
 def observed(options, layout, size, references=None):
-    configs = [small_config(each, layout, {"micro_batch_size": size}) for each in options]
+    configs = [small_config(pick, layout, {"micro_batch_size": size}) for pick in options]
     return observe_two_steps(configs, give_context_and_padding, references)
 
 
@@ -59,13 +59,15 @@ def one_process(sample, size):
 
 
 def assert_all_match(options, layout, size, references):
-    for each, found, wanted in zip(options, observed(options, layout, size, references), references, strict=True):
+    for pick, our_steps, reference_steps in zip(
+        options, observed(options, layout, size, references), references, strict=True
+    ):
         try:
-            for ours, reference in zip(found, wanted, strict=True):
+            for ours, reference in zip(our_steps, reference_steps, strict=True):
                 assert_identical(ours.before, reference.before)
                 assert_parity(ours, reference)
         except AssertionError as error:
-            error.add_note(name(each))
+            error.add_note(name(pick))
             raise
 
 
@@ -106,7 +108,7 @@ def test_every_option_matches_one_process(sample, layout):
 
 @pytest.mark.parametrize("layout", [SEQUENCE, {"pipeline": 2}], ids=name)
 def test_so_do_the_options_that_combine_with_few_others(layout):
-    options = [{"position_embedding_type": "none"} | each for each in ALONE]
+    options = [{"position_embedding_type": "none"} | pick for pick in ALONE]
     options.append(MIXTRAL | options[-1] | {"sequence_parallel": "sequence" in layout})
     options += [options[-1] | {"parent_model_type": "encoder_and_decoder"}] * ("pipeline" not in layout)
-    assert_all_match(options, layout, 4, observed([each | {"sequence_parallel": None} for each in options], {}, 4))
+    assert_all_match(options, layout, 4, observed([pick | {"sequence_parallel": None} for pick in options], {}, 4))

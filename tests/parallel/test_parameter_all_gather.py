@@ -19,31 +19,29 @@ SIZE = {"micro_batch_size": 2}
 
 
 def arrive_only_when_waited_for():
-    """Until then they are NaN. Each parameter has a bucket of its own, so no wait brings in the next."""
+    """Make weights NaN until they are waited for. Each has a bucket of its own, so no wait brings in the next."""
     original = mcore.DistributedDataParallelConfig
-    mcore.DistributedDataParallelConfig = lambda **options: original(bucket_size=1, **options)
+    mcore.DistributedDataParallelConfig = lambda **options: original(**options | {"bucket_size": 1})
 
-    def gather(whole, own, group, async_op):
-        kept = own.clone()
+    def gather(whole, shard, group, async_op):
+        kept = shard.clone()
         whole.data.fill_(torch.nan)
         EVENTS.append("start")
         return SimpleNamespace(
             wait=lambda: EVENTS.append("wait") or dist.all_gather_into_tensor(whole.data, kept, group)
         )
 
-    outdate = parameter_all_gather.ParameterAllGather.outdate
+    mark_stale = parameter_all_gather.ParameterAllGather.mark_stale
 
-    def outdate_and_spoil(self):
-        outdate(self)
-        for whole, group in self._buckets:
+    def mark_stale_and_spoil(self):
+        mark_stale(self)
+        for _, whole, group in self._buckets:
             for rank, part in enumerate(whole.data.chunk(group.size())):
                 if rank != group.rank():
                     part.fill_(torch.nan)
 
-    parameter_all_gather.dist, parameter_all_gather.ParameterAllGather.outdate = (
-        SimpleNamespace(all_gather_into_tensor=gather),
-        outdate_and_spoil,
-    )
+    parameter_all_gather.dist = SimpleNamespace(all_gather_into_tensor=gather)
+    parameter_all_gather.ParameterAllGather.mark_stale = mark_stale_and_spoil
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 from shardwright.launch.local import run_ranks
 from shardwright.models import loss
 from shardwright.parallel import mcore, stage, tables
+from shardwright.parallel.placement import placement_of
 from shardwright.training.trainer import Trainer
 from tests.observe import assert_parity, observe
 from tests.support import GPT2, LLAMA, assert_identical, small_config
@@ -82,7 +83,7 @@ def test_vocabulary_padding_changes_nothing(multiple, tensor):
 
 def use_small_buckets():
     original = mcore.DistributedDataParallelConfig
-    mcore.DistributedDataParallelConfig = lambda **options: original(bucket_size=1000, **options)
+    mcore.DistributedDataParallelConfig = lambda **options: original(**options | {"bucket_size": 1000})
 
 
 @pytest.mark.parametrize("layout", [{"data": 2}, SEQUENCE | INTERLEAVED | {"data": 2}], ids=name)
@@ -123,7 +124,7 @@ def with_the_tied_weight_counted_twice():
 
     def place_as_original(weight, name):
         place(weight, name)
-        object.__setattr__(weight.declaration.placement, "is_copy", False)
+        object.__setattr__(placement_of(weight), "is_copy", False)
 
     stage.place_as_copy = place_as_original
 

@@ -61,7 +61,7 @@ def test_more_micro_batches_need_no_more_host_reads(layout):
 
 
 def compiled_graphs(world, config):
-    """How many there are after each of three steps. A break in a graph is an error."""
+    """Count the compiled graphs after each of three steps. A break in a graph is an error."""
     graphs, counts, compile = [], [], torch.compile
 
     def count(graph, inputs):

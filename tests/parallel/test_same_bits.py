@@ -28,7 +28,9 @@ def runs_on(layout):
 def observed(layout, runs=None, is_exact=True):
     train = {"deterministic": is_exact, "micro_batch_size": 2}
     runs = runs or runs_on(layout)
-    configs = [small_config(model | dropouts_of(model), layout, train | own, optim) for model, own, optim in runs]
+    configs = [
+        small_config(model | dropouts_of(model), layout, train | settings, optim) for model, settings, optim in runs
+    ]
     return observe_all(configs, steps=2)
 
 
@@ -39,12 +41,12 @@ def reference(*kept):
 
 
 def assert_same_bits(ours, theirs, dtype=torch.float32):
-    for found, wanted in zip(ours.gradients, theirs.gradients, strict=True):
-        assert_identical(found, wanted)
+    for actual, expected in zip(ours.gradients, theirs.gradients, strict=True):
+        assert_identical(actual, expected)
     assert (ours.losses, ours.norms, ours.metrics) == (theirs.losses, theirs.norms, theirs.metrics)
     assert all(change.any() for name, change in theirs.change.items() if "mlp" in name)
     # With FSDP, the weights that are observed have not been rounded to the model's dtype.
-    assert_identical(*({name: x.to(dtype) for name, x in each.after.items()} for each in (ours, theirs)))
+    assert_identical(*({name: x.to(dtype) for name, x in observation.after.items()} for observation in (ours, theirs)))
 
 
 def slow(*values):
@@ -70,7 +72,7 @@ def test_a_layout_has_the_bits_of_the_smallest(kept, changed):
 
 def test_it_is_the_default_modes_run_to_rounding():
     runs = [run for run in RUNS if not run[1]]
-    exact = [each for each, run in zip(reference(), RUNS, strict=True) if not run[1]]
+    exact = [observation for observation, run in zip(reference(), RUNS, strict=True) if not run[1]]
     for ours, theirs in zip(exact, observed({}, runs, is_exact=False), strict=True):
         assert_parity(ours, theirs)
 
