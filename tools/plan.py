@@ -24,27 +24,28 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    add, count, number, default = parser.add_argument, positive(int), positive(float), " (default: %(default)s)"
+    add = parser.add_argument
+    count = positive(int)
+    number = positive(float)
     add_gpus(parser)
     add("--gpus-per-node", type=count, metavar="N", help="GPUs in a node (default: the launcher's, 8)")
     add("--link", type=number, metavar="GB/S", help="bandwidth within a node, each way (default: the device's)")
     add("--network", type=number, metavar="GB/S", help="a GPU's bandwidth between nodes, each way; 400 Gbit/s is 50")
-    reach, usual = share(lambda x: 0 < x <= 1), Cluster.efficiency
     add(
         "--efficiency",
-        type=reach,
-        default=usual,
+        type=share(lambda x: 0 < x <= 1),
+        default=Cluster.efficiency,
         metavar="SHARE",
-        help="the share of peak FLOP/s that matmuls reach" + default,
+        help="the share of peak FLOP/s that matmuls reach (default: %(default)s)",
     )
-    add("--top", type=count, default=5, metavar="N", help="how many layouts to list" + default)
+    add("--top", type=count, default=5, metavar="N", help="how many layouts to list (default: %(default)s)")
     args = parse_flags(parser)
     device = DEVICES[args.device]
     device = device._replace(link=args.link or device.link, network=args.network or device.network)
     memory = args.memory or device.memory
 
     def plan_for_cluster(config: Config, given: set[str]) -> None:
-        from shardwright.plan.command import plan  # takes seconds, so not before a config's errors
+        from shardwright.plan.command import plan  # This takes seconds, so a config's errors come first.
 
         per_node = args.gpus_per_node or config.launcher.gpus_per_node or LauncherConfig.gpus_per_node
         cluster = Cluster(args.gpus, per_node, args.device, device, memory, args.reserve, args.efficiency)

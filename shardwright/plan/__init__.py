@@ -1,1 +1,1 @@
-"""Choosing a layout for a cluster. Nothing here imports torch; tests hold its formulas to real ranks."""
+"""The planner, which chooses a layout for a cluster without a GPU. Tests hold its estimates to real ranks."""

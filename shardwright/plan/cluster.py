@@ -10,7 +10,7 @@ GIB = 2**30
 
 
 class Collective(NamedTuple):
-    """What a GPU sends."""
+    """The bytes that one GPU sends in some collectives, and the time that they take."""
 
     size: float = 0.0  # bytes
     seconds: float = 0.0
@@ -18,15 +18,17 @@ class Collective(NamedTuple):
     def times(self, count: float) -> "Collective":
         return Collective(self.size * count, self.seconds * count)
 
-    def plus(self, other: "Collective") -> "Collective":
-        return Collective(self.size + other.size, self.seconds + other.seconds)
+    def plus(self, more: "Collective") -> "Collective":
+        return Collective(self.size + more.size, self.seconds + more.seconds)
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """A number of equal GPUs in equal nodes, with the planner's assumptions about them."""
+
     gpus: int
     per_node: int
-    name: str
+    name: str  # of the kind of GPU
     device: Device
     memory: float  # GiB of each GPU
     reserve: float  # the share of that which a plan leaves free
@@ -42,23 +44,27 @@ class Cluster:
         return Rates(self.device, self.efficiency)
 
     def gather(self, size: float, ranks: int, stride: int) -> Collective:
-        """An all-gather or reduce-scatter of `size` bytes in all, among `ranks` that lie `stride` apart."""
-        near, sent = self._in_one_node(ranks, stride), size * (ranks - 1) / ranks
-        return self._collective(sent, sent / near if near < ranks else 0)  # a node's ranks share out the network's part
+        """Model an all-gather or reduce-scatter of `size` bytes in all, among `ranks` that lie `stride` apart."""
+        local_ranks = self._ranks_in_one_node(ranks, stride)
+        sent = size * (ranks - 1) / ranks
+        # The ranks of a node split what has to cross the network among them.
+        return self._collective(sent, over_network=sent / local_ranks if local_ranks < ranks else 0)
 
     def all_to_all(self, size: float, ranks: int, stride: int) -> Collective:
-        """Of `size` bytes on each rank."""
-        return self._collective(size * (ranks - 1) / ranks, size * (ranks - self._in_one_node(ranks, stride)) / ranks)
+        """Model an all-to-all of `size` bytes on each of `ranks` that lie `stride` apart."""
+        remote_ranks = ranks - self._ranks_in_one_node(ranks, stride)
+        return self._collective(size * (ranks - 1) / ranks, over_network=size * remote_ranks / ranks)
 
     def send(self, size: float) -> Collective:
-        """To the next pipeline rank. Those lie furthest apart, so some pair is on two nodes if there are two."""
-        return self._collective(size, size if self.gpus > self.per_node else 0)
+        """Model a send to the next pipeline rank. Those lie furthest apart, so with two nodes some pair spans both."""
+        return self._collective(size, over_network=size if self.gpus > self.per_node else 0)
 
-    def _in_one_node(self, ranks: int, stride: int) -> int:
+    def _ranks_in_one_node(self, ranks: int, stride: int) -> int:
+        """Return how many ranks of a group share a node, for the group that is worst off."""
         span = ranks * stride
         if self.gpus <= self.per_node or self.per_node % span == 0:
             return ranks
-        return max(min(self.per_node // stride, ranks // 2), 1)  # some group lies across nodes
+        return max(min(self.per_node // stride, ranks // 2), 1)  # Some group lies across nodes.
 
     def _collective(self, sent: float, over_network: float) -> Collective:
         if not sent:

@@ -10,13 +10,16 @@ from shardwright.plan.trace import Traces
 
 
 def print_memory(config: Config) -> None:
-    """`config` has been fitted to the launcher's nodes."""
-    gpus, device = config.parallel.world_size, DEVICES[DEFAULT_DEVICE]
+    """Print the memory that the fullest GPU needs. `config` must have been fitted to the launcher's nodes."""
+    gpus = config.parallel.world_size
+    device = DEVICES[DEFAULT_DEVICE]
     cluster = Cluster(gpus, config.launcher.gpus_per_node, DEFAULT_DEVICE, device, device.memory, RESERVE)
     try:
-        need = estimate(completed(config, cluster, _comment), cluster, Traces(device.capability)).memory.total / GIB
-    except UserError as error:  # such as a tokenizer that only the cluster has
-        return _comment(f"Memory  cannot be estimated here: {error}")
+        plan = estimate(completed(config, cluster, _comment), cluster, Traces(device.capability))
+    except UserError as error:  # For example, only the cluster may have the tokenizer.
+        _comment(f"Memory  cannot be estimated here: {error}")
+        return
+    need = plan.memory.total / GIB
     too_small = [name for name, gpu in DEVICES.items() if gpu.memory * (1 - RESERVE) < need]
     line = f"Memory  the fullest GPU needs about {need:,.1f} GiB."
     if too_small:

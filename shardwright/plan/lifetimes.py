@@ -1,7 +1,7 @@
 """Which tensors of a traced pass take memory on a GPU, and from when to when.
 
 Uncompiled, each lives until PyTorch frees it. A compiled part stores only what goes into or comes out of a kernel that
-the compiler cannot fuse, what leaves the part, and sums. It computes all else again from those, wherever it is needed.
+the compiler cannot fuse, what leaves the part, and reductions. It computes all else again from those, where needed.
 """
 
 import sys
@@ -15,98 +15,126 @@ from torch import Tensor
 
 from shardwright.plan.operators import OperatorMode, is_collective, is_matmul, name_of, tensors_in
 
+# The compiler fuses neither these operators, nor matmuls and collectives.
 _UNFUSED = {"sort", "topk", "cumsum", "scatter", "index_put", "index_add", "repeat_interleave"}
+_REDUCTION_RATIO = 8  # A result that is this many times smaller than an input counts as a reduction.
 _META = torch.device("meta")
 
 
 class Place(NamedTuple):
+    """The part of the model that an operator runs in."""
+
     part: Hashable
     is_compiled: bool
 
 
 @dataclass(eq=False)
 class Storage:
+    """The life of one tensor's memory. A time is the number of an operator in the trace."""
+
     size: int
     place: Place
-    made: int  # times count operators
-    is_stored: bool
-    sources: list["Storage"] = field(default_factory=list)
-    used: int = 0
+    made: int
+    is_stored: bool  # False if a compiled kernel would keep it in registers
+    sources: list["Storage"] = field(default_factory=list)  # what it is computed from
+    last_used: int = 0
     freed: int = sys.maxsize
 
 
 class Recorder(OperatorMode):
-    """Set `place` as the forward pass goes. An operator of the backward pass has the place of the one it undoes."""
+    """Records the storages that the operators of a pass on meta tensors create and read.
+
+    Set `place` as the forward pass goes. An operator of the backward pass has the place of the one that it undoes.
+    """
 
     def __init__(self, place: Place) -> None:
         super().__init__()
-        self.place, self.parts, self._storages = place, list[Hashable](), list[Storage]()
-        self._live, self._places = dict[int, Storage](), dict[int, Place]()
+        self.place = place
+        self.parts: list[Hashable] = []  # the part of each operator so far
+        self._storages: list[Storage] = []
+        self._live: dict[int, Storage] = {}  # by the `id` of PyTorch's storage
+        self._node_places: dict[int, Place] = {}  # by the sequence number of an autograd node
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if operator is torch.ops.aten._local_scalar_dense.default:  # the host reads a value, and there is none
+        if operator is torch.ops.aten._local_scalar_dense.default:  # The host reads a value, and there is none.
             return 0
-        if is_matmul(operator) and "out" in kwargs:  # torch 2.11 cannot work out the shape of `addmm` with a dtype
+        if is_matmul(operator) and "out" in kwargs:  # torch 2.11 cannot work out the shape of `addmm` with a dtype.
             result = kwargs["out"]
+        elif "device" in kwargs:
+            result = operator(*args, **kwargs | {"device": _META})
         else:
-            result = operator(*args, **kwargs | ({"device": _META} if "device" in kwargs else {}))
-        place, now = self._place_now(), len(self.parts)
+            result = operator(*args, **kwargs)
+        place = self._current_place()
         self.parts.append(place.part)
-        if operator.is_view:
-            return result
-        inputs = tensors_in(args, kwargs)
-        read = [self._live[key] for each in inputs if (key := id(each.untyped_storage())) in self._live]
-        is_fused = place.is_compiled and not (
-            is_matmul(operator) or is_collective(operator) or name_of(operator) in _UNFUSED
-        )
-        for storage in read:
-            storage.used = now
-            storage.is_stored |= not is_fused or storage.place.part != place.part
-        largest = max((each.numel() for each in inputs), default=0)
-        for tensor in tensors_in(result):
-            is_sum = 8 * tensor.numel() <= largest
-            written = self._storage(tensor, place, not is_fused or is_sum, inputs)
-            if written is not None:
-                written.sources += [each for each in read if each is not written]
+        if not operator.is_view:
+            self._record(operator, place, tensors_in(args, kwargs), tensors_in(result))
         return result
 
-    def _storage(self, tensor: Tensor, place: Place, is_stored: bool, inputs: list[Tensor]) -> Storage | None:
-        """None for what was there before the pass, such as a gradient buffer."""
+    def stored(self) -> list[tuple[Storage, int]]:
+        """Return each storage that takes memory, with the last time at which it does."""
+        for storage in reversed(self._storages):
+            if not storage.is_stored:  # It is computed again where it is used, so its sources must live until then.
+                for source in storage.sources:
+                    source.last_used = max(source.last_used, storage.last_used)
+        return [
+            (storage, storage.last_used if storage.place.is_compiled else max(storage.last_used, storage.freed))
+            for storage in self._storages
+            if storage.is_stored
+        ]
+
+    @property
+    def _now(self) -> int:
+        return len(self.parts) - 1
+
+    def _record(self, operator: Any, place: Place, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        input_keys = [id(tensor.untyped_storage()) for tensor in inputs]
+        read = [self._live[key] for key in input_keys if key in self._live]
+        is_fused = place.is_compiled and _can_be_fused(operator)
+        for storage in read:
+            storage.last_used = self._now
+            storage.is_stored |= not is_fused or storage.place.part != place.part
+        largest_input = max((tensor.numel() for tensor in inputs), default=0)
+        for tensor in outputs:
+            is_reduction = _REDUCTION_RATIO * tensor.numel() <= largest_input
+            written = self._storage_of(tensor, place, not is_fused or is_reduction, inputs)
+            if written is not None:
+                written.sources += [source for source in read if source is not written]
+
+    def _storage_of(self, tensor: Tensor, place: Place, is_stored: bool, inputs: list[Tensor]) -> Storage | None:
+        """Find or create the record of an output. Memory from before the pass, such as a gradient buffer, has none."""
         memory = tensor.untyped_storage()
-        if id(memory) not in self._live and all(each.untyped_storage() is not memory for each in inputs):
-            now = len(self.parts) - 1
-            self._storages.append(Storage(memory.nbytes(), place, now, is_stored, used=now))
-            self._live[id(memory)] = self._storages[-1]
+        if id(memory) not in self._live and all(given.untyped_storage() is not memory for given in inputs):
+            storage = Storage(memory.nbytes(), place, self._now, is_stored, last_used=self._now)
+            self._storages.append(storage)
+            self._live[id(memory)] = storage
             weakref.finalize(memory, self._free, id(memory))
         return self._live.get(id(memory))
 
     def _free(self, key: int) -> None:
-        self._live.pop(key).freed = len(self.parts) - 1
+        self._live.pop(key).freed = self._now
 
-    def _place_now(self) -> Place:
-        if (node := torch._C._current_autograd_node()) is None:
+    def _current_place(self) -> Place:
+        node = torch._C._current_autograd_node()
+        if node is None:  # This is the forward pass.
             place = Place(self.place.part, self.place.is_compiled and not _is_kept_from_the_compiler())
-            self._places.setdefault(torch.autograd._get_sequence_nr() - 1, place)
+            self._node_places.setdefault(torch.autograd._get_sequence_nr() - 1, place)
             return place
-        self.place = self._places.get(node._sequence_nr(), self.place)  # type: ignore[attr-defined]
+        self.place = self._node_places.get(node._sequence_nr(), self.place)  # type: ignore[attr-defined]
         return self.place
 
-    def stored(self) -> list[tuple[Storage, int]]:
-        """Each with the last time at which it is there."""
-        for storage in reversed(self._storages):
-            if not storage.is_stored:
-                for source in storage.sources:
-                    source.used = max(source.used, storage.used)
-        ends = (each.used if each.place.is_compiled else max(each.used, each.freed) for each in self._storages)
-        return [(each, end) for each, end in zip(self._storages, ends, strict=True) if each.is_stored]
+
+def _can_be_fused(operator: Any) -> bool:
+    return not (is_matmul(operator) or is_collective(operator) or name_of(operator) in _UNFUSED)
 
 
 def _is_kept_from_the_compiler() -> bool:
-    """Whether the model's code that called this operator runs under `torch.compiler.disable`."""
-    frame, is_in_model = sys._getframe(), False
-    while frame := frame.f_back:  # type: ignore[assignment]
+    """Tell whether the model's code that called this operator runs under `torch.compiler.disable`."""
+    is_in_model = False
+    frame = sys._getframe().f_back
+    while frame:
         module = frame.f_globals["__name__"]
         if is_in_model and module == "torch._dynamo.eval_frame":
             return True
         is_in_model |= not module.startswith(("torch.", "shardwright.plan."))
+        frame = frame.f_back
     return False

@@ -1,5 +1,6 @@
 """What the planner's trace and the rehearsal share. Both run a rank's real code on tensors that hold no values."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -7,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the backend "fake", whose collectives send nothing
 from torch import Tensor
 from torch._C import DispatchKey
@@ -19,7 +21,7 @@ _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2", "_gr
 
 
 class OperatorMode(TorchDispatchMode):
-    """Sees PyTorch's operators, also those inside our own."""
+    """A dispatch mode that passes every PyTorch operator to `run`, also those inside our custom operators."""
 
     supports_higher_order_operators = True
 
@@ -29,22 +31,25 @@ class OperatorMode(TorchDispatchMode):
             with self:
                 return operator.redispatch(torch._C.DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
         if _is_composite(operator):
-            with self:  # such as `matmul`, which inside an operator arrives whole
+            # Inside a custom operator, one such as `matmul` arrives before PyTorch has decomposed it.
+            with self:
                 return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         return self.run(operator, args, kwargs)
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Carry out an operator, and return its result."""
         raise NotImplementedError
 
 
 @cache
 def _is_composite(operator: Any) -> bool:
+    """Tell whether an operator has no kernel of its own on a GPU, and only calls others."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     return operator.namespace == "aten" and has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CUDA)
 
 
 def name_of(operator: Any) -> str:
-    """Without its namespace, its overload, or the mark of working in place."""
+    """Return an operator's name without its namespace, its overload, or the underscore for working in place."""
     return operator.__name__.partition(".")[0].removesuffix("_")
 
 
@@ -53,7 +58,7 @@ def is_collective(operator: Any) -> bool:
 
 
 def is_matmul(operator: Any) -> bool:
-    """Attention counts as one."""
+    """Tell whether an operator is a matmul. Fused attention counts as one."""
     return name_of(operator) in _MATMULS or "attention" in name_of(operator)
 
 
@@ -65,16 +70,28 @@ def arguments_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, 
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
+    """Return the tensors in any nesting of lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+@contextmanager
+def fake_default_group(world_size: int) -> Iterator[None]:
+    """Make this process rank 0 of a default process group whose collectives send nothing."""
+    with patch.object(sys, "excepthook", sys.excepthook):  # PyTorch would wrap the hook once more each time.
+        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
 @contextmanager
 def evenly_loaded_experts() -> Iterator[None]:
-    """Without values, every count of rows is zero. This has each expert rank get its share."""
-    real = dispatch.sizes_on_host
+    """Have every expert rank get an equal share of the tokens. Without values, all their counts would be zero."""
+    sizes_on_host = dispatch.sizes_on_host
 
     def even(leaving: Tensor, arriving: Tensor, most: int) -> tuple[list[int], list[int]]:
-        ranks = len(real(leaving, arriving, most)[0])
+        ranks = len(sizes_on_host(leaving, arriving, most)[0])
         shares = [(most + rank) // ranks for rank in range(ranks)]
         return shares, shares
 

@@ -40,9 +40,9 @@ class Saved:
 def measure(world, config, is_run):
     trainer = randomised_trainer(world, config) if is_run else Trainer(world, config, end_id=0)
     parameters = [parameter for stage in trainer.pipeline.stages for parameter in stage.parameters()]
-    slices = [each for stage in trainer.pipeline.wrapped for each in stage.slices()]
+    slices = [local for stage in trainer.pipeline.wrapped for local in stage.slices()]
     is_full = config.parallel.shard == "full"
-    weights = storages([each.weight for each in slices] if is_full else parameters)
+    weights = storages([local.weight for local in slices] if is_full else parameters)
     gradients = storages(parameter.main_grad for parameter in parameters if parameter.requires_grad)
     kept = storages(tensor for shard in trainer.optimizer.shards for tensor in (shard.weight, *shard.state.values()))
     state = sum(weights.values()), sum(gradients.values()), sum(kept[key] for key in kept.keys() - weights.keys())

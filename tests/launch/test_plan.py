@@ -1,4 +1,4 @@
-"""The planner against real ranks, whose code it does not share, and its layouts against train.py's checks."""
+"""The planner against real ranks, and its layouts against train.py's checks."""
 
 import random
 import re
@@ -22,7 +22,7 @@ from shardwright.plan.command import overrides
 from shardwright.plan.memory import Rank, memory_of
 from shardwright.plan.search import estimate
 from shardwright.plan.stages import Sizes
-from shardwright.plan.state import state_of, whole_model
+from shardwright.plan.state import StateCounter, model_size
 from shardwright.plan.trace import Traces
 from shardwright.tools import plan
 from shardwright.tools import train as train_tool
@@ -75,23 +75,23 @@ def configured(options, layout, precision="fp32"):
 
 def errors(configs, is_run=True):
     """Requires that every rank's state is exact. Returns each config's largest error in a rank's activations."""
-    results, found = run_ranks(configs[0].parallel, measure_all, configs, is_run), []
+    results, largest_errors = run_ranks(configs[0].parallel, measure_all, configs, is_run), []
     for config, ranks in zip(configs, zip(*results, strict=True), strict=True):
         sizes, shares, traces = Sizes(config), [], Traces(None)
         for number, replicas, state, saved, parameters in ranks:
-            rank = Rank(number, 1, sizes.stages(number), state_of(sizes, traces, number, *replicas))
+            rank = Rank(number, 1, sizes.stages(number), StateCounter(sizes, traces, *replicas).of_rank(number))
             memory = memory_of(sizes, rank, traces.uses(config))
             assert (memory.weights, memory.gradients, memory.optimizer) == state, config.model
-            assert whole_model(config)[0] == parameters
+            assert model_size(config).parameters == parameters
             shares += [memory.activations / saved - 1] if is_run else []
-        found.append(max(shares, key=abs, default=None))
-    return found
+        largest_errors.append(max(shares, key=abs, default=None))
+    return largest_errors
 
 
 def assert_within_15_percent(configs):
-    found = dict(zip(configs, errors(list(configs.values())), strict=True))
-    print(*(f"{key} {share:+.1%}" for key, share in found.items()), sep=", ")
-    assert {key: share for key, share in found.items() if abs(share) > 0.15} == {}
+    by_model = dict(zip(configs, errors(list(configs.values())), strict=True))
+    print(*(f"{key} {share:+.1%}" for key, share in by_model.items()), sep=", ")
+    assert {key: share for key, share in by_model.items() if abs(share) > 0.15} == {}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -147,7 +147,7 @@ def test_state_is_exact_where_the_gradients_fill_several_buckets():
 def test_the_checkpoint_size_is_that_of_the_stored_tensors(train):
     train("run", "moe=deepseek", "optim.name=muon", "model.freeze_embedding=true", "train.steps=2")
     config = parse(Config, yaml.safe_load(Path("run/config.yaml").read_text()))
-    assert whole_model(config)[1] == sum(tensor.nbytes for tensor in stored_tensors("run", 2).values())
+    assert model_size(config).checkpoint_bytes == sum(tensor.nbytes for tensor in stored_tensors("run", 2).values())
 
 
 @pytest.mark.parametrize("virtual", [1, 4])
@@ -166,15 +166,15 @@ def test_an_exchange_is_slow_once_it_leaves_the_node():
 
 
 def composed(call, arguments):
-    """As train.py reads them."""
-    found = []
-    result = call(partial(run_with_config, lambda config, _: found.append(config)), "data.path=/data", *arguments)
+    """Return the config that train.py makes of these arguments."""
+    configs = []
+    result = call(partial(run_with_config, lambda config, _: configs.append(config)), "data.path=/data", *arguments)
     assert result.code == 0, result.err
-    return found[0]
+    return configs[0]
 
 
 def planned(call, gpus, arguments, *flags):
-    """What train.py makes of each line to paste."""
+    """Run the planner, and return its output and the config that train.py makes of each line to paste."""
     result = call(plan.main, *arguments, "--gpus", gpus, *flags)
     assert (result.code, result.err) == (0, "")
     lines = [line.replace("(nothing)", "").split()[1:] for line in result.out.partition("command:\n")[2].splitlines()]
@@ -192,7 +192,7 @@ def test_train_accepts_the_layouts_as_the_same_run_and_they_are_those_of_the_tab
         assert (changes(before, config), config.run, config.parallel.world_size) == ({}, before.run, gpus)
         assert memory.total < 72 * 2**30
         assert re.search(rf"^ +{number} .* {memory.total / 2**30:.1f} ", out, re.MULTILINE)
-    assert [each.cost(H100S) for each in plans] == sorted({each.cost(H100S) for each in plans})
+    assert [estimated.cost(H100S) for estimated in plans] == sorted({estimated.cost(H100S) for estimated in plans})
     assert len(plans) == 3
     assert "(nothing)" in out  # the experiment's own layout is among them
     assert plans[0].memory.total < 0.9 * H100S.room
@@ -211,8 +211,12 @@ def test_a_layout_with_room_to_spare_beats_a_full_one_that_is_a_little_quicker(c
 def test_what_the_command_line_sets_is_kept(call):
     kept = ["parallel.pipeline=3", "train.micro_batch_size=2", "model.activations_checkpoint_granularity=selective"]
     for config in planned(call, 24, ["+exp=llama_1b", *kept], "--top", 2)[1]:
-        found = config.parallel.pipeline, config.train.micro_batch_size, config.model.activations_checkpoint_granularity
-        assert found == (3, 2, "selective")
+        values = (
+            config.parallel.pipeline,
+            config.train.micro_batch_size,
+            config.model.activations_checkpoint_granularity,
+        )
+        assert values == (3, 2, "selective")
     for config in planned(call, 4, ["+exp=llama_1b", "parallel=tensor_sequence"])[1]:
         assert config.parallel == ParallelConfig(tensor=2, sequence=True, data=2)
 
