@@ -14,12 +14,12 @@ import torch.distributed as dist
 
 from shardwright.conf.schema import Config, round_up
 
-Step = Callable[[], object]
+StepFunction = Callable[[], object]
 
 
-def olmo_core(config: Config, backend: str) -> Step:
-    """On a GPU it has FSDP with bf16 weights and fp32 reductions, as its own training scripts have."""
-    sys.modules["cached_path"] = sys.modules["cached_path.schemes"] = MagicMock()  # for cloud storage
+def olmo_core(config: Config, backend: str) -> StepFunction:
+    """Build OLMo-core's step. On a GPU it has FSDP with bf16 weights and fp32 reductions, as its own scripts have."""
+    sys.modules["cached_path"] = sys.modules["cached_path.schemes"] = MagicMock()  # It is only for cloud storage.
     from olmo_core.config import DType
     from olmo_core.distributed.parallel import DataParallelType
     from olmo_core.float8 import AOFloat8LinearConfig, Float8Config
@@ -28,8 +28,11 @@ def olmo_core(config: Config, backend: str) -> Step:
     from olmo_core.optim import AdamWConfig
     from olmo_core.train.train_module import TransformerDataParallelConfig, TransformerTrainModuleConfig
 
-    ours, train, ranks = config.model, config.train, config.parallel.world_size
-    device, sharding = torch.device("cuda" if torch.cuda.is_available() else "cpu"), None
+    ours = config.model
+    train = config.train
+    ranks = config.parallel.world_size
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    sharding = None
     if device.type == "cuda":
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=ranks)
         sharding = TransformerDataParallelConfig(DataParallelType.fsdp, DType.bfloat16, DType.float32)
@@ -66,7 +69,7 @@ def olmo_core(config: Config, backend: str) -> Step:
 
 
 class _Silent:
-    """In the place of OLMo-core's `Trainer`, which gets the metrics."""
+    """A stand-in for OLMo-core's `Trainer` that drops the metrics which it is given."""
 
     def record_metric(self, *_: object, **__: object) -> None:
         pass
@@ -74,13 +77,15 @@ class _Silent:
     record_ce_loss = record_metric
 
 
-def torchtitan(config: Config, backend: str) -> Step:
-    """Its Llama 8B, on the mock only. It runs without activation checkpointing, and without CUDA graphs."""
-    sys.modules["torchao"] = None  # of which transformers would import a part that Triton 3.9 refuses
+def torchtitan(config: Config, backend: str) -> StepFunction:
+    """Build torchtitan's step for Llama 8B, on the mock only, without activation checkpointing or CUDA graphs."""
+    sys.modules["torchao"] = None  # transformers would import a part of it that Triton 3.9 refuses.
     from torchtitan.config import CompileConfig
     from torchtitan.models.llama3.config_registry import llama3_8b
 
-    ours, train, theirs = config.model, config.train, llama3_8b()
+    ours = config.model
+    train = config.train
+    theirs = llama3_8b()
     model = theirs.model_spec.model
     assert (backend, ours.hidden_size, ours.vocab_size) == ("fake", model.dim, model.vocab_size)
     del model.layers[ours.num_layers :]
@@ -94,7 +99,7 @@ def torchtitan(config: Config, backend: str) -> Step:
     theirs.training.seq_len = train.seq_length
     theirs.training.local_batch_size = train.micro_batch_size
     theirs.training.global_batch_size = train.global_batch_size
-    type(theirs.tokenizer).build = type(theirs.dataloader).build = MagicMock()  # which would download
+    type(theirs.tokenizer).build = type(theirs.dataloader).build = MagicMock()  # These two would download.
     type(theirs).to_dict = lambda _: {}
     trainer = theirs.build()
     trainer.metrics_processor.should_log = lambda step: False

@@ -37,8 +37,9 @@ LAYOUTS = {
 
 
 def peak_bytes(world: World, config: Config) -> int:
-    """Of their storages, as each module is left in the forward pass, and entered in the backward pass."""
-    trainer, peak = randomised_trainer(world, config), 0
+    """Return the peak size of the state's storages, sampled at each module's output in both passes."""
+    trainer = randomised_trainer(world, config)
+    peak = 0
     (stage,) = trainer.pipeline.wrapped
 
     def held() -> Iterator[Tensor]:
@@ -49,7 +50,9 @@ def peak_bytes(world: World, config: Config) -> int:
 
     def look(*_: object) -> None:
         nonlocal peak
-        peak = max(peak, sum({(each := x.untyped_storage()).data_ptr(): each.nbytes() for x in held()}.values()))
+        storages = [tensor.untyped_storage() for tensor in held()]
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        peak = max(peak, sum(sizes.values()))
 
     def look_in_both_passes(module: object, inputs: object, y: object) -> None:
         look()

@@ -16,7 +16,7 @@ import torch
 from benchmarks.measure import machine
 from benchmarks.modelled import DEVICE, compare_on_mock
 from benchmarks.race import Runner, in_turns, one_by_one, print_table
-from benchmarks.workloads import CPU, GPU, ONE_GPU, Entry
+from benchmarks.workloads import CPU, GPU, ONE_GPU, BenchmarkEntry
 from shardwright.devices import DEVICES, peak_flops
 from shardwright.errors import reported
 from shardwright.launch.machine import fit_to_machine
@@ -27,9 +27,10 @@ from shardwright.verify.mock.gpu import mock_gpu
 WORKLOADS = CPU | GPU
 
 
-def measure(name: str, entries: dict[str, Entry], args: argparse.Namespace, gpu: str | None) -> bool:
+def measure(name: str, entries: dict[str, BenchmarkEntry], args: argparse.Namespace, gpu: str | None) -> bool:
     """Print the times, and return whether all entries ran."""
-    workload, runners = WORKLOADS[name], {}
+    workload = WORKLOADS[name]
+    runners = {}
     with tempfile.TemporaryDirectory() as folder:
         for number, (label, entry) in enumerate(entries.items()):
             config = fit_to_machine(workload.config(f"{folder}/{number}", entry, args.toy), int(bool(gpu)), None)
@@ -38,13 +39,16 @@ def measure(name: str, entries: dict[str, Entry], args: argparse.Namespace, gpu:
         results = race(runners, args.turns or workload.turns, steps=1)
     ours = [label for label in results if label.startswith("shardwright")]
     print_table(results, ours or list(results)[:1], base_is_ours=bool(ours))
-    if gpu and (turns := results.get("shardwright")) and (peak := peak_flops(gpu, "bf16")):
+    turns = results.get("shardwright")
+    peak = peak_flops(gpu, "bf16") if gpu else None
+    if turns and peak:
         speed = statistics.median(turn.tokens_per_s for turn in turns)
         print(f"Our MFU in bf16 is {speed * training_flops(runners['shardwright'].start.config) / peak:.1%}")
     return all(results.values())
 
 
 def run(name: str, args: argparse.Namespace, gpu: str | None) -> bool:
+    """Measure or model one workload, and return whether all its entries ran."""
     workload = WORKLOADS[name]
     entries = {label: entry for label, entry in workload.entries.items() if not args.only or label in args.only}
     is_modelled = name in GPU and (args.mock or name not in ONE_GPU or not (gpu or args.toy))
@@ -69,8 +73,9 @@ def main() -> None:
     names = args.workloads or list(GPU if args.mock or torch.cuda.device_count() else WORKLOADS)
     if unknown := [name for name in names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]}; choose among {', '.join(WORKLOADS)}")
-    if args.only and (without := [name for name in names if not WORKLOADS[name].entries.keys() & args.only]):
-        parser.error(f"the entries of {without[0]} are: {'; '.join(WORKLOADS[without[0]].entries)}")
+    for name in names:
+        if args.only and not WORKLOADS[name].entries.keys() & args.only:
+            parser.error(f"the entries of {name} are: {'; '.join(WORKLOADS[name].entries)}")
     if CPU.keys() & names:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None

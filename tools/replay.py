@@ -23,13 +23,14 @@ from shardwright.launch.machine import count_gpus
 from shardwright.verify.replay_plan import SETTABLE, plan_replay
 
 
-def _steps(text: str) -> range:
-    if not (steps := number_range(text)):
+def _parse_steps(text: str) -> range:
+    steps = number_range(text)
+    if not steps:
         raise argparse.ArgumentTypeError(f"give a step, or a range such as 100-110, and not {text!r}")
     return steps
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _parse_setting(text: str) -> tuple[str, Any]:
     key, _, value = text.partition("=")
     try:
         if key in SETTABLE and value:
@@ -43,23 +44,24 @@ def main() -> None:
     spin_briefly()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
-    parser.add_argument("--steps", type=_steps, required=True, metavar="A-B")
-    parser.add_argument("settings", type=_setting, nargs="*", metavar="KEY=VALUE", help="such as parallel.data=2")
+    parser.add_argument("--steps", type=_parse_steps, required=True, metavar="A-B")
+    parser.add_argument("settings", type=_parse_setting, nargs="*", metavar="KEY=VALUE", help="such as parallel.data=2")
     add_plugins(parser)
     args = parser.parse_intermixed_args()
     adopt_launcher()
     with reported():
-        legs = plan_replay(args.run, args.steps, dict(args.settings), args.plugins)
-        from shardwright.parallel.world import join  # takes seconds, so not before a mistake is reported
+        sections = plan_replay(args.run, args.steps, dict(args.settings), args.plugins)
+        from shardwright.parallel.world import join  # This takes seconds, so a mistake is reported first.
         from shardwright.verify.replay import replay
 
-        layout = legs[0].start.config.parallel
+        layout = sections[0].start.config.parallel
         if started_ranks():
             with join(layout) as world:
-                difference = replay(world, legs)
-            difference = difference if world.is_leader else None  # so that it is told once
+                difference = replay(world, sections)
+            if not world.is_leader:  # Only one rank reports the difference.
+                return
         else:
-            difference = run_ranks(layout, replay, legs, on_gpus=count_gpus() > 0)[0]
+            difference = run_ranks(layout, replay, sections, on_gpus=count_gpus() > 0)[0]
         if difference:
             raise UserError(difference)
 

@@ -27,6 +27,15 @@ from shardwright.verify.command import verify
 from shardwright.verify.cuda import verify_cuda
 
 
+def _gpus_of(config: Config, per_node: int) -> int:
+    """Return the GPUs that a config's job has: by `parallel.data` if that is set, and otherwise by its launcher."""
+    layout = config.parallel
+    if layout.data:
+        return layout.world_size
+    on_nodes = number_range(config.launcher.nodes)[0] * per_node
+    return on_nodes if config.launcher.kind == "slurm" else math.lcm(layout.world_size, on_nodes)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         usage="verify [+exp=NAME] [KEY=VALUE ...] [--cuda [--device NAME] | --rehearse [options]]",
@@ -47,18 +56,20 @@ def main() -> None:
         parser.error(f"--{given[0]} has no effect without --rehearse")
 
     def rehearse_on_cluster(config: Config, keys: set[str]) -> None:
-        from shardwright.verify.rehearsal.command import rehearse  # takes seconds, so not before a config's errors
+        from shardwright.verify.rehearsal.command import rehearse  # This takes seconds, so errors come first.
 
         name = args.device or DEFAULT_DEVICE
-        layout, device = config.parallel, DEVICES[name]
+        device = DEVICES[name]
         per_node = config.launcher.gpus_per_node or LauncherConfig.gpus_per_node
-        asked = number_range(config.launcher.nodes)[0] * per_node
-        filled = asked if config.launcher.kind == "slurm" else math.lcm(layout.world_size, asked)
-        gpus = args.gpus or (layout.world_size if layout.data else filled)
+        gpus = args.gpus or _gpus_of(config, per_node)
         rehearse(config, keys, Cluster(gpus, per_node, name, device, args.memory or device.memory, args.reserve))
 
-    compare = partial(verify_cuda, device=args.device) if args.cuda else verify
-    run_with_config(rehearse_on_cluster if args.rehearse else compare, needs_data=False)
+    if args.rehearse:
+        run_with_config(rehearse_on_cluster, needs_data=False)
+    elif args.cuda:
+        run_with_config(partial(verify_cuda, device=args.device), needs_data=False)
+    else:
+        run_with_config(verify, needs_data=False)
 
 
 if __name__ == "__main__":

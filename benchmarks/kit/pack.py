@@ -12,8 +12,8 @@ ROOT = Path(__file__).parents[2]
 PYTHON = "3.12"  # of that machine
 WHEELS = ["hydra-core", "omegaconf", "webdataset", "braceexpand", "backports.zstd", "torchao"]
 WHEELS += ["requests", "urllib3", "charset-normalizer", "idna", "certifi"]  # for OLMo-core
-FROM_SOURCE = ["antlr4-python3-runtime"]  # which has no wheel to download, and is pure Python
-MARK = ".gpu-kit"
+FROM_SOURCE = ["antlr4-python3-runtime"]  # It has no wheel to download, and is pure Python.
+MARK = ".gpu-kit"  # A folder with this file in it is a kit, and may be packed again.
 RUN = """#!/bin/sh
 # The GPU tests, then the benchmark. --help lists the options.
 kit=$(dirname "$0")
@@ -26,9 +26,10 @@ def pip(*arguments: str | Path) -> None:
 
 
 def pack(kit: Path) -> None:
+    """Fill the folder `kit` with the source, the wheels and the script `run`."""
     if kit.exists() and not (kit / MARK).exists():
         sys.exit(f"error: {kit} exists, and is not a kit. Move it away.")
-    for part in ("source", "wheels", "packages"):  # and not its results
+    for part in ("source", "wheels", "packages"):  # An earlier kit's results stay.
         shutil.rmtree(kit / part, ignore_errors=True)
     kit.mkdir(exist_ok=True)
     (kit / MARK).touch()
@@ -41,8 +42,16 @@ def pack(kit: Path) -> None:
     megatron = re.findall(r"(megatron-core==\S+); python_version >=", (ROOT / "pyproject.toml").read_text())
     platforms = [f"--platform=manylinux{glibc}_x86_64" for glibc in ("_2_28", "_2_24", "2014")]
     peers = re.findall(r"^(?!torchtitan)\S+==\S+", (ROOT / "benchmarks/peers.txt").read_text(), re.MULTILINE)
-    wanted = [*megatron, *peers, *(f"{name}=={version(name)}" for name in WHEELS)]
-    pip("download", *wanted, "--dest", kit / "wheels", "--only-binary=:all:", f"--python-version={PYTHON}", *platforms)
+    requirements = [*megatron, *peers, *(f"{name}=={version(name)}" for name in WHEELS)]
+    pip(
+        "download",
+        *requirements,
+        "--dest",
+        kit / "wheels",
+        "--only-binary=:all:",
+        f"--python-version={PYTHON}",
+        *platforms,
+    )
     pip("wheel", *(f"{name}=={version(name)}" for name in FROM_SOURCE), "--wheel-dir", kit / "wheels")
     (kit / "run").write_text(RUN)
     (kit / "run").chmod(0o755)

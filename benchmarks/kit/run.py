@@ -20,22 +20,27 @@ EXPECTED = "torch triton numpy transformers fsspec rich yaml pytest xdist hypoth
 
 
 class Job(NamedTuple):
+    """One Python command that the kit runs."""
+
     name: str
     arguments: list[str]  # of Python
-    log: str
+    log: str  # the file that its output is appended to
     share: float  # the most of the whole time that it may take
 
 
 def jobs(out: Path, on_cpu: bool) -> list[Job]:
-    """tests/gpu/conftest.py orders the tests. Each of our benchmarks has a profile."""
+    """List the jobs, most valuable first. Within the tests, tests/gpu/conftest.py sets the order."""
     workers = max(len(os.sched_getaffinity(0)) - 2, 1)
     tests = ["-m", "pytest", "-v", "-m", "gpu", "tests/gpu", f"--device={'cpu' if on_cpu else 'cuda'}"]
     tests += [f"--numprocesses={workers}", "--maxschedchunk=1", "--tb=short", "-p", "no:cacheprovider"]
 
     def benchmark(workload: str, entry: str) -> Job:
-        arguments = ["-m", "benchmarks.step", workload, "--turns=3", "--only", entry, *["--toy"] * on_cpu]
-        profile = [f"--profile={out / 'profiles.txt'}"] * entry.startswith("shardwright")
-        return Job(f"{workload}: {entry}", arguments + profile, "benchmark.txt", 0.25)
+        arguments = ["-m", "benchmarks.step", workload, "--turns=3", "--only", entry]
+        if on_cpu:
+            arguments.append("--toy")
+        if entry.startswith("shardwright"):
+            arguments.append(f"--profile={out / 'profiles.txt'}")
+        return Job(f"{workload}: {entry}", arguments, "benchmark.txt", 0.25)
 
     return [
         Job("tests", tests, "tests.txt", 0.45),
@@ -47,7 +52,8 @@ def jobs(out: Path, on_cpu: bool) -> list[Job]:
 
 
 def run(job: Job, seconds: float, out: Path, environment: dict[str, str]) -> str:
-    if job.name == "tests":  # each worker has one core
+    """Run a job for at most `seconds`, and return its outcome in words."""
+    if job.name == "tests":  # Every worker has one core.
         environment = environment | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     with (out / job.log).open("a") as log:
         options = {"cwd": SOURCE, "env": environment, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
@@ -55,7 +61,7 @@ def run(job: Job, seconds: float, out: Path, environment: dict[str, str]) -> str
     try:
         return "failed" if process.wait(max(seconds - 5, 0)) else "passed"
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGINT)  # on which pytest prints its failures so far
+        os.killpg(process.pid, signal.SIGINT)  # On this signal pytest prints its failures so far.
         with suppress(subprocess.TimeoutExpired):
             process.wait(5)
         return "cut short"
@@ -66,7 +72,8 @@ def run(job: Job, seconds: float, out: Path, environment: dict[str, str]) -> str
 
 
 def main() -> None:
-    began, kit = time.monotonic(), SOURCE.parent
+    began = time.monotonic()
+    kit = SOURCE.parent
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     parser.add_argument("out", nargs="?", type=Path, default=kit / "results", help="default: results, in the kit")
     parser.add_argument("--seconds", type=float, default=520, help="the limit for all of it (default: %(default)s)")

@@ -1,4 +1,4 @@
-"""A config on its layout against one process that computes it in the plainest way. Both run in fp32."""
+"""What `tools/verify.py` does by default: compare a config's layout with one plain process, both in fp32."""
 
 import os
 from collections.abc import Collection
@@ -13,33 +13,36 @@ from shardwright.verify.shrink import shrink
 _NEAR_TIE = " A near tie between two experts can do that too: try another seed."
 
 
-def verify(wanted: Config, given: Collection[str] = ()) -> None:
-    """Print the comparison. A mismatch is a `UserError`."""
-    wanted = checked(wanted, given)
+def verify(requested: Config, given: Collection[str] = ()) -> None:
+    """Print the comparison. `given` has the keys that the command line set. A mismatch is a `UserError`."""
+    requested = checked(requested, given)
     gpus = count_gpus()
-    for config, small in distinct_stages(wanted, partial(shrink, gpus=gpus)):
-        _compare(config, small, gpus)
+    for stage, shrunken in distinct_stages(requested, partial(shrink, gpus=gpus)):
+        _compare(stage, shrunken, gpus)
 
 
-def _compare(wanted: Config, config: Config, gpus: int) -> None:
-    """`config` is what `wanted` has shrunk to."""
+def _compare(requested: Config, config: Config, gpus: int) -> None:
+    """Compare one stage of a run. `config` is what `requested` has shrunk to."""
     on_gpus = gpus >= config.parallel.world_size
     if gpus and not on_gpus:
         print(f"Note     this needs {config.parallel.world_size} GPUs, so it checks neither their kernels nor NCCL")
     if not on_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         warm_up([PRELOAD, "shardwright.verify.parity"])
-    config = comparable(wanted, config, "fp32", is_compiled=on_gpus)
+    config = comparable(requested, config, "fp32", is_compiled=on_gpus)
     check_kernels(config, on_gpus)
+
+    # These imports take seconds, so they come after the checks, and after the ranks' server has started.
     import torch
 
     from shardwright.training.kernels_in_use import describe_kernels
     from shardwright.training.summary import describe_layout
-    from shardwright.verify.parity import take_steps, tolerance_of
+    from shardwright.verify.differences import tolerance_of
+    from shardwright.verify.parity import take_steps
 
     print(f"Layout   {describe_layout(config.parallel, 'GPU' if on_gpus else 'CPU rank')}")
     print(f"Kernels  {describe_kernels(config, torch.device('cuda' if on_gpus else 'cpu'))}")
-    print_changes(wanted, config)
+    print_changes(requested, config)
     ranks = run_ranks(config.parallel, take_steps, config, on_gpus=on_gpus)
     plain = reference_of(config)
     (reference,) = run_ranks(plain.parallel, take_steps, plain, on_gpus=on_gpus)

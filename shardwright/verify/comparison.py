@@ -15,46 +15,50 @@ from shardwright.launch.inherit import inherit_model
 from shardwright.launch.machine import order_kernels
 
 if TYPE_CHECKING:
-    from shardwright.verify.parity import Step, Tolerance
+    from shardwright.verify.differences import Tolerance
+    from shardwright.verify.parity import StepRecord
 
-_SHOWN = 5
+_SHOWN = 5  # differences in each step
 
 
-def checked(wanted: Config, given: Collection[str]) -> Config:
+def checked(requested: Config, given: Collection[str]) -> Config:
     """Return the user's config with the model of `init_from`, unless it is invalid."""
     if started_ranks():
         raise UserError("verify starts its own ranks on one machine. Run it without torchrun.")
-    wanted = inherit_model(wanted, given)
-    check_stages(wanted)
-    order_kernels(wanted)
-    return wanted
+    requested = inherit_model(requested, given)
+    check_stages(requested)
+    order_kernels(requested)
+    return requested
 
 
-def distinct_stages(wanted: Config, shrink: Callable[[Config], Config]) -> Iterator[tuple[Config, Config]]:
+def distinct_stages(requested: Config, shrink: Callable[[Config], Config]) -> Iterator[tuple[Config, Config]]:
     """Yield each stage's config and what it shrinks to, unless an earlier stage shrinks to the same."""
-    compared: dict[str, str] = {}
-    for name, _, config in workloads(wanted):
-        small = shrink(config)
-        first = compared.setdefault(repr(small), name)
+    first_names: dict[str, str] = {}  # by a shrunken config's text, the first stage that has it
+    for name, _, config in workloads(requested):
+        shrunken = shrink(config)
+        first = first_names.setdefault(repr(shrunken), name)
+        if first != name:
+            print(f"Run      {name} shrinks to the same config as {first}")
+            continue
         if name:
-            print(f"Run      {name}" + f" shrinks to the same config as {first}" * (first != name))
-        if first == name:
-            yield config, small
+            print(f"Run      {name}")
+        yield config, shrunken
 
 
-def comparable(wanted: Config, small: Config, precision: str, is_compiled: bool) -> Config:
+def comparable(requested: Config, shrunken: Config, precision: str, is_compiled: bool) -> Config:
     """Settle the shrunken config, and take out what would differ between any two ways to compute it."""
     from shardwright.optim.groups import check_groups, trained
 
-    check_groups(with_sizes(wanted, small.model.vocab_size))
-    train, optim = small.train, small.optim
-    train = replace(train, precision=precision, compile=is_compiled if train.compile is None else train.compile)  # type: ignore[arg-type]
-    # Some true gradients are zero, and with a small epsilon Adam would blow up their rounding.
-    optim = replace(optim, eps=max(optim.eps, 1e-3))
-    small = replace(small, model=replace(small.model, precision=None), train=train, optim=optim)
-    if optim.groups and not any(trained(small).values()):  # it has lost the layers that they thaw
-        return replace(small, optim=replace(optim, groups=None))
-    return small
+    check_groups(with_sizes(requested, shrunken.model.vocab_size))
+    train = replace(shrunken.train, precision=precision)  # type: ignore[arg-type]
+    if train.compile is None:
+        train = replace(train, compile=is_compiled)
+    # Some true gradients are zero, and with a shrunken epsilon Adam would blow up their rounding.
+    optim = replace(shrunken.optim, eps=max(shrunken.optim.eps, 1e-3))
+    shrunken = replace(shrunken, model=replace(shrunken.model, precision=None), train=train, optim=optim)
+    if optim.groups and not any(trained(shrunken).values()):  # It has lost the layers that the groups unfreeze.
+        return replace(shrunken, optim=replace(optim, groups=None))
+    return shrunken
 
 
 def reference_of(config: Config) -> Config:
@@ -63,21 +67,30 @@ def reference_of(config: Config) -> Config:
     return replace(config, model=config.model.plainly_computed(), parallel=ParallelConfig(data=1), train=train)
 
 
-def print_changes(wanted: Config, config: Config) -> None:
-    before, after = flatten(asdict(wanted)), flatten(asdict(config))
+def print_changes(requested: Config, config: Config) -> None:
+    """Print the keys in which the config that is compared differs from the user's."""
+    before = flatten(asdict(requested))
+    after = flatten(asdict(config))
     print("Changed ", *(f"{key}={spell(value)}" for key, value in after.items() if value != before[key]), flush=True)
 
 
-def report(ranks: Sequence[list["Step"]], reference: list["Step"], tolerance: "Tolerance", hint: str = "") -> None:
+def report(
+    ranks: Sequence[list["StepRecord"]], reference: list["StepRecord"], tolerance: "Tolerance", hint: str = ""
+) -> None:
     """Print each step's worst differences. A mismatch is a `UserError`, which ends with `hint`."""
-    from shardwright.verify.parity import STEPS, differences
+    from shardwright.verify.differences import step_differences
+    from shardwright.verify.parity import STEPS
 
-    for number, (steps, exact) in enumerate(zip(zip(*ranks, strict=True), reference, strict=True), 1):
-        found = sorted(differences(steps, exact, tolerance), reverse=True)
-        print(f"Step {number}   loss {steps[0].loss:.6f}, and {exact.loss:.6f} in one process. The worst are:")
-        for share, relative, name in found[:_SHOWN]:
+    for index, expected in enumerate(reference):
+        number = index + 1
+        records = [steps[index] for steps in ranks]
+        differences = sorted(step_differences(records, expected, tolerance), reverse=True)
+        losses = f"loss {records[0].result.loss:.6f}, and {expected.result.loss:.6f} in one process"
+        print(f"Step {number}   {losses}. The worst are:")
+        for share, relative, name in differences[:_SHOWN]:
             print(f"  {name:64} differs by {relative:8.1e} of its size, {share:9.3g} × what is allowed")
-        if wrong := sum(difference.share_of_tolerance > 1 for difference in found):
-            raise UserError(f"{wrong} of {len(found)} values differ from one process's in step {number}.{hint}")
+        wrong = sum(difference.share_of_tolerance > 1 for difference in differences)
+        if wrong:
+            raise UserError(f"{wrong} of {len(differences)} values differ from one process's in step {number}.{hint}")
     count = len({piece.name for piece in reference[0].gradients})
     print(f"The loss and all {count} gradients match one process, as do the weights' changes, in {STEPS} steps.")

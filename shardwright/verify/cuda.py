@@ -27,24 +27,26 @@ _EMULATION = (
 )
 
 
-def verify_cuda(wanted: Config, given: Collection[str] = (), device: str | None = None) -> None:
+def verify_cuda(requested: Config, given: Collection[str] = (), device: str | None = None) -> None:
     """Print the comparison. A mismatch is a `UserError`. A `device` is emulated, even beside a real GPU."""
-    wanted = checked(wanted, given)
-    check_precision(device or DEFAULT_DEVICE, wanted.train.precision)
+    requested = checked(requested, given)
+    check_precision(device or DEFAULT_DEVICE, requested.train.precision)
     with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-        warm_up([PRELOAD, "shardwright.verify.cuda_steps"])  # for the reference
+        warm_up([PRELOAD, "shardwright.verify.cuda_steps"])  # The reference runs on the CPU.
     gpus = 0 if device else count_gpus()
-    for config, small in distinct_stages(wanted, partial(shrink, gpus=gpus, limits=FOR_CUDA)):
-        _compare(config, small, gpus, device or DEFAULT_DEVICE)
+    for stage, shrunken in distinct_stages(requested, partial(shrink, gpus=gpus, limits=FOR_CUDA)):
+        _compare(stage, shrunken, gpus, device or DEFAULT_DEVICE)
 
 
-def _compare(wanted: Config, small: Config, gpus: int, device: str) -> None:
+def _compare(requested: Config, shrunken: Config, gpus: int, device: str) -> None:
+    """Compare one stage of a run, on this machine's GPUs if there are enough, and otherwise on emulated ones."""
     from shardwright.training.summary import describe_layout
     from shardwright.verify.cuda_steps import take_reference_steps
-    from shardwright.verify.parity import tolerance_of
+    from shardwright.verify.differences import tolerance_of
 
-    precision = small.train.precision or DEFAULT_PRECISIONS["gpu"]
-    config, on_gpus = comparable(wanted, small, precision, is_compiled=True), gpus >= small.parallel.world_size
+    precision = shrunken.train.precision or DEFAULT_PRECISIONS["gpu"]
+    config = comparable(requested, shrunken, precision, is_compiled=True)
+    on_gpus = gpus >= shrunken.parallel.world_size
     if config.train.kernels == "apex" and not on_gpus:
         raise UserError("Apex's kernels cannot be emulated. Run this on GPUs, or set train.kernels=torch.")
     check_kernels(config, on_gpus)
@@ -52,7 +54,7 @@ def _compare(wanted: Config, small: Config, gpus: int, device: str) -> None:
     print(f"Layout   {layout}; {precision}{', compiled' if config.train.compile else ''}")
     if gpus and not on_gpus:
         print(f"Note     this layout needs {config.parallel.world_size} GPUs, and this machine has {gpus}")
-    print_changes(wanted, config)
+    print_changes(requested, config)
     if on_gpus:
         ranks = run_ranks(config.parallel, _in_rank, config, on_gpus=True)
     else:
@@ -61,12 +63,12 @@ def _compare(wanted: Config, small: Config, gpus: int, device: str) -> None:
             ranks = run_emulated_ranks(mock, config.parallel, _in_rank, config)
     print(f"Kernels  {ranks[0].kernels}")
     plain = reference_of(config)
-    # As bytes, since each tensor among a process's arguments would take a file descriptor.
+    # The records go as bytes, since each tensor among a process's arguments would take a file descriptor.
     (reference,) = run_ranks(plain.parallel, take_reference_steps, plain, pickle.dumps(ranks))
     report([rank.steps for rank in ranks], reference, tolerance_of(config))
 
 
 def _in_rank(world: "World", config: Config) -> "CudaRank":
-    from shardwright.verify.cuda_steps import take_cuda_steps  # so that naming this function imports no torch
+    from shardwright.verify.cuda_steps import take_cuda_steps  # Passing `_in_rank` around must not import torch.
 
     return take_cuda_steps(world, config)

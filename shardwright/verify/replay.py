@@ -1,4 +1,4 @@
-"""Doing a run's steps again, and comparing each with its record. All ranks call these together."""
+"""Doing a run's steps again, and comparing each with its record. All ranks call these functions together."""
 
 import gc
 import math
@@ -14,68 +14,96 @@ from shardwright.training.feed import Feed
 from shardwright.training.fingerprints import Fingerprints, computed_with, listed
 from shardwright.training.summary import describe_layout
 from shardwright.training.trainer import StepResult
-from shardwright.verify.replay_plan import Leg, Row
+from shardwright.verify.replay_plan import MetricsRow, ReplaySection
 
-# Relative, where the bits may differ: in fp32, and in fewer bits.
-_TOLERANCES = {"loss": (1e-4, 1e-2), "grad_norm": (1e-3, 1e-1)}
+# These relative tolerances hold where the bits may differ.
+_FP32_TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3}
+_LOW_PRECISION_TOLERANCES = {"loss": 1e-2, "grad_norm": 1e-1}
 
 
-def replay(world: World, legs: Sequence[Leg]) -> str | None:
-    """Returns how the first step that differs does."""
-    for leg in legs:
-        if difference := _replay_leg(world, leg):
+def replay(world: World, sections: Sequence[ReplaySection]) -> str | None:
+    """Replay the sections in order. Return a description of the first step that differs, or None if all match."""
+    for section in sections:
+        difference = _replay_section(world, section)
+        if difference:
             return difference
-        gc.collect()  # the next leg's model needs the memory
+        gc.collect()  # The next section's model needs the memory.
         torch.compiler.reset()
     return None
 
 
-def _replay_leg(world: World, leg: Leg) -> str | None:
-    start, now, tell = leg.start, computed_with(world.device), say if world.is_leader else lambda _: None
-    steps = f"Steps {leg.rows[0]['step']} to {leg.rows[-1]['step']}"
-    others = (
-        f"{key} was {x} and is now {now[key]}" for then in leg.computed_with for key, x in then.items() if x != now[key]
-    )
-    reasons = [*leg.reasons, *dict.fromkeys(others)]
+def _replay_section(world: World, section: ReplaySection) -> str | None:
+    def tell(message: str) -> None:
+        if world.is_leader:
+            say(message)
+
+    start = section.start
+    environment = computed_with(world.device)
+    steps = f"Steps {section.rows[0]['step']} to {section.rows[-1]['step']}"
     origin = start.checkpoint.path if start.checkpoint else "the initial weights"
-    tell(f"{steps}, from {origin}, on {describe_layout(world.layout, now['device'])}")
-    if reasons:
-        tell(
-            f"This replay cannot be exact, since {'; '.join(reasons)}. It compares loss and gradient norm to rounding."
-        )
+    tell(f"{steps}, from {origin}, on {describe_layout(world.layout, environment['device'])}")
+    reasons = [*section.inexact_reasons, *_environment_changes(section.environments, environment)]
+    is_exact = not reasons
+    if not is_exact:
+        why = "; ".join(reasons)
+        tell(f"This replay cannot be exact, since {why}. It compares loss and gradient norm to rounding.")
 
     trainer = build_trainer(world, start)
-    prints, rows = Fingerprints(trainer), [row for row in leg.rows if row.get("skipped") != "skip_steps"]
+    fingerprints = Fingerprints(trainer)
+    rows = [row for row in section.rows if row.get("skipped") != "skip_steps"]
     with closing(Feed(trainer, start).batches(row["step"] for row in rows)) as batches:
         for row, batch in zip(rows, batches, strict=True):
-            result = trainer.step(row["step"], batch, row["lr"], [] if reasons else [prints.observe])
+            result = trainer.step(row["step"], batch, row["lr"], [fingerprints.observe] if is_exact else [])
             heartbeat.set()
-            if result.is_finite == ("skipped" in row):
-                found = (
-                    f"it was {'not ' * result.is_finite}finite in the run, and is {'not ' * (not result.is_finite)}now"
-                )
-            elif reasons:
-                found = _beyond_rounding(result, row, leg.is_coarse)
+            was_finite = "skipped" not in row
+            if was_finite and not result.is_finite:
+                difference = "it was finite in the run, and is not now"
+            elif result.is_finite and not was_finite:
+                difference = "it was not finite in the run, and is now"
+            elif is_exact:
+                difference = _bitwise_difference(result, row, fingerprints)
             else:
-                found = _other_bits(result, row, prints)
-            if found:
-                return f"step {row['step']} is the first that differs: {found}."
-    tell(f"{steps} match the run {'to rounding' if reasons else 'bit for bit'}.")
+                difference = _difference_beyond_rounding(result, row, section.is_low_precision)
+            if difference:
+                return f"step {row['step']} is the first that differs: {difference}."
+    tell(f"{steps} match the run {'bit for bit' if is_exact else 'to rounding'}.")
     return None
 
 
-def _other_bits(result: StepResult, row: Row, prints: Fingerprints) -> str:
+def _environment_changes(recorded: Sequence[dict[str, str]], current: dict[str, str]) -> list[str]:
+    """Describe once each way in which the device or a library differs from those that the run has recorded."""
+    changes = [
+        f"{key} was {value} and is now {current[key]}"
+        for environment in recorded
+        for key, value in environment.items()
+        if value != current[key]
+    ]
+    return list(dict.fromkeys(changes))
+
+
+def _bitwise_difference(result: StepResult, row: MetricsRow, fingerprints: Fingerprints) -> str:
+    """Name the tensors whose fingerprints differ from the recorded ones. The text is empty if none does."""
     if all(result.metrics.get(key) == row.get(key) for key in ("fingerprint", "tensor_fingerprints")):
         return ""
-    gradients, weights = prints.differing(result.metrics["tensor_fingerprints"], row["tensor_fingerprints"])
-    found = [f"the gradient of {listed(gradients)}"] * bool(gradients)
-    found += [f"the updated weights of {listed(weights)}"] * bool(weights)
-    return "; ".join(found) or "the fingerprint of the weights"
+    gradients, weights = fingerprints.differing(result.metrics["tensor_fingerprints"], row["tensor_fingerprints"])
+    differences = []
+    if gradients:
+        differences.append(f"the gradient of {listed(gradients)}")
+    if weights:
+        differences.append(f"the updated weights of {listed(weights)}")
+    return "; ".join(differences) or "the fingerprint of the weights"
 
 
-def _beyond_rounding(result: StepResult, row: Row, is_coarse: bool) -> str:
-    return "; ".join(
-        f"{key} was {row[key]:.6g} and is now {now:.6g}, over the {allowed[is_coarse]:.0e} allowed for rounding"
-        for key, allowed in _TOLERANCES.items()
-        if result.is_finite and not math.isclose(now := getattr(result, key), row[key], rel_tol=allowed[is_coarse])
-    )
+def _difference_beyond_rounding(result: StepResult, row: MetricsRow, is_low_precision: bool) -> str:
+    """Say where the loss or the gradient norm is too far from the recorded one. The text is empty if neither is."""
+    if not result.is_finite:
+        return ""
+    tolerances = _LOW_PRECISION_TOLERANCES if is_low_precision else _FP32_TOLERANCES
+    differences = []
+    for key, allowed in tolerances.items():
+        value = getattr(result, key)
+        if not math.isclose(value, row[key], rel_tol=allowed):
+            differences.append(
+                f"{key} was {row[key]:.6g} and is now {value:.6g}, over the {allowed:.0e} allowed for rounding"
+            )
+    return "; ".join(differences)

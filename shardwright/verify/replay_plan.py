@@ -1,6 +1,6 @@
 """Which checkpoints, settings and recorded rows a replay needs. The run folder is only read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
@@ -25,8 +25,9 @@ from shardwright.stored.stretches import read_stretches
 from shardwright.training.run_folder import CONFIG
 from shardwright.training.start import Start
 
-Row = dict[str, Any]
+MetricsRow = dict[str, Any]
 
+# The command line may set these keys: the layout, the ways of computing, and where the data lies.
 SETTABLE = (
     *ROUNDING,
     *(f"parallel.{key}" for key in ("data", "pipeline", "virtual_pipeline", "shard", "shard_size")),
@@ -35,61 +36,89 @@ SETTABLE = (
 )
 
 
-class Leg(NamedTuple):
-    """Steps that one model does, from one checkpoint."""
+class ReplaySection(NamedTuple):
+    """Consecutive steps that one model replays, from one checkpoint."""
 
     start: Start
-    rows: list[Row]  # the record of each
-    reasons: list[str]  # why their bits may differ, as far as configs tell
-    computed_with: list[dict[str, str]]  # by each start of the run that did some of them
-    is_coarse: bool  # whether the run or the replay has fewer bits than fp32
+    rows: list[MetricsRow]  # the record of each step
+    inexact_reasons: list[str]  # why the bits may differ, as far as the configs tell
+    environments: list[dict[str, str]]  # the device and libraries of each start of the run that did some of the steps
+    is_low_precision: bool  # whether the run or the replay has fewer bits than fp32
 
 
 class _Stretch(NamedTuple):
+    """The settings with which a run was started or resumed at `first_step`."""
+
     first_step: int
     config: Config
-    sources: list[str]  # their identities
+    sources: list[str]  # the identities of the data sources
     blend_start: int | None
 
+    def trains_like(self, earlier: "_Stretch") -> bool:
+        """Tell whether a model that has the settings of `earlier` can go on through this stretch."""
+        has_same_data = self.sources == earlier.sources and self.blend_start == earlier.blend_start
+        return has_same_data and changes(earlier.config, self.config).keys() <= {"train.steps", "train.skip_steps"}
 
-def plan_replay(run: Path, steps: range, settings: Mapping[str, Any], plugins: list[str] | None) -> list[Leg]:
-    """There are several legs where the run's settings changed, as between stages. Only `plugins` are imported."""
-    stretches, rows = _stretches(run), {row["step"]: row for row in read_metrics(run) if row["step"]}
+
+def plan_replay(run: Path, steps: range, settings: Mapping[str, Any], plugins: list[str] | None) -> list[ReplaySection]:
+    """Plan the replay of `steps`, with a new section wherever the run's settings changed, as between its stages.
+
+    `settings` has the user's overrides by key. Only `plugins` are imported, and never those that the run names.
+    """
+    stretches = _stretches(run)
+    rows = {row["step"]: row for row in read_metrics(run) if row["step"]}
     if not rows or steps[0] not in rows or steps[-1] not in rows:
         recorded = f"steps {min(rows)} to {max(rows)}" if rows else "no step"
         raise UserError(f"{run} has recorded {recorded}, so --steps {steps[0]}-{steps[-1]} cannot be compared.")
     saved = {open_checkpoint(path).counters.step: path for path in list_checkpoints(run)}
-    turns = [
-        new.first_step
-        for old, new in pairwise(stretches)
-        if old[2:] != new[2:] or changes(old.config, new.config).keys() - {"train.steps", "train.skip_steps"}
-    ]
-    firsts, legs = [steps[0], *(turn for turn in turns if steps[0] < turn <= steps[-1])], []
-    for first, stop in zip(firsts, [*firsts[1:], steps.stop], strict=True):
+    change_steps = [later.first_step for earlier, later in pairwise(stretches) if not later.trains_like(earlier)]
+    boundaries = [steps.start, *(step for step in change_steps if steps.start < step < steps.stop), steps.stop]
+
+    sections = []
+    for first, stop in pairwise(boundaries):
+        # The section goes on from the last checkpoint before its first step, or else from the run's beginning.
         done = max((step for step in saved if step < first), default=stretches[0].first_step - 1)
-        if lost := [turn for turn in turns if done + 1 < turn <= first]:
-            later = [step + 1 for step in saved if step >= first]
-            raise UserError(
-                f"{run} changed its settings at step {lost[-1]}, and no longer has the checkpoint before that."
-                + f" Steps from {min(later, default=0)} on can be replayed." * bool(later)
-            )
-        begun = max(number for number, each in enumerate(stretches) if each.first_step <= done + 1)
-        own = [each for each in stretches[begun:] if each.first_step < stop]
-        config = _here(own[0].config, run, settings, plugins)
-        settings = {**settings, **flatten(asdict(config.parallel), "parallel.")}  # all legs run on the same ranks
+        _refuse_change_without_checkpoint(run, change_steps, saved, done, first)
+        begun = max(number for number, stretch in enumerate(stretches) if stretch.first_step <= done + 1)
+        covered = [stretch for stretch in stretches[begun:] if stretch.first_step < stop]
+
+        config = _config_for_this_machine(covered[0].config, run, settings, plugins)
+        settings = {**settings, **flatten(asdict(config.parallel), "parallel.")}  # All sections use the same ranks.
         checkpoint = open_checkpoint(saved[done]) if done in saved else _origin(run, config)
         start = plan_stage(config, checkpoint, done in saved, say)
-        if [each.identity for each in start.blend.sources] != own[0].sources:
+        if [source.identity for source in start.blend.sources] != covered[0].sources:
             raise UserError(f"data.path no longer has the text that {run} trained on. Say where it is with data.path=.")
-        reasons = [*dict.fromkeys(reason for each in own for reason in _reasons(each.config, config))]
-        machines = [rows.get(each.first_step, {}).get("computed_with", {}) for each in own]
-        is_coarse = {config.train.precision, *(each.config.train.precision for each in own)} != {"fp32"}
-        legs.append(Leg(start, [rows[step] for step in range(done + 1, stop)], reasons, machines, is_coarse))
-    return legs
+
+        reasons = [reason for stretch in covered for reason in _inexact_reasons(stretch.config, config)]
+        precisions = {config.train.precision, *(stretch.config.train.precision for stretch in covered)}
+        sections.append(
+            ReplaySection(
+                start=start,
+                rows=[rows[step] for step in range(done + 1, stop)],
+                inexact_reasons=list(dict.fromkeys(reasons)),
+                environments=[rows.get(stretch.first_step, {}).get("computed_with", {}) for stretch in covered],
+                is_low_precision=precisions != {"fp32"},
+            )
+        )
+    return sections
+
+
+def _refuse_change_without_checkpoint(
+    run: Path, change_steps: Sequence[int], saved_steps: Iterable[int], done: int, first: int
+) -> None:
+    """Raise a `UserError` if the run's settings changed between the checkpoint of step `done` and step `first`."""
+    crossed = [step for step in change_steps if done + 1 < step <= first]
+    if not crossed:
+        return
+    message = f"{run} changed its settings at step {crossed[-1]}, and no longer has the checkpoint before that."
+    later_steps = [step + 1 for step in saved_steps if step >= first]
+    if later_steps:
+        message += f" Steps from {min(later_steps)} on can be replayed."
+    raise UserError(message)
 
 
 def _origin(run: Path, config: Config) -> Checkpoint | None:
-    """The very checkpoint that it began from. `init_from` and `resume_from` may name a run that has gone on since."""
+    """Open the checkpoint that the run recorded as its origin. Its config may name a run that has gone on since."""
     if not (config.init_from or config.resume_from):
         return None
     path = read_stretches(run)[0].get("checkpoint")
@@ -102,29 +131,39 @@ def _origin(run: Path, config: Config) -> Checkpoint | None:
 
 
 def _stretches(run: Path) -> list[_Stretch]:
-    if not (recorded := read_stretches(run)):
+    recorded = read_stretches(run)
+    if not recorded:
         raise UserError(f"{run} is not a run folder. Give one such as runs/tiny.")
-    latest = yaml.safe_load((run / CONFIG).read_bytes())  # all that an older release has kept
+    latest = yaml.safe_load((run / CONFIG).read_bytes())  # An older release has kept only this config.
     return [
         _Stretch(
-            each["first_step"],
-            stored_config(each.get("config") or latest | {"train": each["train"]}),
-            [source["identity"] for source in each["sources"]],
-            each.get("blend_start"),
+            stretch["first_step"],
+            stored_config(stretch.get("config") or latest | {"train": stretch["train"]}),
+            [source["identity"] for source in stretch["sources"]],
+            stretch.get("blend_start"),
         )
-        for each in recorded
+        for stretch in recorded
     ]
 
 
-def _here(config: Config, run: Path, settings: Mapping[str, Any], plugins: list[str] | None) -> Config:
-    """As it runs on the ranks at hand. Each step takes its rate from the record, so it needs no stages."""
+def _config_for_this_machine(
+    config: Config, run: Path, settings: Mapping[str, Any], plugins: list[str] | None
+) -> Config:
+    """Fit a recorded config to the ranks at hand. It needs no stages, as each step takes its rate from the record."""
     require_plugins(config, run, with_recipe=True)
-    gpus, values = count_gpus(), dict[str, Any](asdict(config), stages=None, plugins=plugins)
-    ours: Row = {"parallel.data": None, "parallel.shard_size": None, "train.stop_at": None, "train.profile": None}
-    ours |= {"run.dir": str(run), "run.allow_changes": True}
+    gpus = count_gpus()
+    values = dict[str, Any](asdict(config), stages=None, plugins=plugins)
+    defaults: dict[str, Any] = {
+        "parallel.data": None,
+        "parallel.shard_size": None,
+        "train.stop_at": None,
+        "train.profile": None,
+        "run.dir": str(run),
+        "run.allow_changes": True,
+    }
     if config.run.device != ("gpu" if gpus else "cpu"):
-        ours |= {"train.compile": None, "train.kernels": "torch"}
-    for key, value in {**ours, **settings}.items():
+        defaults |= {"train.compile": None, "train.kernels": "torch"}
+    for key, value in {**defaults, **settings}.items():
         section, _, name = key.partition(".")
         values[section][name] = value
     config = parse(Config, values)
@@ -133,5 +172,7 @@ def _here(config: Config, run: Path, settings: Mapping[str, Any], plugins: list[
     return fit_to_machine(config, gpus, started_ranks())
 
 
-def _reasons(then: Config, now: Config) -> list[str]:
-    return other_rounding(then, now) if then.train.deterministic else ["it was trained without train.deterministic"]
+def _inexact_reasons(recorded: Config, replayed: Config) -> list[str]:
+    if not recorded.train.deterministic:
+        return ["it was trained without train.deterministic"]
+    return other_rounding(recorded, replayed)

@@ -25,7 +25,7 @@ def rehearse(call, *arguments):
 
 @pytest.fixture
 def shared_mock(monkeypatch, h100):
-    """In place of a new one, in which nothing has been compiled."""
+    """Have the command use the shared mock in place of a new one, in which nothing has been compiled."""
     monkeypatch.setattr(command, "mock_gpu", lambda *_: nullcontext(h100))
 
 

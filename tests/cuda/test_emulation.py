@@ -43,9 +43,9 @@ def small_cases(world):
 
 
 def test_it_rounds_folds_and_reduces_as_a_gpu_does():
-    found = emulated(small_cases)
-    assert "the emulation lacks libdevice's cyl_bessel_i0" in found.pop("lacking")
-    assert found == {
+    outcomes = emulated(small_cases)
+    assert "the emulation lacks libdevice's cyl_bessel_i0" in outcomes.pop("lacking")
+    assert outcomes == {
         "e4m3": [2.0, 1.0, 1.0, 1.25, -0.234375],  # the first two carry into the exponent, and the next two are ties
         "e5m2": [2.0, 1.0, 1.0],
         "bf16": [1 + 2**-7, 1.0],

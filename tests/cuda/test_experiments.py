@@ -36,18 +36,18 @@ VOCABULARY = {
 
 
 def rehearsed(call, mock, gpus, *arguments):
-    """The config, its pipeline ranks' results, and the planner's memory over the fullest one's."""
+    """Return the config, its pipeline ranks' results, and the planner's memory over the fullest rank's."""
     cluster = Cluster(gpus, 8, "h100", DEVICES["h100"], 80, 0.1)
     config = fit_to_machine(completed(composed(call, arguments), cluster), 8, gpus)
     ranks = [on_mock(mock, config, cluster, rank) for rank in range(0, gpus, gpus // config.parallel.pipeline)]
-    for each in ranks:
-        assert isinstance(each, Rehearsed), each.cause
-        assert (each.faults, each.recompiles) == ([], 0)
-        assert each.peak < cluster.room
+    for result in ranks:
+        assert isinstance(result, Rehearsed), result.cause
+        assert (result.faults, result.recompiles) == ([], 0)
+        assert result.peak < cluster.room
     plan = estimate(config, cluster, Traces((9, 0)))
     planned = plan.memory._replace(margin=0).total  # experts are even here
-    peak = max(each.peak for each in ranks)
-    seconds = step_seconds(config, [each.price.seconds for each in ranks])
+    peak = max(result.peak for result in ranks)
+    seconds = step_seconds(config, [result.price.seconds for result in ranks])
     print(f"{' '.join(arguments)}: {peak / 2**30:.3f} GiB, and the planner {planned / peak - 1:+.1%}")
     print(f"{seconds * 1e3:,.0f} ms, and the planner {plan.timing.seconds / seconds - 1:+.1%}")
     if seconds > 0.1:  # a shorter step is mostly the gaps between launches, which the planner leaves out
@@ -73,7 +73,7 @@ def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call,
         dispatches = micro_batches * len(layers & set(model.moe_layers)) * (layout.expert > 1)
         assert 0 < rank.price.waits - dispatches <= 5
     if layout.sequence and layout.expert == 1:
-        assert [each.graphs for each in ranks] == [1] * (layout.pipeline - 1) + [2]  # a block, and the loss
+        assert [result.graphs for result in ranks] == [1] * (layout.pipeline - 1) + [2]  # a block, and the loss
 
 
 @pytest.mark.parametrize(

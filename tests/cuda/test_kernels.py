@@ -42,22 +42,24 @@ def test_the_mock_runs_the_torch_of_these_tests(h100):
 
 def every_kernel():
     sys.modules.update(stand_in_modules())
-    found = {}
+    outcomes = {}
     for kernel, case in CASES.items():
         try:
             for dtype in case.dtypes:
-                found[kernel] = set(results(kernel, dtype, "cuda"))
+                outcomes[kernel] = set(results(kernel, dtype, "cuda"))
             if kernel in COMPILED:
                 results(kernel, torch.bfloat16, "cuda", compiled=True)
         except Exception as error:
-            found[kernel] = repr(error)
-    return found
+            outcomes[kernel] = repr(error)
+    return outcomes
 
 
 @pytest.mark.newest
 def test_every_entry_of_the_table_runs_forward_and_backward_compiled_and_not(h100):
-    wanted = {each.name: {"result", *(CASES[each.name].shapes if each.name in COMPILED else ())} for each in TABLE}
-    assert h100.call(every_kernel) == wanted
+    expected = {
+        entry.name: {"result", *(CASES[entry.name].shapes if entry.name in COMPILED else ())} for entry in TABLE
+    }
+    assert h100.call(every_kernel) == expected
 
 
 def in_a_step(watch, config):

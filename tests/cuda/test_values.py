@@ -105,7 +105,7 @@ def with_stale_bf16_weights():
     step = ShardedOptimizer.step
 
     def step_without_copies(self, *arguments):
-        self._copies = {}
+        self._model_slices = {}
         step(self, *arguments)
 
     ShardedOptimizer.step = step_without_copies

@@ -11,7 +11,7 @@ BF16_ERROR = math.sqrt(50) * 2**-8
 
 
 def assert_close(ours, exact, precision):
-    """In bf16, all together and then each alone, so that a small tensor's gradient cannot go missing."""
+    """Compare bf16 tensors all together and then one by one, so that a small tensor's gradient cannot go missing."""
     if precision == "fp32":
         return assert_tensors_agree(ours, exact)
     assert ours.keys() == exact.keys()

@@ -22,7 +22,7 @@ WIDE_HEADS = {"num_layers": 1, "kv_channels": 64, "init_method_std": 0.1}
 
 
 def on_device(decoder, device, precision, x, inputs, compiled=False):
-    """The output and the gradients, back on the CPU."""
+    """Return the output and the gradients, back on the CPU."""
     decoder.to(device, DTYPES[precision])
     for block in decoder.layers if compiled else ():
         block.compile(dynamic=False)
@@ -30,8 +30,8 @@ def on_device(decoder, device, precision, x, inputs, compiled=False):
     def call(x, **inputs):
         return decoder(x.to(device), **{key: value.to(device) for key, value in inputs.items()}).cpu()
 
-    y, found = results(call, dict(decoder.named_parameters()), x, inputs)
-    return y, {key: gradient.cpu() for key, gradient in found.items()}
+    y, gradients = results(call, dict(decoder.named_parameters()), x, inputs)
+    return y, {key: gradient.cpu() for key, gradient in gradients.items()}
 
 
 def assert_matches_the_oracle(options, device, precision, compiled=False, **sizes):
@@ -39,8 +39,8 @@ def assert_matches_the_oracle(options, device, precision, compiled=False, **size
     doubles = {key: tensor.double().requires_grad_() for key, tensor in decoder.state_dict().items()}
     oracle, trained = Oracle(doubles, True, **SHAPE | options), {k: doubles[k] for k, _ in decoder.named_parameters()}
     wide = {key: value.double() if value.is_floating_point() else value for key, value in inputs.items()}
-    wanted = results(oracle, trained, x.double(), wide, lambda: oracle.extra_loss)
-    for ours, exact in zip(on_device(decoder, device, precision, x, inputs, compiled), wanted, strict=True):
+    expected = results(oracle, trained, x.double(), wide, lambda: oracle.extra_loss)
+    for ours, exact in zip(on_device(decoder, device, precision, x, inputs, compiled), expected, strict=True):
         assert_close(ours, exact, precision)
 
 
@@ -87,9 +87,9 @@ def test_masks_over_several_tiles_match_explicit_scores(options, compiled, devic
     length = 3 * TILE + 9 if device.type == "cuda" else 20
     x = torch.randn(length, 4, 32, generator=torch.Generator().manual_seed(0))
     inputs = {"documents": documents_of(length)} if "reset_attention_mask" in options else {}
-    wanted = on_device(build(WIDE_HEADS | options | EXPLICIT), "cpu", "fp32", x, inputs)
+    expected = on_device(build(WIDE_HEADS | options | EXPLICIT), "cpu", "fp32", x, inputs)
     decoder = build(WIDE_HEADS | options)
-    for ours, exact in zip(on_device(decoder, device, "bf16", x, inputs, compiled), wanted, strict=True):
+    for ours, exact in zip(on_device(decoder, device, "bf16", x, inputs, compiled), expected, strict=True):
         assert_close(ours, exact, "bf16")
     scope = decoder.attention_mask(x.to(device), None, inputs["documents"].to(device) if inputs else None, None)
     assert isinstance(scope.mask, flex.Tiles) == (
@@ -103,9 +103,9 @@ def test_one_document_does_not_reach_the_next(kernel, device):
     decoder, end = build(WIDE_HEADS | DOCUMENTS | kernel | {"precision": "bf16"}).to(device), length // 2 - 3
     documents, x = (torch.arange(length, device=device)[:, None] >= end).int(), torch.randn(length, 1, 32).to(device)
     outputs = []
-    for each in (x, torch.cat([-x[:end], x[end:]])):
+    for hidden in (x, torch.cat([-x[:end], x[end:]])):
         torch.manual_seed(0)
-        outputs.append(decoder(each, documents=documents))
+        outputs.append(decoder(hidden, documents=documents))
     assert torch.equal(outputs[0][end:], outputs[1][end:])
     assert not torch.allclose(outputs[0][:end], outputs[1][:end])
 
@@ -124,8 +124,8 @@ def test_plain_attention_has_a_fused_kernel_and_a_cache_gives_the_same(precision
 @COMPILING
 def test_an_fp8_layer_matches_its_oracle(compiled, device):
     needs(device, capability=(8, 9))
-    found = layer_and_oracle(device, torch.bfloat16, torch.compile if compiled else lambda layer: layer)
-    for key, (ours, oracle) in found.items():
+    pairs = layer_and_oracle(device, torch.bfloat16, torch.compile if compiled else lambda layer: layer)
+    for key, (ours, oracle) in pairs.items():
         assert (ours - oracle).norm() < 2**-7 * oracle.norm(), key  # the result's own rounding
 
 

@@ -28,7 +28,7 @@ def on_the_cpu(model, rule="adamw"):
 
 
 def assert_follows_the_cpu(device, model, layout, precisions, compiled, rule="adamw"):
-    trains = ({"precision": each, "compile": compiled} for each in precisions)
+    trains = ({"precision": precision, "compile": compiled} for precision in precisions)
     configs = [small_config(MODELS[model], layout, train, {"name": rule}) for train in trains]
     needs(device, configs[0].parallel.world_size)
     exact = on_the_cpu(model, rule)
@@ -75,8 +75,8 @@ def test_one_rank_in_fp8(compiled, device):
     config = small_config(MODELS["llama"], train={"precision": "fp8", "compile": compiled})
     (ours,), exact = observe_all([config], on_gpus=device.type == "cuda"), on_the_cpu("llama")
     assert ours.losses == pytest.approx(exact.losses, rel=2**-6)
-    for key, wanted in exact.gradients[0].items():
-        assert (ours.gradients[0][key] - wanted).norm() < 3 * 2**-3 * wanted.norm(), key  # e5m2 rounds by an eighth
+    for key, expected in exact.gradients[0].items():
+        assert (ours.gradients[0][key] - expected).norm() < 3 * 2**-3 * expected.norm(), key  # e5m2 rounds by an eighth
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_each_stage_that_computes_otherwise_is_compared(call, monkeypatch):
 
     monkeypatch.setattr(verifying, "run_ranks", recording)
     changes = ["name:first", "optim:{lr:1e-4}", "model:{rotary_base:70}", "train:{global_batch_size:64}"]
-    stages = f"stages=[{','.join('{steps:9,' + each + '}' for each in changes)}]"
+    stages = f"stages=[{','.join('{steps:9,' + change + '}' for change in changes)}]"
     result = call(verify.main, *MIXTURE, "model.rotary_base=50", stages, "parallel.tensor=2")
     assert (result.code, result.err, bases) == (0, "", [50, 50, 70, 70])
     named = ["stage 1 (first)", "stage 3", "stage 4 shrinks to the same config as stage 3"]
@@ -83,7 +83,7 @@ def run_with_fault(fault, layout, work, config, on_gpus):
 
 
 def with_a_new_layer():
-    """A gain that all heads share. Its author has not said that each rank uses it on other heads."""
+    """Plant a gain that all heads share, without declaring that each rank uses it on different heads."""
     build = attention.SelfAttention.__init__
 
     def build_with_gain(self, config, *arguments):
@@ -195,4 +195,4 @@ def test_a_valid_config_shrinks_to_a_valid_one_with_the_same_kinds_of_split(
     assert (small.parallel.data > 1) == (layout["data"] > 1)
     assert bool(small.model.moe_layers) == is_mixture
     assert small.parallel.shard == config.parallel.shard
-    assert len({each.parallel.shards() < each.parallel.replicas() for each in (small, config)}) == 1
+    assert len({compared.parallel.shards() < compared.parallel.replicas() for compared in (small, config)}) == 1

@@ -122,7 +122,7 @@ def test_a_replay_starts_from_the_checkpoint_that_the_run_began_from(train, repl
 
 def test_a_replay_goes_through_stages_each_with_its_own_settings(call, text, replay):
     stages = "stages=[{steps:3},{steps:3,train:{seq_length:32},optim:{schedule:linear}}]"
-    settings = [each for each in SMALL_RUN if not each.startswith("train.steps")]
+    settings = [setting for setting in SMALL_RUN if not setting.startswith("train.steps")]
     assert call(command.main, *settings, *EXACT, stages, f"data.path={text}", "run.dir=run").code == 0
     lines = replay("run", "2-5").out.splitlines()
     assert lines[1::2] == [f"Steps {steps} match the run bit for bit." for steps in ("1 to 3", "4 to 5")]
@@ -144,7 +144,7 @@ def test_a_replica_that_differs_is_named_and_nothing_is_published(train, tamper,
 
 
 def round_apart(world):
-    """As kernels that each tensor rank has tuned for itself may."""
+    """Make the tensor ranks round a gradient differently, as kernels that each has tuned for itself may."""
     build = Trainer.__init__
 
     def built(trainer, *arguments):

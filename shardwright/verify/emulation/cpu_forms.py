@@ -16,6 +16,8 @@ aten = torch.ops.aten
 
 
 class NotEmulated(UserError):
+    """The step uses something that the emulation cannot compute."""
+
     def __init__(self, what: str) -> None:
         super().__init__(f"the emulation lacks {what}. This step has not been checked, and can be only on a GPU.")
 
@@ -33,11 +35,12 @@ def compute(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _wide_addmm(self: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, out: Tensor, **_: Any) -> Tensor:
+    """Compute cuBLAS's `addmm` of 16-bit matrices into an fp32 result."""
     return torch.addmm(self, mat1.to(out.dtype), mat2.to(out.dtype), beta=beta, alpha=alpha, out=out)
 
 
 def _in_fp32(operator: Any) -> Callable[..., Any]:
-    """For the operators whose CUDA kernels keep fp32 statistics beside 16-bit inputs, and whose CPU forms do not."""
+    """Wrap an operator to run in fp32. Its CUDA kernel keeps fp32 statistics, and its CPU form would not."""
     return lambda **arguments: operator(**tree_map_only(Tensor, Tensor.float, arguments))
 
 
@@ -69,25 +72,30 @@ def _attention(value: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _efficient_attention(**arguments: Any) -> tuple[Tensor, Tensor]:
-    output, sums = _attention(**arguments)
-    return output, torch.nn.functional.pad(sums, (0, -sums.shape[-1] % 32))
+    """Return the same as `_attention`, with the log-sum-exp padded to a multiple of 32 rows, as this kernel does."""
+    output, lse = _attention(**arguments)
+    return output, torch.nn.functional.pad(lse, (0, -lse.shape[-1] % 32))
 
 
 def _attention_backward(
     grad_out: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, **arguments: Any
 ) -> tuple[Tensor, ...]:
     """Return the gradients of the query, key, value and bias. As the kernels do, it trusts what the forward saved."""
-    query, key, grad = arguments["query"], arguments["key"], grad_out.float()
+    query = arguments["query"]
+    key = arguments["key"]
+    grad = grad_out.float()
     scores, scale = _scores(**arguments)
     weights = (scores - logsumexp.flatten(2)[..., : query.shape[2], None]).exp()
     weights_grad = grad @ for_each_query(value, query).float().mT
     scores_grad = weights * (weights_grad - (grad * out).sum(-1, keepdim=True))
 
-    def over_groups(by_query_head: Tensor) -> Tensor:
+    def sum_within_groups(by_query_head: Tensor) -> Tensor:
         return by_query_head.unflatten(1, (key.shape[1], -1)).sum(2)
 
     query_grad = scores_grad @ for_each_query(key, query).float() * scale
-    return query_grad, over_groups(scores_grad.mT @ query.float() * scale), over_groups(weights.mT @ grad), scores_grad
+    key_grad = sum_within_groups(scores_grad.mT @ query.float() * scale)
+    value_grad = sum_within_groups(weights.mT @ grad)
+    return query_grad, key_grad, value_grad, scores_grad
 
 
 # Each takes its operator's arguments by name, and returns the leading results. The others are seeds and sizes.

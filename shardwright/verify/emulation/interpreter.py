@@ -42,13 +42,14 @@ _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {name: getattr(torch, name)
     "fast_tanhf": torch.tanh,
     "fma": lambda a, b, c: torch.addcmul(c, a, b),
 }
+# Kernels of these kinds give the same results for any block size.
 _ANY_BLOCK = (HeuristicType.POINTWISE, HeuristicType.REDUCTION, HeuristicType.PERSISTENT_REDUCTION)
 _LARGEST_BLOCK = 1 << 17  # elements
 
 
 @contextmanager
 def interpreting() -> Iterator[None]:
-    """The process can compile no Triton kernel afterwards."""
+    """Apply the corrections to Triton's interpreter. The process can compile no Triton kernel afterwards."""
     libdevice = triton_helpers.libdevice
     replacements: list[tuple[object, str, object]] = [
         (interpreter.interpreter_builder, "__class__", _Builder),
@@ -57,11 +58,11 @@ def interpreting() -> Iterator[None]:
         (CachingAutotuner, "run", _with_large_blocks(CachingAutotuner.run)),
         *((libdevice, name, _from_pytorch(name)) for name, _ in inspect.getmembers(libdevice, inspect.isfunction)),
     ]
-    # It would adapt the language anew in every call of a kernel or a helper, which takes most of its time.
+    # The interpreter would patch the language anew in every call of a kernel or helper, which takes most of its time.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6's fails with NumPy 2.4
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6's fails with NumPy 2.4.
     replacements.append((interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope()))
-    with ExitStack() as stack, np.errstate(all="ignore"):  # masked lanes may hold anything
+    with ExitStack() as stack, np.errstate(all="ignore"):  # Masked lanes may hold anything.
         for owner, name, replacement in replacements:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
@@ -69,6 +70,7 @@ def interpreting() -> Iterator[None]:
 
 
 def _widened(x: TensorHandle) -> TensorHandle:
+    """Convert a tensor in a narrow format to fp32, and return any other as it is."""
     if x.dtype.scalar.name not in _NARROW:
         return x
     return TensorHandle(torch.from_numpy(x.data.copy()).view(_NARROW[x.dtype.scalar.name]).float().numpy(), tl.float32)
@@ -76,14 +78,15 @@ def _widened(x: TensorHandle) -> TensorHandle:
 
 def _rounded(x: TensorHandle, dtype: Any) -> TensorHandle:
     """Round to the nearest value of a narrow format, and ties to even. As a GPU's cast does, fp8 saturates."""
-    narrow, values = _NARROW[dtype.name], torch.from_numpy(_widened(x).data.astype(np.float32))
+    narrow = _NARROW[dtype.name]
+    values = torch.from_numpy(_widened(x).data.astype(np.float32))
     if narrow.itemsize == 1:
         values = values.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)
     return TensorHandle(values.to(narrow).view(torch.uint8 if narrow.itemsize == 1 else torch.uint16).numpy(), dtype)
 
 
 class _Builder(InterpreterBuilder):
-    """Computes in fp32 what is in a narrow format, and rounds the result."""
+    """The interpreter's operations, changed to compute narrow formats in fp32 and to round the result."""
 
     def cast_impl(self, x: TensorHandle, dtype: Any) -> TensorHandle:
         return _rounded(x, dtype.scalar) if dtype.scalar.name in _NARROW else super().cast_impl(_widened(x), dtype)
@@ -95,25 +98,28 @@ class _Builder(InterpreterBuilder):
         return _rounded(self.get_fp32(value), tl.bfloat16)
 
     def unary_op(self, x: TensorHandle, operation: Any) -> TensorHandle:
-        return _like(x, super().unary_op(_widened(x), operation))
+        return _in_format_of(x, super().unary_op(_widened(x), operation))
 
     def binary_op(self, a: TensorHandle, b: TensorHandle, operation: Any) -> TensorHandle:
-        return _like(a, super().binary_op(_widened(a), _widened(b), operation))
+        return _in_format_of(a, super().binary_op(_widened(a), _widened(b), operation))
 
     def create_dot(self, a: TensorHandle, b: TensorHandle, *rest: Any) -> TensorHandle:
         return super().create_dot(_widened(a), _widened(b), *rest)
 
 
-def _like(operand: TensorHandle, result: TensorHandle) -> TensorHandle:
+def _in_format_of(operand: TensorHandle, result: TensorHandle) -> TensorHandle:
+    """Give a result that was computed from widened values the format of `operand`, unless it is boolean."""
     if result.data.dtype == bool:
         return TensorHandle(result.data, tl.int1)
     return _rounded(result, operand.dtype.scalar) if operand.dtype.scalar.name in _NARROW else result
 
 
 class _Reduction(ReduceOps):
+    """The interpreter's reductions, with one Python call for each halving in the place of one for each element."""
+
     def generic_reduce(self, operands: tuple[Any, ...]) -> list[Any]:
         """Combine neighbours pairwise until one is left. A block's sizes are powers of two."""
-        rank = len(operands[0].shape)
+        dimensions = len(operands[0].shape)
         operands, axis = self.unravel(operands, self.axis)
         while operands[0].handle.data.shape[axis] > 1:
             size = operands[0].handle.data.shape[axis]
@@ -128,7 +134,7 @@ class _Reduction(ReduceOps):
         if not self.keep_dims:
             results = [data.squeeze(axis) for data in results]
         elif self.axis is None:
-            results = [data.reshape([1] * rank) for data in results]
+            results = [data.reshape([1] * dimensions) for data in results]
         return [self.to_tensor(data, operand.dtype) for data, operand in zip(results, operands, strict=True)]
 
 
@@ -150,12 +156,14 @@ class _Executor(GridExecutor):
 
 
 def _from_pytorch(name: str) -> Callable[..., Any]:
+    """Return libdevice's function `name`, computed by PyTorch."""
+
     def apply(*operands: Any) -> Any:
         if name not in _LIBDEVICE:
             raise NotEmulated(f"libdevice's {name}")
         tensors = [interpreter.interpreter_semantic.to_tensor(operand) for operand in operands]
         result = _LIBDEVICE[name](*(torch.from_numpy(_widened(x.handle).data.copy()) for x in tensors)).numpy()
-        handle = _like(tensors[0].handle, TensorHandle(result, _widened(tensors[0].handle).dtype))
+        handle = _in_format_of(tensors[0].handle, TensorHandle(result, _widened(tensors[0].handle).dtype))
         is_block = any(x.shape for x in tensors)
         return tl.tensor(handle, tl.block_type(handle.dtype, list(result.shape)) if is_block else handle.dtype)
 
@@ -169,10 +177,12 @@ def _with_large_blocks(run: Callable[..., Any]) -> Callable[..., Any]:
         blocks = kernel.configs[0].kwargs
         if kernel.heuristic_type in _ANY_BLOCK and blocks.keys() <= {"XBLOCK", "YBLOCK", "R0_BLOCK"}:
             room = _LARGEST_BLOCK // (blocks.get("R0_BLOCK") or kernel.size_hints.get("r0_", 1))
-            for axis in (axis for axis in "XY" if f"{axis}BLOCK" in blocks):
-                whole = triton.next_power_of_2(kernel.size_hints[axis.lower()])
-                blocks[f"{axis}BLOCK"] = max(min(whole, TRITON_MAX_BLOCK[axis], room), 1)
-                room //= blocks[f"{axis}BLOCK"]
+            for axis in "XY":
+                key = f"{axis}BLOCK"
+                if key in blocks:
+                    whole_axis = triton.next_power_of_2(kernel.size_hints[axis.lower()])
+                    blocks[key] = max(min(whole_axis, TRITON_MAX_BLOCK[axis], room), 1)
+                    room //= blocks[key]
         return run(kernel, *args, **kwargs)
 
     return run_kernel

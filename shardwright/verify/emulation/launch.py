@@ -22,14 +22,16 @@ def run_emulated_ranks(mock: Mock, layout: ParallelConfig, work: Callable[..., A
 
 
 def _start_ranks(layout: ParallelConfig, work: Callable[..., Any], *args: Any) -> list[Any] | UserError:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+    """Start the ranks from the process that has the mock. A user's error is returned, so that it is pickled."""
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import.
     try:
         return run_ranks(layout, _in_rank, work, *args, on_gpus=True, backend="gloo")
     except UserError as error:
-        return UserError(str(error))  # without the exit status of a lost rank, which is for a job that may restart
+        # A plain error lacks the exit status of a lost rank, which is meant for a job that may restart.
+        return UserError(str(error))
 
 
 def _in_rank(*args: Any) -> Any:
-    from shardwright.verify.emulation.rank import emulated  # which needs the mock, and a CUDA build of torch
+    from shardwright.verify.emulation.rank import emulated  # This needs the mock, and a CUDA build of torch.
 
     return emulated(*args)

@@ -14,11 +14,10 @@ def on_host(value: Any) -> Any:
     if not (isinstance(value, Tensor) and value.is_cuda):
         return value
     storage = value.untyped_storage()
-    if not storage.nbytes():  # FSDP hands a compiled graph such tensors, which it must not read
+    if not storage.nbytes():  # FSDP hands a compiled graph such tensors, which it must not read.
         return torch.empty(0 if value.numel() else value.shape, dtype=value.dtype, device="cpu")
     memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-    memory.owner = storage  # an asynchronous collective may outlive the tensor
-    same = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=value.dtype, device="cpu").set_(
-        same, value.storage_offset(), value.shape, value.stride()
-    )
+    memory.owner = storage  # An asynchronous collective may outlive the tensor.
+    host_storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+    tensor = torch.empty(0, dtype=value.dtype, device="cpu")
+    return tensor.set_(host_storage, value.storage_offset(), value.shape, value.stride())

@@ -1,4 +1,4 @@
-"""A rank's work with values on the mock GPU."""
+"""Running one rank's work on the mock GPU, with real values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +7,15 @@ from shardwright.errors import UserError
 from shardwright.parallel.world import World
 from shardwright.verify.emulation.interpreter import interpreting
 from shardwright.verify.emulation.library import LibraryKernels
-from shardwright.verify.mock.driver import Driver, describe_failure, folding_constants_on_the_host, is_refusal
+from shardwright.verify.mock.driver import Driver, folding_constants_on_the_host
+from shardwright.verify.mock.failures import describe_failure, is_refusal
 
 
 def emulated(world: World, work: Callable[..., Any], *args: Any) -> Any:
-    """Return `work(world, *args)`, for which nothing may be on the device yet."""
+    """Call `work(world, *args)` under the emulation. No tensor may be on the device before this call."""
     try:
         with folding_constants_on_the_host(), interpreting(), LibraryKernels(Driver()).computing():
             return work(world, *args)
     except Exception as error:
-        raise UserError(
-            "the emulated step has crashed. " * (not is_refusal(error)) + describe_failure(error)
-        ) from error
+        message = describe_failure(error)
+        raise UserError(message if is_refusal(error) else f"the emulated step has crashed. {message}") from error

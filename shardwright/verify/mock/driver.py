@@ -2,12 +2,8 @@
 
 import ctypes
 import os
-import re
-import sysconfig
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -21,7 +17,7 @@ from shardwright.plan.operators import OperatorMode, is_collective, tensors_in
 
 
 class Driver:
-    """The variables of driver.c."""
+    """Gives access to the variables and callbacks of driver.c."""
 
     def __init__(self) -> None:
         # Without the mock, a model would be built at full size in the host's memory, or on a real GPU.
@@ -48,7 +44,7 @@ class Driver:
 
 
 class KernelMode(OperatorMode):
-    """Sees the operators that reach the device: in compiled code, tensor subclasses and custom operators too."""
+    """A dispatch mode that sees what reaches the device, also in compiled code, subclasses and custom operators."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -58,7 +54,7 @@ class KernelMode(OperatorMode):
         if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented
         is_custom = isinstance(operator, torch._ops.OpOverload) and operator.namespace not in ("aten", "prims")
-        if is_custom and not is_collective(operator) and any(each.is_cuda for each in tensors_in(args, kwargs)):
+        if is_custom and not is_collective(operator) and any(tensor.is_cuda for tensor in tensors_in(args, kwargs)):
             with self:
                 return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **(kwargs or {}))
         return super().__torch_dispatch__(operator, types, args, kwargs)
@@ -66,10 +62,10 @@ class KernelMode(OperatorMode):
 
 @contextmanager
 def folding_constants_on_the_host() -> Iterator[None]:
-    """Inductor folds constants by computing them on the device, where the mock would make each of them zero."""
-    fold = joint_graph.UniformValueConstantFolder
+    """Have Inductor fold constants on the CPU. It would compute them on the device, where the mock makes them zero."""
+    folder = joint_graph.UniformValueConstantFolder
 
-    class OnTheHost(fold):  # type: ignore[valid-type, misc]
+    class OnTheHost(folder):  # type: ignore[valid-type, misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             with _CpuForCuda():
                 super().__init__(*args, **kwargs)
@@ -78,41 +74,13 @@ def folding_constants_on_the_host() -> Iterator[None]:
             with _CpuForCuda():
                 return super().run()
 
-    with patch.object(joint_graph, fold.__name__, OnTheHost):
+    with patch.object(joint_graph, folder.__name__, OnTheHost):
         yield
 
 
 class _CpuForCuda(TorchDispatchMode):
+    """A dispatch mode that replaces every device argument by the CPU."""
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs or {}))
         return operator(*args, **kwargs)
-
-
-def is_refusal(error: Exception) -> bool:
-    """Tell whether an exception says what to do, or is the mock's own fault. Otherwise the step has crashed."""
-    return isinstance(error, UserError) or "mock driver" in str(error)
-
-
-def describe_failure(error: Exception) -> str:
-    """Return an exception's first paragraph, and for a crash the line of the model that raised it."""
-    if isinstance(error, UserError):
-        return str(error)
-    message = re.split(r"\n\n|\nSet TORCH", str(error).strip())[0]
-    if is_refusal(error):
-        return f"the mock lacks something that this step needs. That says nothing of a real GPU.\n{message}"
-    stack = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)  # the compiler's
-    return f"{type(error).__name__}: {message}\nat {place_in(stack)}"
-
-
-def place_in(stack: traceback.StackSummary) -> str:
-    """Return the innermost line that belongs neither to a library nor to the checks themselves."""
-    standard_library = Path(sysconfig.get_path("stdlib"))
-    elsewhere = [Path(torch.__file__).parent, Path(torch.__file__).parents[1] / "triton"]
-    elsewhere += [Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])]
-    elsewhere += [Path(__file__).parents[2] / package for package in ("verify", "plan")]
-    for frame in reversed(stack):
-        path = Path(frame.filename)
-        is_standard = path.is_relative_to(standard_library) and "site-packages" not in path.parts
-        if frame.line and not is_standard and not any(map(path.is_relative_to, elsewhere)):
-            return f"{frame.filename}:{frame.lineno}: {frame.line}"
-    return "PyTorch"

@@ -6,43 +6,50 @@ from shardwright.conf.schema import Config
 from shardwright.devices import flops_of
 from shardwright.models.flops import training_flops
 from shardwright.plan.cluster import GIB, Cluster
+from shardwright.plan.stages import Sizes
 from shardwright.plan.timing import scheduled_seconds
 from shardwright.report.table import aligned
 from shardwright.verify.rehearsal.result import Rehearsed
-from shardwright.verify.rehearsal.timeline import Cost, Price
+from shardwright.verify.rehearsal.timeline import Cost, CostKind, Price
 
 _ROW = "{:>5}  {:>6}  {:>8}  {:>9}  {:>11}  {:>6}  {:>9}  {:>6}  {:>10}"
-_KINDS = {"matmul": "all matmuls", "attention": "all attention", "other": "all other kernels"}
-_COSTLIEST = 8
+_HEADINGS = ("stage", "rank", "peak GiB", "launches", "collectives", "waits", "moved GiB", "graphs", "recompiles")
+_TOTALS: dict[CostKind, str] = {"matmul": "all matmuls", "attention": "all attention", "other": "all other kernels"}
+_COSTLIEST = 8  # kernels in the table
 _LONGEST_NAME = 64
-_HELD_UP = 1.1  # a step that the host makes this much longer gets a warning
+_HELD_UP = 1.1  # A step that the host makes this much longer gets a warning.
 
 
-def print_rank(stage: int, rank: int, found: Rehearsed) -> None:
+def print_rank(stage: int, rank: int, result: Rehearsed) -> None:
+    """Print a row of the table of ranks, and before the first stage's also its heading."""
     if stage == 0:
-        print(f"Kernels  {found.kernels}; torch {found.torch}\n")
-        headings = "stage,rank,peak GiB,launches,collectives,waits,moved GiB,graphs,recompiles"
-        print(_ROW.format(*headings.split(",")))
-    price = found.price
-    counts = (f"{count:,.0f}" for count in (price.kernels.launches, price.total("collective").launches, price.waits))
-    moved = f"{price.total('other').size / GIB:,.1f}"
-    row = stage, rank, f"{found.peak / GIB:,.2f}", *counts, moved, found.graphs, found.recompiles
-    print(_ROW.format(*row), flush=True)
+        print(f"Kernels  {result.kernels}; torch {result.torch}\n")
+        print(_ROW.format(*_HEADINGS))
+    price = result.price
+    row = _ROW.format(
+        stage,
+        rank,
+        f"{result.peak / GIB:,.2f}",
+        f"{price.kernels.launches:,.0f}",
+        f"{price.total('collective').launches:,.0f}",
+        f"{price.waits:,.0f}",
+        f"{price.total('other').size / GIB:,.1f}",
+        result.graphs,
+        result.recompiles,
+    )
+    print(row, flush=True)
 
 
 def step_seconds(config: Config, stages: Sequence[float]) -> float:
     """Return a step's time with the pipeline's bubble, from the seconds that each pipeline rank is busy."""
-    layout, count = config.parallel, micro_batches(config)
-    return scheduled_seconds(max(stages) / count, sum(stages) / count, count, layout.virtual_pipeline)
-
-
-def micro_batches(config: Config) -> int:
-    return config.train.global_batch_size // ((config.train.micro_batch_size or 1) * (config.parallel.data or 1))
+    count = Sizes(config).micro_batches
+    return scheduled_seconds(max(stages) / count, sum(stages) / count, count, config.parallel.virtual_pipeline)
 
 
 def speed_lines(config: Config, cluster: Cluster, prices: Sequence[Price]) -> Iterator[str]:
-    """`prices` are those of the pipeline's stages. The slowest is shown in detail."""
-    train, slowest = config.train, max(prices, key=lambda price: price.seconds)
+    """Yield the modelled speed, from the `prices` of the pipeline's stages, and the slowest stage in detail."""
+    train = config.train
+    slowest = max(prices, key=lambda price: price.seconds)
     seconds = step_seconds(config, [price.seconds for price in prices])
     speed = train.global_batch_size * train.seq_length / config.parallel.world_size / seconds
     peak = flops_of(cluster.device, "fp32" if train.precision == "fp32" else "bf16") or 1
@@ -51,11 +58,15 @@ def speed_lines(config: Config, cluster: Cluster, prices: Sequence[Price]) -> It
         f"{speed * training_flops(config) / peak:.0%} MFU"
     )
     if len(prices) > 1:
-        stage, bubble = prices.index(slowest), 1 - slowest.seconds / seconds
+        stage = prices.index(slowest)
+        bubble = 1 - slowest.seconds / seconds
         yield f"         The rest is of stage {stage}, the slowest. It waits for other stages {bubble:.0%} of the time."
     yield from price_lines(slowest)
-    if (held_up := step_seconds(config, [price.seconds_with_host for price in prices])) > _HELD_UP * seconds:
-        remedy = "Raise train.micro_batch_size" + " or set train.compile=true" * (not train.compile)
+    held_up = step_seconds(config, [price.seconds_with_host for price in prices])
+    if held_up > _HELD_UP * seconds:
+        remedy = "Raise train.micro_batch_size"
+        if not train.compile:
+            remedy += " or set train.compile=true"
         yield (
             f"Warning  the host would hold the GPU up. With a core like this machine's, the modelled step takes "
             f"{_ms(held_up)} ms, and gives {speed * seconds / held_up:,.0f} tokens/s a GPU. {remedy}."
@@ -66,7 +77,7 @@ def price_lines(price: Price) -> Iterator[str]:
     """Yield the tables of the costliest kernels and of the collectives, and the host's time."""
     kernels = [(name, cost) for (kind, name), cost in price.costs.items() if kind != "collective"]
     costliest = sorted(kernels, key=lambda item: -item[1].seconds)[:_COSTLIEST]
-    totals = [(label, price.total(kind)) for kind, label in _KINDS.items()]  # type: ignore[arg-type]
+    totals = [(label, price.total(kind)) for kind, label in _TOTALS.items()]
     rows = [_kernel_row(name, cost, price) for name, cost in costliest + totals]
     yield from _table([["kernel", "launches", "GB", "TFLOP", "modelled ms", "of the step"], *rows])
 

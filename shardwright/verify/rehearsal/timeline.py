@@ -5,26 +5,30 @@ kernels until a stream waits for them.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Literal, NamedTuple
 
-Kind = Literal["matmul", "attention", "other", "collective"]
-Stream = int | None  # None is the default stream
+CostKind = Literal["matmul", "attention", "other", "collective"]
+Stream = int | None  # None is the default stream.
 
 
 class Cost(NamedTuple):
+    """The summed work and modelled time of some kernels or collectives."""
+
     launches: float = 0
     size: float = 0  # the bytes that kernels read and write, or that a GPU sends
     flops: float = 0
     seconds: float = 0
     exposed: float = 0  # of a collective's seconds, those that compute does not hide
 
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
+    def plus(self, more: "Cost") -> "Cost":
+        return Cost(*(a + b for a, b in zip(self, more, strict=True)))
 
 
 class Launch(NamedTuple):
-    kind: Kind
+    """The kernels of one operator."""
+
+    kind: CostKind
     name: str
     stream: Stream
     cost: Cost
@@ -36,40 +40,48 @@ class Transfer(NamedTuple):
     name: str
     stream: Stream
     link: Hashable
-    event: Hashable  # that marks its end
+    event: Hashable  # This event marks its end.
     cost: Cost
 
 
 class Record(NamedTuple):
+    """A CUDA event, which is reached after the work so far on `stream`."""
+
     stream: Stream
     event: Hashable
 
 
 class StreamWait(NamedTuple):
+    """A wait of all later work on `stream` for an event."""
+
     stream: Stream
     event: Hashable
 
 
 class HostWait(NamedTuple):
+    """A wait of the host for an event."""
+
     event: Hashable  # None for all the work on the default stream
 
 
-Entry = Launch | Transfer | Record | StreamWait | HostWait
+TimelineEntry = Launch | Transfer | Record | StreamWait | HostWait
 
 
 class Price(NamedTuple):
-    """Of one rank's step."""
+    """The modelled cost of one rank's step."""
 
-    costs: dict[tuple[Kind, str], Cost]
-    waits: float  # of the host for the GPU
+    costs: dict[tuple[CostKind, str], Cost]  # by kind and name
+    waits: float  # how often the host waits for the GPU
     seconds: float  # with a host that takes no time
     host_seconds: float
     seconds_with_host: float
 
-    def total(self, *kinds: Kind) -> Cost:
+    def total(self, *kinds: CostKind) -> Cost:
+        """Add up the costs of these kinds."""
         total = Cost()
         for (kind, _), cost in self.costs.items():
-            total = total.plus(cost) if kind in kinds else total
+            if kind in kinds:
+                total = total.plus(cost)
         return total
 
     @property
@@ -83,7 +95,7 @@ class Price(NamedTuple):
         return 1 - (self.seconds - self.kernels.seconds) / seconds if seconds else None
 
     def extrapolated(self, further: "Price", steps: float) -> "Price":
-        """Go that many times the way from this price to `further`."""
+        """Extrapolate linearly: go `steps` times the way from this price to `further`."""
 
         def along(near: Sequence[float], far: Sequence[float]) -> list[float]:
             return [a + (b - a) * steps for a, b in zip(near, far, strict=True)]
@@ -92,40 +104,48 @@ class Price(NamedTuple):
         return Price(costs, *along(self[1:], further[1:]))
 
 
-def launches_in(entries: Sequence[Entry]) -> float:
+def launches_in(entries: Sequence[TimelineEntry]) -> float:
+    """Count the launches of kernels and collectives."""
     return sum(entry.cost.launches for entry in entries if isinstance(entry, Launch | Transfer))
 
 
-def price_of(entries: Sequence[Entry], host_per_launch: float) -> Price:
-    """The host is taken to spend the same seconds on every launch."""
-    costs: dict[tuple[Kind, str], Cost] = defaultdict(Cost)
+def price_of(entries: Sequence[TimelineEntry], host_per_launch: float) -> Price:
+    """Model the time of a recorded step. The host is taken to spend the same seconds on every launch."""
+    costs: dict[tuple[CostKind, str], Cost] = defaultdict(Cost)
     for entry in entries:
         if isinstance(entry, Launch | Transfer):
-            key = entry.kind if isinstance(entry, Launch) else "collective", entry.name
-            costs[key] = costs[key].plus(entry.cost)
-    seconds, computing = _played(entries), _played(entries, only="")
+            kind: CostKind = entry.kind if isinstance(entry, Launch) else "collective"
+            costs[kind, entry.name] = costs[kind, entry.name].plus(entry.cost)
+    without_collectives = _finish_time(entries, collectives=())
     for (kind, name), cost in costs.items():
         if kind == "collective":
-            costs[kind, name] = cost._replace(exposed=_played(entries, only=name) - computing)
-    waits = sum(isinstance(entry, HostWait) for entry in entries)
-    return Price(dict(costs), waits, seconds, host_per_launch * launches_in(entries), _played(entries, host_per_launch))
+            costs[kind, name] = cost._replace(exposed=_finish_time(entries, collectives=[name]) - without_collectives)
+    return Price(
+        costs=dict(costs),
+        waits=sum(isinstance(entry, HostWait) for entry in entries),
+        seconds=_finish_time(entries),
+        host_seconds=host_per_launch * launches_in(entries),
+        seconds_with_host=_finish_time(entries, host_per_launch),
+    )
 
 
-def _played(entries: Sequence[Entry], host_per_launch: float = 0.0, only: str | None = None) -> float:
-    """Return when all is done, if of all collectives `only` those of that name take time."""
+def _finish_time(
+    entries: Sequence[TimelineEntry], host_per_launch: float = 0.0, collectives: Container[str] | None = None
+) -> float:
+    """Play the entries, and return when all is done. If `collectives` names some, the others take no time."""
     host = 0.0
-    free: dict[Hashable, float] = defaultdict(float)  # when each stream and link is
-    reached: dict[Hashable, float] = defaultdict(float)  # when each event is
+    free: dict[Hashable, float] = defaultdict(float)  # when each stream and link has finished its work so far
+    reached: dict[Hashable, float] = defaultdict(float)  # when each event is reached
     for entry in entries:
         match entry:
             case Launch(_, _, stream, cost):
                 host += host_per_launch * cost.launches
                 free[stream] = max(free[stream], host) + cost.seconds
-                if stream is not None:
+                if stream is not None:  # The kernel takes the GPU away from the default stream too.
                     free[None] += cost.seconds
             case Transfer(name, stream, link, event, cost):
                 host += host_per_launch
-                seconds = cost.seconds if only in (None, name) else 0
+                seconds = cost.seconds if collectives is None or name in collectives else 0
                 free[link] = reached[event] = max(free[link], free[stream], host) + seconds
             case Record(stream, event):
                 reached[event] = free[stream]
