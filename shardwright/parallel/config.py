@@ -36,7 +36,8 @@ def extended(config: ModelParallelConfig) -> ExtendedConfig:
     if isinstance(config, ExtendedConfig):
         return config
     result = ExtendedConfig()
-    result.__dict__.update(config.__dict__)
+    for name in _field_names(config):
+        setattr(result, name, getattr(config, name))
     return result
 
 
@@ -50,7 +51,8 @@ def changed(config: ModelParallelConfig, **settings: object) -> ModelParallelCon
     if unknown := settings.keys() - _field_names(config):
         raise TypeError(f"the config has no field {', '.join(sorted(unknown))}")
     result = copy.copy(config)
-    result.__dict__.update(settings)
+    for name, value in settings.items():
+        setattr(result, name, value)
     return result
 
 

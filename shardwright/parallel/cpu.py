@@ -24,7 +24,9 @@ class _StandIn(ModuleType):
 
     def __init__(self, real: ModuleType, **replacements: Any) -> None:
         super().__init__(real.__name__)
-        vars(self).update(replacements, __getattr__=partial(getattr, real))
+        attributes = {"__getattr__": partial(getattr, real), **replacements}
+        for name, value in attributes.items():
+            setattr(self, name, value)
 
 
 class _Stream:
@@ -66,7 +68,7 @@ def run_megatron_on_cpu() -> None:
     # Only the names are listed, because a forked rank copies the memory of every module that it touches.
     for name in list(sys.modules):
         if name.startswith("megatron.core") and getattr(sys.modules[name], "torch", None) is torch:
-            vars(sys.modules[name])["torch"] = stand_in
+            sys.modules[name].torch = stand_in  # type: ignore[attr-defined]
 
 
 def megatron_buffers_on_meta() -> AbstractContextManager[object]:

@@ -101,6 +101,7 @@ def _ask_megatron(
     settings = ddp_settings(replicas, bucket_size)
     with fake_default_group(world_size=1), megatron_buffers_on_meta():
         wrapper = mcore.DistributedDataParallel(_any_config(), module=module, pg_collection=groups, **settings)
+    wrapper.grad_accs.clear()  # Their hooks refer to the wrapper, in a cycle that would keep it alive.
     return [
         _MegatronBucket(
             numbers=[number_of[parameter] for parameter in bucket.params_list],
