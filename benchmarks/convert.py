@@ -20,7 +20,7 @@ from shardwright.convert.families.llama import LLAMA
 from shardwright.convert.hf_config import write_config
 from shardwright.convert.hf_folder import write_weights
 from shardwright.convert.layout import lay_out
-from shardwright.convert.tensors import Lazy
+from shardwright.convert.tensors import LazyTensor
 from shardwright.data.tokenizer import train_tokenizer
 
 MODEL = ModelConfig(
@@ -39,11 +39,11 @@ CONVERT = f"from shardwright.tools.convert import main; main(); {PRINT_PEAK}"
 IMPORTS = f"import shardwright.convert.targets, shardwright.models.language_model; {PRINT_PEAK}"
 
 
-def make_model(folder: Path) -> dict[str, Lazy]:
+def make_model(folder: Path) -> dict[str, LazyTensor]:
     """Write a Hugging Face folder with random weights, and return its tensors."""
     values = torch.randn(32000 * 2048).mul_(0.02).bfloat16()
     tensors = {
-        name: Lazy(shape, values.dtype, partial(values[: torch.Size(shape).numel()].view, shape))
+        name: LazyTensor(shape, values.dtype, partial(values[: torch.Size(shape).numel()].view, shape))
         for name, shape in lay_out(MODEL, LLAMA.links).their_shapes.items()
     }
     write_weights(folder, tensors)

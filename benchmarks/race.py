@@ -19,7 +19,7 @@ import torch
 from benchmarks.measure import peak_megabytes
 from benchmarks.peers import PEERS, StepFunction
 from shardwright.cores import spin_briefly
-from shardwright.launch.machine import order_kernels
+from shardwright.launch.machine import set_cuda_max_connections
 from shardwright.training.start import Start
 
 WARM_UP_STEPS = 2
@@ -66,7 +66,7 @@ def _serve(runner: Runner, rank: int, parent: Connection) -> None:
     if runner.threads:
         torch.set_num_threads(runner.threads)
     config = runner.start.config
-    order_kernels(config)
+    set_cuda_max_connections(config)
     tokens = config.train.global_batch_size * config.train.seq_length
     try:
         peer = PEERS.get(runner.trainer)

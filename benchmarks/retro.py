@@ -10,7 +10,7 @@ from benchmarks.race import Runner, in_turns, print_table
 from benchmarks.workloads import CPU
 from shardwright.conf.schema import Config, RetrievalConfig
 from shardwright.launch.machine import fit_to_machine
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from shardwright.models.spec import model_spec
 
 

@@ -20,7 +20,7 @@ from benchmarks.workloads import CPU, GPU, ONE_GPU, BenchmarkEntry
 from shardwright.devices import DEVICES, peak_flops
 from shardwright.errors import reported
 from shardwright.launch.machine import fit_to_machine
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from shardwright.models.flops import training_flops
 from shardwright.verify.mock.gpu import mock_gpu
 

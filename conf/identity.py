@@ -111,7 +111,7 @@ def changes(saved: Config, current: Config) -> dict[str, str]:
     return descriptions
 
 
-def other_rounding(saved: Config, current: Config) -> list[str]:
+def rounding_changes(saved: Config, current: Config) -> list[str]:
     """Describe the differences between two configs that change only rounding."""
     old = _settings(saved)
     new = _settings(current)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from shardwright.conf.parse import Count, Natural, Rule, number_range
+from shardwright.conf.parse import Constraint, Count, Natural, number_range
 
 
 def seconds_of(time: str) -> int:
@@ -19,10 +19,12 @@ def seconds_of(time: str) -> int:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-Time = Annotated[str, Rule(lambda text: seconds_of(text) > 0, 'such as "4:00:00" or "2-00:00:00", quoted in a file')]
-NodeRange = Annotated[str, Rule(lambda text: bool(number_range(text)), "a range of nodes, such as 8-16")]
-Line = Annotated[str, Rule(str.isprintable, "one line")]
-Flag = Annotated[str, Rule(lambda text: text.startswith("--") and text.isprintable(), "such as --mem=0")]
+Time = Annotated[
+    str, Constraint(lambda text: seconds_of(text) > 0, 'such as "4:00:00" or "2-00:00:00", quoted in a file')
+]
+NodeRange = Annotated[str, Constraint(lambda text: bool(number_range(text)), "a range of nodes, such as 8-16")]
+Line = Annotated[str, Constraint(str.isprintable, "one line")]
+Flag = Annotated[str, Constraint(lambda text: text.startswith("--") and text.isprintable(), "such as --mem=0")]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from shardwright.conf.parse import Count, Natural, NonNegative, Positive, Probability, Rule
+from shardwright.conf.parse import Constraint, Count, Natural, NonNegative, Positive, Probability
 
 PositionType = Literal["learned_absolute", "rope", "alibi", "relative", "kerple", "sandwich", "xpos", "none"]
 BlockType = Literal["pre_ln", "post_ln", "normformer", "parallel", "reordered_norm", "sandwich_norm"]
 LayerType = Literal["encoder", "decoder", "retrieval_decoder"]
 EmbeddingSplit = Literal["vocab", "hidden", "replicated"]
-Portion = Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")]
+Portion = Annotated[float, Constraint(lambda x: 0 < x <= 1, "above 0 and at most 1")]
 
 
 @dataclass(frozen=True, kw_only=True)

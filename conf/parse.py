@@ -17,19 +17,19 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 
 
 @dataclass(frozen=True)
-class Rule:
+class Constraint:
     """A condition on a field's value, attached with `Annotated`. `text` describes it in errors and the reference."""
 
     holds: Callable[[Any], bool]
     text: str
 
 
-Count = Annotated[int, Rule(lambda n: n >= 1, "at least 1")]
-Natural = Annotated[int, Rule(lambda n: n >= 0, "at least 0")]
-Positive = Annotated[float, Rule(lambda x: x > 0, "above 0")]
-NonNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
-Probability = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
-Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "from 0 to 1")]
+Count = Annotated[int, Constraint(lambda n: n >= 1, "at least 1")]
+Natural = Annotated[int, Constraint(lambda n: n >= 0, "at least 0")]
+Positive = Annotated[float, Constraint(lambda x: x > 0, "above 0")]
+NonNegative = Annotated[float, Constraint(lambda x: x >= 0, "at least 0")]
+Probability = Annotated[float, Constraint(lambda x: 0 <= x < 1, "at least 0 and below 1")]
+Share = Annotated[float, Constraint(lambda x: 0 <= x <= 1, "from 0 to 1")]
 
 
 def number_range(entry: int | str) -> range:

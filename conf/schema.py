@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from shardwright.conf.launch_schema import LauncherConfig, LoggerConfig
 from shardwright.conf.model_schema import Companion, ModelConfig
-from shardwright.conf.parse import Count, Natural, NonNegative, Positive, Probability, Rule, Share, number_range
+from shardwright.conf.parse import Constraint, Count, Natural, NonNegative, Positive, Probability, Share, number_range
 
 DEFAULT_PRECISIONS: dict[str, Literal["fp32", "bf16"]] = {"cpu": "fp32", "gpu": "bf16"}
-StepRange = Annotated[str, Rule(lambda text: bool(number_range(text)), "a range of steps, such as 100-110")]
-Module = Annotated[str, Rule(lambda text: all(map(str.isidentifier, text.split("."))), "such as my.module")]
+StepRange = Annotated[str, Constraint(lambda text: bool(number_range(text)), "a range of steps, such as 100-110")]
+Module = Annotated[str, Constraint(lambda text: all(map(str.isidentifier, text.split("."))), "such as my.module")]
 
 
 def round_up(size: int, unit: int) -> int:

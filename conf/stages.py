@@ -52,7 +52,7 @@ def with_length(config: Config) -> Config:
     if config.stages and train.tokens:
         raise UserError("train.tokens has no effect on a run with stages, which each have a length; set it to null")
     if config.stages:
-        steps = stage_ends(in_stages(config)[0])[-1]
+        steps = stage_ends(expand_stages(config)[0])[-1]
     else:
         steps = _length_in_steps(train.steps, train.tokens, train, "train.")
     return replace(config, train=replace(train, steps=steps))
@@ -69,7 +69,7 @@ def _length_in_steps(steps: int, tokens: int | None, train: TrainConfig, prefix:
     return bisect.bisect_left(range(samples + 1), samples, key=train.samples_through)
 
 
-def in_stages(config: Config) -> list[Config]:
+def expand_stages(config: Config) -> list[Config]:
     """Return the config that holds in each stage. Their `stages` spell out every value, as a checkpoint keeps them."""
     if not config.stages:
         return [config]
@@ -80,7 +80,7 @@ def in_stages(config: Config) -> list[Config]:
         try:
             config, expanded = _expand_stage(config, entry, is_first=number == 0)
         except UserError as error:
-            problems += [f"{name_of(entry, number)}: {problem}" for problem in error.problems]
+            problems += [f"{describe_stage(entry, number)}: {problem}" for problem in error.problems]
         else:
             stage_configs.append(config)
             expanded_entries.append(expanded)
@@ -89,7 +89,7 @@ def in_stages(config: Config) -> list[Config]:
 
 
 def stages_of(config: Config) -> list[StageEntry]:
-    """Return every value of each stage, for a config from `in_stages` or from a checkpoint."""
+    """Return every value of each stage, for a config from `expand_stages` or from a checkpoint."""
     if config.stages:
         return config.stages
     steps = config.train.steps
@@ -109,12 +109,12 @@ def workloads(config: Config) -> list[Workload]:
     if not config.stages:
         return [Workload("", config.train.steps, config)]
     by_shapes: dict[str, Workload] = {}
-    for number, stage_config in enumerate(in_stages(config)):
+    for number, stage_config in enumerate(expand_stages(config)):
         entry = stages_of(stage_config)[number]
         train_values = [getattr(stage_config.train, key) for key in _CHANGEABLE_KEYS["train"]]
         model_values = [getattr(stage_config.model, key) for key in _CHANGEABLE_KEYS["model"]]
         shapes = repr(train_values + model_values)
-        workload = by_shapes.get(shapes, Workload(name_of(entry, number), 0, replace(stage_config, stages=None)))
+        workload = by_shapes.get(shapes, Workload(describe_stage(entry, number), 0, replace(stage_config, stages=None)))
         by_shapes[shapes] = workload._replace(steps=workload.steps + entry["steps"])
     return list(by_shapes.values())
 
@@ -171,13 +171,13 @@ def _entry_problems(entry: StageEntry, is_first: bool) -> Iterator[str]:
                     yield f"a stage cannot change {section}.{key}, only {', '.join(allowed)}"
 
 
-def name_of(stage: StageEntry, number: int) -> str:
+def describe_stage(stage: StageEntry, number: int) -> str:
     """Name a stage for a message, as in `stage 2 (anneal)`."""
     return f"stage {number + 1}" + (f" ({stage['name']})" if stage.get("name") else "")
 
 
 def stage_ends(config: Config) -> list[int]:
-    """Return the last step of each stage, for a config from `in_stages`."""
+    """Return the last step of each stage, for a config from `expand_stages`."""
     if not config.stages:
         return [config.train.steps]
     return list(accumulate(stage["steps"] for stage in config.stages))
@@ -209,7 +209,7 @@ def stage_changes(saved: Config, current: Config, count: int) -> list[str]:
             if key in ignored or old.get(key) == new.get(key):
                 continue
             if saved.stages or current.stages:
-                subject = f"in {name_of(saved_stage, number)}, {key}"
+                subject = f"in {describe_stage(saved_stage, number)}, {key}"
             else:
                 subject = "train.steps" if key == "steps" else key
             descriptions.append(describe_change(subject, old.get(key), new.get(key)))

@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels.dropout import DropoutMask, dropout_mask, fork
-from shardwright.kernels.native import for_each_query
+from shardwright.kernels.native import repeat_kv
 from shardwright.models.attention_mask import AttentionMask
 from shardwright.models.compiling import fused_if
 from shardwright.models.context import LayerContext
 from shardwright.models.norms import Norm, build_norm
-from shardwright.parallel.collectives import heads_for_sequence, sequence_for_heads
-from shardwright.parallel.groups import context_group, own_part, tensor_group
+from shardwright.parallel.collectives import scatter_heads_gather_sequence, scatter_sequence_gather_heads
+from shardwright.parallel.groups import context_group, local_chunk, tensor_group
 from shardwright.parallel.layers import ColumnLinear, RowLinear, replicated, split_rows
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices
@@ -168,13 +168,13 @@ class SelfAttention(Attention):
             query = context.rope.apply(query, is_key=False)
             key = context.rope.apply(key, is_key=True)
         # In an all-to-all, context ranks trade their slice of the sequence for a share of the heads, and back.
-        query = heads_for_sequence(query.flatten(2, 3), self.context_group)
-        key = heads_for_sequence(key.flatten(2, 3), self.context_group)
-        value = heads_for_sequence(value.flatten(2, 3), self.context_group)
+        query = scatter_heads_gather_sequence(query.flatten(2, 3), self.context_group)
+        key = scatter_heads_gather_sequence(key.flatten(2, 3), self.context_group)
+        value = scatter_heads_gather_sequence(value.flatten(2, 3), self.context_group)
         if context.cache is not None:
             key, value = context.cache.extend(key, value)
-        sinks = None if self.sinks is None else own_part(self.sinks, self.context_group)
-        return sequence_for_heads(self.attend(query, key, value, context, sinks), self.context_group)
+        sinks = None if self.sinks is None else local_chunk(self.sinks, self.context_group)
+        return scatter_sequence_gather_heads(self.attend(query, key, value, context, sinks), self.context_group)
 
 
 def _default_scale(model: ModelConfig) -> float:
@@ -213,11 +213,11 @@ def explicit_attention(
     `bias` is added to the logits, and hides a key with -inf. `sinks` has one more logit for each head, which takes part
     in the softmax and has no value. To avoid overflow, the logits are `factor` times too small until they are in fp32.
     """
-    logits = (query * (scale / factor)) @ for_each_query(key, query).transpose(2, 3)
+    logits = (query * (scale / factor)) @ repeat_kv(key, query).transpose(2, 3)
     probabilities = softmax(logits, factor, bias, sinks)
     if dropout:
         probabilities = dropout.apply(probabilities)
-    return probabilities @ for_each_query(value, query)
+    return probabilities @ repeat_kv(value, query)
 
 
 def _regroup_legacy_rows(sizes: tuple[int, ...], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:

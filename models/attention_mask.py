@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels import flex
-from shardwright.kernels.table import Mask, Target, choose, kernel_options_of, target
+from shardwright.kernels.table import MaskType, Target, choose, kernel_options_of, target
 from shardwright.models.position_bias import PositionBias
 from shardwright.parallel.mcore import ModelParallelConfig
 
@@ -28,7 +28,7 @@ class AttentionMask(NamedTuple):
     """The shape is `[batch, 1, queries, 1]`. It is None if every query is sure to see a key."""
 
 
-def mask_type(model: ModelConfig, length: int, is_training_bias: bool, has_documents: bool) -> Mask:
+def mask_type(model: ModelConfig, length: int, is_training_bias: bool, has_documents: bool) -> MaskType:
     """Classify the mask of self-attention over `length` tokens for the kernel table, without padding or a cache."""
     if is_training_bias and model.has_learned_attention_bias:
         return "learned rule"
@@ -38,7 +38,7 @@ def mask_type(model: ModelConfig, length: int, is_training_bias: bool, has_docum
     return "plain"
 
 
-def _choose_kernel(at: Target, model: ModelConfig, mask: Mask, has_dropout: bool) -> Callable[..., Tensor] | None:
+def _choose_kernel(at: Target, model: ModelConfig, mask: MaskType, has_dropout: bool) -> Callable[..., Tensor] | None:
     kernel = choose("attention", at, model, mask, has_dropout)
     return None if kernel is None else kernel.function
 

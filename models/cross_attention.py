@@ -7,7 +7,8 @@ from torch import Tensor
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.models.attention import Attention
 from shardwright.models.attention_mask import AttentionMask
-from shardwright.parallel.groups import changed, context_group, rank_in, tensor_group
+from shardwright.parallel.config import changed
+from shardwright.parallel.groups import context_group, rank_in, tensor_group
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.randomness import DropoutSeeds
 

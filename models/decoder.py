@@ -14,7 +14,8 @@ from shardwright.models.init import Initializer, InitMethod
 from shardwright.models.retro.decoder import RetroDecoder
 from shardwright.models.spec import model_spec
 from shardwright.models.transformer import TransformerDecoder
-from shardwright.parallel.groups import changed, layout_of, pipeline_group, rank_in
+from shardwright.parallel.config import changed
+from shardwright.parallel.groups import layout_of, pipeline_group, rank_in
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import pieces_of
 

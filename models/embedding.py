@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from shardwright.errors import UserError
 from shardwright.models.init import fill_normal
-from shardwright.parallel.groups import context_group, own_part, size_of
+from shardwright.parallel.groups import context_group, local_chunk, size_of
 from shardwright.parallel.layers import replicated
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import pieces_of, redeclare
@@ -66,12 +66,12 @@ class Embedding(nn.Module):
         slices = size_of(self.context_group) * size_of(self.words.sequence_group)
         if len(tokens) % slices:
             raise UserError(f"{slices} ranks cannot split a sequence of {len(tokens)} evenly")
-        x = self.words(own_part(tokens, self.context_group))
+        x = self.words(local_chunk(tokens, self.context_group))
         if self.scale != 1:
             x = x * self.scale
         if self.positions is not None:
             positions = _position_embeddings(self.positions, tokens, first_position, documents)
-            x = x + own_part(own_part(positions, self.context_group), self.words.sequence_group)
+            x = x + local_chunk(local_chunk(positions, self.context_group), self.words.sequence_group)
         return self.dropout(x, dropout_seeds)
 
     def load_words(self, state: Mapping[str, Tensor], prefix: str) -> None:

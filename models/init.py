@@ -60,7 +60,7 @@ class Initializer:
         std = self.model.init_method_std
         if init.is_projection:
             std /= math.sqrt(2 * self.model.num_layers)
-        if declared.reads(self.model.hidden_size):
+        if declared.scales_with_width(self.model.hidden_size):
             # muP scales hidden matrices by the square root, and the output layer and the routers by the multiplier.
             std /= math.sqrt(self.width_multiplier) if declared.matrices else self.width_multiplier
         fill_normal(piece, self.seed, std)

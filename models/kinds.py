@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from shardwright.conf.advice import nearest_divisors
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import ParallelConfig
-from shardwright.registry import ATTENTIONS, Entry
+from shardwright.registry import ATTENTIONS, Configurable
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 LayerParallelism = Literal["tensor", "sequence", "context"]
 
 
-class PartKind(Entry):
+class PartKind(Configurable):
     """What every part of a model declares."""
 
     keys: ClassVar[tuple[str, ...]] = ()

@@ -17,7 +17,7 @@ from shardwright.models.output import OutputLayer, Prediction
 from shardwright.models.scope import KeyValueCache
 from shardwright.models.statistics import ActivationStatistics, StepStatistics
 from shardwright.models.transformer import TransformerDecoder
-from shardwright.parallel.groups import context_group, own_part, tensor_rank
+from shardwright.parallel.groups import context_group, local_chunk, tensor_rank
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import placed_tensors, placement_of, redeclare
 from shardwright.parallel.randomness import EMBEDDING, FIRST_MTP_LAYER, DropoutSeeds, fork_seeds
@@ -170,7 +170,7 @@ class LanguageModel(Stage):
     def prediction(self, hidden: Tensor, batch: Batch[Tensor], options: PassOptions) -> Prediction:
         """Wrap the last stage's final hidden states of a micro-batch."""
         group = context_group(self.config)
-        labels = own_part(batch.labels, group)
+        labels = local_chunk(batch.labels, group)
         return Prediction(self.output, hidden, labels, group, options.loss_scale, options.companions, metrics={})
 
     def _enter(
@@ -217,8 +217,8 @@ class LanguageModel(Stage):
         label_counts = []
         for depth, layer in enumerate(self.mtp_layers, 1):
             tokens, labels = tokens_and_labels_ahead(batch.tokens, batch.labels, context.documents, depth)
-            embeddings = word_table(own_part(tokens, group)) * self.embedding_scale
-            labels = own_part(labels, group)
+            embeddings = word_table(local_chunk(tokens, group)) * self.embedding_scale
+            labels = local_chunk(labels, group)
             seeds = fork_seeds(context.dropout_seeds, FIRST_MTP_LAYER + 1 - depth)
             hidden = layer(hidden, embeddings, replace(context, dropout_seeds=seeds))
             losses.append(self.output.loss(hidden, labels, expected=factor))
@@ -252,7 +252,7 @@ class LanguageModel(Stage):
         return {first: list(nn.ModuleList(readers).parameters()) for first, readers in modules.items()}
 
 
-def without_memory(model: ModelConfig) -> LanguageModel:
+def meta_model(model: ModelConfig) -> LanguageModel:
     """Build the whole model on the meta device, where tensors have only shapes."""
     with torch.device("meta"):
         return LanguageModel(ModelParallelConfig(perform_initialization=False), model.plainly_computed(), end_id=0)
@@ -260,4 +260,4 @@ def without_memory(model: ModelConfig) -> LanguageModel:
 
 def tensor_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Return the shape of every tensor that a checkpoint of `model` holds, by name."""
-    return {name: placement_of(tensor).shape for name, tensor in placed_tensors(without_memory(model))}
+    return {name: placement_of(tensor).shape for name, tensor in placed_tensors(meta_model(model))}

@@ -16,7 +16,7 @@ from shardwright.models.kinds import AttentionKind
 from shardwright.models.norm_kinds import LayerNorm
 from shardwright.models.pattern import ignored_keys, neutral_values, with_entry
 from shardwright.models.spec import LayerSpec, ModelSpec
-from shardwright.registry import ATTENTIONS, NORMS, Choice
+from shardwright.registry import ATTENTIONS, NORMS, ClassRegistry
 
 
 class _Findings(NamedTuple):
@@ -78,7 +78,7 @@ def keys_without_effect(model: ModelConfig, keys: Iterable[str], cause: str) -> 
         yield from without_effect(model, f"model.{key}", f"model.{cause}={spell(getattr(model, cause))}")
 
 
-def ignored_key_problems(model: ModelConfig, registry: Choice) -> Iterator[str]:
+def ignored_key_problems(model: ModelConfig, registry: ClassRegistry) -> Iterator[str]:
     """Refuse the keys that only other parts of `registry` than the chosen one obey."""
     cause = f"{registry.key}={registry.name_in(model)}"
     for key in ignored_keys(model, registry):

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from shardwright.data.batch import IGNORED
 from shardwright.kernels.table import KernelOptions, stand_in, target
 from shardwright.models.compiling import compiled_if
-from shardwright.parallel.collectives import gathered
-from shardwright.parallel.gradients import add_matmul, addend, buffer_of
+from shardwright.parallel.collectives import all_gather_detached
+from shardwright.parallel.exact_sums import addend
+from shardwright.parallel.gradients import add_matmul, buffer_of
 from shardwright.parallel.groups import Group
 
 CHUNK_TOKENS = 4096
@@ -68,7 +69,7 @@ class ChunkCrossEntropy(nn.Module):
         exponentials = wide.sub_(largest).exp_()
         log_total = exponentials.sum(1, keepdim=True).log()
         if self.group is not None:
-            log_total = gathered((largest + log_total)[None], self.group).logsumexp(0) - largest
+            log_total = all_gather_detached((largest + log_total)[None], self.group).logsumexp(0) - largest
         log_probability = label_logit - log_total
 
         # The gradient is the probabilities, less 1 at the label. They are scaled before the cast, since most of them

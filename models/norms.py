@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels.table import kernel_options_of, stand_in, target
-from shardwright.parallel.collectives import sum_over
+from shardwright.parallel.collectives import all_reduce_both_ways
 from shardwright.parallel.gradients import buffered
 from shardwright.parallel.groups import Group
 from shardwright.parallel.layers import replicated
@@ -70,7 +70,7 @@ def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, grou
 
     def mean(values: Tensor) -> Tensor:
         local_mean = values.mean(-1, keepdim=True)
-        return sum_over(local_mean, group) / group.size() if group else local_mean
+        return all_reduce_both_ways(local_mean, group) / group.size() if group else local_mean
 
     y = x.to(torch.promote_types(x.dtype, torch.float32))
     if bias is not None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardwright.data.batch import IGNORED
 from shardwright.kernels.table import kernel_options_of
 from shardwright.models.loss import ChunkCrossEntropy, output_loss
-from shardwright.parallel.groups import Group, own_part
+from shardwright.parallel.groups import Group, local_chunk
 from shardwright.parallel.mcore import tensor_parallel
 from shardwright.parallel.tables import EmbeddingTable
 
@@ -48,7 +48,7 @@ class OutputLayer(nn.Module):
         """Return the summed loss of `[seq, batch]` labels on every tensor rank. `output_loss` describes the factors."""
         (table,) = self._table
         hidden = table.enter(hidden)
-        labels = own_part(labels, table.token_group)
+        labels = local_chunk(labels, table.token_group)
         loss = output_loss(hidden, self.weight, labels, self.entropy, self.bias, scale, self.kernel_options, expected)
         if table.token_group:
             loss = tensor_parallel.reduce_from_tensor_model_parallel_region(loss, table.token_group)
@@ -79,7 +79,7 @@ class Prediction(NamedTuple):
 
     def own(self, values: Tensor) -> Tensor:
         """Return this context rank's slice of a micro-batch's `[seq, batch]` values, which goes with `labels`."""
-        return own_part(values, self.context_group)
+        return local_chunk(values, self.context_group)
 
     def log(self, name: str, total: Tensor) -> None:
         """Add `total` to one of the recipe's `metrics`. It is summed and divided as the loss is."""

@@ -12,7 +12,7 @@ from shardwright.conf.advice import nearest_multiples
 from shardwright.conf.model_schema import LAYER_OPTIONS, ModelConfig
 from shardwright.conf.parse import parse
 from shardwright.errors import UserError
-from shardwright.registry import ATTENTIONS, PARTS, Choice, choice_problems, with_defaults
+from shardwright.registry import ATTENTIONS, PARTS, ClassRegistry, choice_problems, with_defaults
 
 PatternEntry = dict[str, Any]
 
@@ -61,7 +61,7 @@ def with_entry(model: ModelConfig, entry: PatternEntry) -> ModelConfig:
     return parse(ModelConfig, asdict(model) | overrides | {"options": options or None}, "model.")
 
 
-def ignored_keys(model: ModelConfig, registry: Choice) -> list[str]:
+def ignored_keys(model: ModelConfig, registry: ClassRegistry) -> list[str]:
     """Return the keys that `model` sets, that some part in `registry` obeys, and that the chosen part does not."""
     obeyed = registry[registry.name_in(model)].keys
     of_any_part = dict.fromkeys(key for part in registry.values() for key in part.keys)

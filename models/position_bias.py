@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.parallel.groups import context_group, own_part, tensor_group
+from shardwright.parallel.groups import context_group, local_chunk, tensor_group
 from shardwright.parallel.layers import split_rows
 from shardwright.parallel.mcore import ModelParallelConfig
 
@@ -45,11 +45,11 @@ class PositionBias(nn.Module):
 
     def _local_rows(self, parameter: Tensor) -> Tensor:
         """Select the rows of this context rank's heads from those of its tensor rank."""
-        return own_part(parameter, context_group(self.config)).float()
+        return local_chunk(parameter, context_group(self.config)).float()
 
     def _local_heads(self, device: torch.device) -> Tensor:
         heads = torch.arange(self.model.num_attention_heads, device=device)
-        return own_part(own_part(heads, tensor_group(self.config)), context_group(self.config))
+        return local_chunk(local_chunk(heads, tensor_group(self.config)), context_group(self.config))
 
     def _alibi(self, distance: Tensor) -> Tensor:
         slopes = alibi_slopes(self.model.num_attention_heads, distance.device)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwright.errors import UserError
-from shardwright.kernels.native import for_each_query
+from shardwright.kernels.native import repeat_kv
 
 _QUERIES_AT_ONCE = 256
 
@@ -66,7 +66,7 @@ class LayerActivations(NamedTuple):
 
         `query` and `key` are `[1, heads, seq, size]`, and `documents` is `[seq, 1]`.
         """
-        key = for_each_query(key, query)
+        key = repeat_kv(key, query)
         positions = torch.arange(query.shape[2], device=query.device)
         window = window or len(positions)
         for first in range(0, len(positions), _QUERIES_AT_ONCE):

@@ -21,8 +21,8 @@ from shardwright.models.position_bias import PositionBias
 from shardwright.models.rope import layer_rope
 from shardwright.models.scope import KeyValueCache
 from shardwright.models.spec import LayerSpec, ModelSpec
-from shardwright.parallel.fsdp import until_sharded
-from shardwright.parallel.groups import context_group, own_part, sequence_group, size_of
+from shardwright.parallel.fsdp import free_until_sharded
+from shardwright.parallel.groups import context_group, local_chunk, sequence_group, size_of
 from shardwright.parallel.mcore import ModelParallelConfig
 
 
@@ -59,7 +59,7 @@ class TransformerDecoder(nn.Module):
         self._kind_of = {layer.number: spec.first_mixing_like(layer).number for layer in layers}
 
         self.positions = PositionBias(config, spec.model)
-        blocks = ((str(layer.number), until_sharded(config, self.build_block(layer))) for layer in layers)
+        blocks = ((str(layer.number), free_until_sharded(config, self.build_block(layer))) for layer in layers)
         self.layers = nn.Sequential(OrderedDict(blocks))
         has_final_norm = post_process and not spec.layers[-1].norms.after_residual_add
         self.final_norm = build_norm(config, spec.model, spec.model.hidden_size) if has_final_norm else nn.Identity()
@@ -146,7 +146,9 @@ class TransformerDecoder(nn.Module):
 
         routed = padding_mask if routed is None else routed
         if routed is not None:
-            routed = own_part(own_part(routed[cached:].bool(), context_group(self.config)), sequence_group(self.config))
+            routed = local_chunk(
+                local_chunk(routed[cached:].bool(), context_group(self.config)), sequence_group(self.config)
+            )
         positions = torch.arange(cached, cached + length, device=device)
         masks = {}
         ropes = {}
@@ -154,7 +156,7 @@ class TransformerDecoder(nn.Module):
             layer = self.spec.layers[kind]
             if isinstance(layer.mixer, AttentionKind):
                 # RoPE is applied before the all-to-all of context parallelism, and so to this rank's slice.
-                local_positions = own_part(positions, context_group(self.config))
+                local_positions = local_chunk(positions, context_group(self.config))
                 xpos_centre = length // 2 if cache is None else 0
                 ropes[kind] = layer_rope(
                     layer.model, layer.mixer.rotary_size(layer.model), local_positions, xpos_centre

@@ -14,7 +14,7 @@ from shardwright.data.leaks import Leak, find_leaks
 from shardwright.data.resolve import Dataset, resolve
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.models.spec import ModelSpec
-from shardwright.registry import RECIPES, Entry
+from shardwright.registry import RECIPES, Configurable
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.databases import under_first_rules
@@ -41,7 +41,7 @@ class Addition(NamedTuple):
 
 
 @RECIPES.register("pretrain")
-class Recipe(Entry):
+class Recipe(Configurable):
     """A way to train: its model, its data, its initial weights and its loss."""
 
     needs_weights: ClassVar[bool] = False

@@ -11,7 +11,7 @@ from shardwright.convert.source import fill, read_tensors
 from shardwright.models.init import Initializer, width_multiplier
 from shardwright.models.language_model import LanguageModel
 from shardwright.parallel.placement import Piece, placed_tensors, placement_of
-from shardwright.parallel.world import on_all_ranks
+from shardwright.parallel.world import World
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.training import state
 
@@ -20,8 +20,14 @@ class Weights:
     """The `pieces` that this rank owns of its `stages`, for `Recipe.first_weights`. `origin` is from `init_from`."""
 
     def __init__(
-        self, config: Config, stages: Sequence[LanguageModel], pieces: list[Piece], origin: Checkpoint | None
+        self,
+        world: World,
+        config: Config,
+        stages: Sequence[LanguageModel],
+        pieces: list[Piece],
+        origin: Checkpoint | None,
     ) -> None:
+        self._world = world
         self.stages = stages
         self.pieces = pieces
         self.origin = origin
@@ -44,12 +50,12 @@ class Weights:
     def load(self, pieces: list[Piece]) -> None:
         """Fill `pieces` from the tensors of the same names in `init_from`. All ranks call this together."""
         assert self.origin
-        load_weights(pieces, self.origin.path)
+        load_weights(self._world, pieces, self.origin.path)
 
 
-def load_weights(pieces: list[Piece], path: Path) -> None:
+def load_weights(world: World, pieces: list[Piece], path: Path) -> None:
     """Fill `pieces` from a checkpoint of ours, of Megatron-LM or of Hugging Face. All ranks call this together."""
     if is_foreign(path):
-        on_all_ranks(lambda: fill(pieces, read_tensors(path)))
+        world.on_all_ranks(lambda: fill(pieces, read_tensors(path)))
     else:
-        state.load(path, {"weight": pieces})
+        state.load(world, path, {"weight": pieces})

@@ -21,7 +21,7 @@ C = TypeVar("C", bound=type)
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclass(frozen=True)
-class Entry:
+class Configurable:
     """The base of all classes that a config can choose. A subclass is a dataclass, whose fields are its options."""
 
     def __init_subclass__(cls) -> None:
@@ -53,7 +53,7 @@ class Registry(Mapping[str, T]):
         return len(self._entries)
 
 
-class Choice(Registry[Any]):
+class ClassRegistry(Registry[Any]):
     """The classes among which the config key `key` chooses. The key `options_key` holds the chosen one's options.
 
     Below, a `section` is the part of a config that has both keys.
@@ -91,18 +91,18 @@ class Choice(Registry[Any]):
         return parse(self[name], {key: value for key, value in options.items() if key in known}, f"{self.options_key}.")
 
 
-ARCHITECTURES = Choice("model.arch", "model.options")
-ATTENTIONS = Choice("model.attention", "model.options")  # It has every kind of mixer.
-MLPS = Choice("model.mlp", "model.options")
-NORMS = Choice("model.normalization", "model.options")
-ACTIVATIONS = Choice("model.activation", "model.options")
+ARCHITECTURES = ClassRegistry("model.arch", "model.options")
+ATTENTIONS = ClassRegistry("model.attention", "model.options")  # It has every kind of mixer.
+MLPS = ClassRegistry("model.mlp", "model.options")
+NORMS = ClassRegistry("model.normalization", "model.options")
+ACTIVATIONS = ClassRegistry("model.activation", "model.options")
 PARTS = (ARCHITECTURES, ATTENTIONS, MLPS, NORMS, ACTIVATIONS)
-RECIPES = Choice("recipe", "recipe_options")
-OPTIMIZERS = Choice("optim.name", "optim.options")
+RECIPES = ClassRegistry("recipe", "recipe_options")
+OPTIMIZERS = ClassRegistry("optim.name", "optim.options")
 FAMILIES: Registry[Any] = Registry("model_type")
 
 
-def choice_problems(section: object, *registries: Choice) -> list[str]:
+def choice_problems(section: object, *registries: ClassRegistry) -> list[str]:
     """Return the unknown names and wrong options in `section`, for registries that share their options key."""
     problems = []
     known = []
@@ -118,11 +118,11 @@ def choice_problems(section: object, *registries: Choice) -> list[str]:
     return [f"what you have chosen has no {registries[0].options_key}.{name}; {offer}" for name in unknown]
 
 
-def with_defaults(section: object, *registries: Choice) -> dict[str, Any] | None:
+def with_defaults(section: object, *registries: ClassRegistry) -> dict[str, Any] | None:
     """Return all options of the chosen classes. A run stores them, so a later change of a default cannot change it."""
     defaults = {}
     for registry in registries:
-        for option in fields(registry.get(registry.name_in(section), Entry)):
+        for option in fields(registry.get(registry.name_in(section), Configurable)):
             if option.default is not MISSING:
                 defaults[option.name] = option.default
             elif option.default_factory is not MISSING:

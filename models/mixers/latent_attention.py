@@ -10,7 +10,12 @@ from shardwright.models.attention import Attention
 from shardwright.models.context import LayerContext
 from shardwright.models.norms import build_norm
 from shardwright.models.rope import Rope
-from shardwright.parallel.collectives import all_gather, heads_for_sequence, sequence_for_heads, sum_gradients
+from shardwright.parallel.collectives import (
+    all_gather,
+    scatter_heads_gather_sequence,
+    scatter_sequence_gather_heads,
+    sum_gradients,
+)
 from shardwright.parallel.groups import context_group, tensor_group
 from shardwright.parallel.layers import ColumnLinear, ReplicatedLinear
 from shardwright.parallel.mcore import ModelParallelConfig
@@ -85,10 +90,10 @@ class LatentAttention(Attention):
         key, value = kv.tensor_split([self.nope_size], -1)
         key = torch.cat([key, shared_key.expand(-1, -1, key.shape[2], -1)], -1)
 
-        query = heads_for_sequence(query, self.context_group)
-        key = heads_for_sequence(key, self.context_group)
-        value = heads_for_sequence(value, self.context_group)
-        return self.output(sequence_for_heads(self.attend(query, key, value, context), self.context_group))
+        query = scatter_heads_gather_sequence(query, self.context_group)
+        key = scatter_heads_gather_sequence(key, self.context_group)
+        value = scatter_heads_gather_sequence(value, self.context_group)
+        return self.output(scatter_sequence_gather_heads(self.attend(query, key, value, context), self.context_group))
 
     def _rotate(self, x: Tensor, rope: Rope | None) -> Tensor:
         """Apply RoPE to `[seq, batch, heads, size]`. Queries and keys are reordered alike, which changes no logit."""

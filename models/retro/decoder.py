@@ -17,7 +17,7 @@ from shardwright.models.retro.encoder import Encoder
 from shardwright.models.scope import KeyValueCache
 from shardwright.models.spec import LayerSpec, ModelSpec
 from shardwright.models.transformer import TransformerDecoder, check_mask
-from shardwright.parallel.groups import own_part, sequence_group
+from shardwright.parallel.groups import local_chunk, sequence_group
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.randomness import NEIGHBOR_EMBEDDING, fork_seeds
 
@@ -120,7 +120,7 @@ class RetroDecoder(TransformerDecoder):
 
     def _split_received(self, received: Tensor, padding_mask: Tensor) -> tuple[Tensor, Tensor]:
         """Undo the previous stage's `stage_output`, and return the residual stream and the neighbours' states."""
-        shape = own_part(padding_mask, sequence_group(self.config)).shape[:3]
+        shape = local_chunk(padding_mask, sequence_group(self.config)).shape[:3]
         x, states = received.tensor_split([len(received) - shape.numel()])
         return x, states.unflatten(0, shape)
 
@@ -154,7 +154,7 @@ class RetroDecoder(TransformerDecoder):
         chunk_documents = documents[m - 1 : chunks * m : m]
         has_neighbors = padding_mask.any(0).any(1)
         is_reading = for_each_token(has_neighbors) & (for_each_token(chunk_documents) == documents[cached:])
-        is_reading = own_part(is_reading, sequence_group(self.config))[..., None]
+        is_reading = local_chunk(is_reading, sequence_group(self.config))[..., None]
 
         is_real = context.padding_mask
         text_mask = by_chunk(torch.ones_like(documents, dtype=torch.bool) if is_real is None else is_real.bool())

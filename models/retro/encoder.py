@@ -15,7 +15,7 @@ from shardwright.models.norms import build_norm
 from shardwright.models.retro.attention import AttentionToChunk, retrieval_rope
 from shardwright.models.scope import KeyValueCache
 from shardwright.models.spec import LayerSpec
-from shardwright.parallel.groups import changed
+from shardwright.parallel.config import changed
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.randomness import FIRST_ENCODER_LAYER, DropoutSeeds, fork_seeds
 

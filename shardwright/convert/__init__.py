@@ -1,1 +1,1 @@
-"""Converting weights between formats. Every reader returns a `dict[str, Lazy]`, and every writer takes one."""
+"""Converting weights between formats. Every reader returns a `dict[str, LazyTensor]`, and every writer takes one."""

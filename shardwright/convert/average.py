@@ -14,7 +14,7 @@ from shardwright.convert.extras import chat_templates
 from shardwright.convert.lineage import history_of
 from shardwright.convert.publish import is_occupied, published
 from shardwright.convert.source import StoredModel, open_model
-from shardwright.convert.tensors import Lazy, Shape, first_few
+from shardwright.convert.tensors import LazyTensor, Shape, first_few
 from shardwright.convert.to_shardwright import write_weights_checkpoint
 from shardwright.errors import UserError, refuse
 from shardwright.parallel.placement import PIECE_ELEMENTS
@@ -45,7 +45,7 @@ def _average_models(models: Sequence[StoredModel]) -> StoredModel:
         heading = f"{model.checkpoint.path} and {last.checkpoint.path} are not the same model"
         refuse(heading, first_few(_differences(model, last)))
     tensors = {
-        name: Lazy.of_rows(shape, torch.float32, partial(_mean_rows, [model.tensors[name] for model in models]))
+        name: LazyTensor.of_rows(shape, torch.float32, partial(_mean_rows, [model.tensors[name] for model in models]))
         for name, shape in _shapes(last).items()
     }
     extras = replace(
@@ -80,7 +80,7 @@ def _last_with_chat_template(models: Sequence[StoredModel]) -> StoredModel:
     return next((model for model in reversed(models) if chat_templates(model.extras)), models[-1])
 
 
-def _mean_rows(tensors: Sequence[Lazy], start: int, stop: int) -> Iterator[torch.Tensor]:
+def _mean_rows(tensors: Sequence[LazyTensor], start: int, stop: int) -> Iterator[torch.Tensor]:
     """Yield the rows from `start` to `stop` of the tensors' mean. They are summed in fp64 and returned in fp32."""
     row_shape = tensors[0].shape[1:]
     rows_per_block = max(PIECE_ELEMENTS // math.prod(row_shape), 1)

@@ -103,7 +103,7 @@ def _with_aux_loss(model: ModelConfig, folder: Path) -> ModelConfig:
     return replace(model, moe_aux_loss_coeff=coefficient * model.moe_top_k / num_moe_layers)
 
 
-def extras_of(checkpoint: Checkpoint) -> Extras:
+def checkpoint_extras(checkpoint: Checkpoint) -> Extras:
     """Return a checkpoint's extras, with a context that is at least its own sequence length."""
     extras = stored_extras(checkpoint, _extras_if_available)
     return replace(extras, context=max(extras.context, checkpoint.config.train.seq_length))

@@ -11,7 +11,7 @@ from shardwright.convert.hf_config import CONFIG
 from shardwright.convert.pickles import Placeholder, SavedTensor, read_torch_save
 from shardwright.convert.quantized import dequantize
 from shardwright.convert.safetensors_file import DTYPES, read_safetensors, write_safetensors
-from shardwright.convert.tensors import Lazy, dtype_name, first_few, map_saved_tensor
+from shardwright.convert.tensors import LazyTensor, dtype_name, first_few, map_saved_tensor
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json, write_json
 
@@ -30,7 +30,7 @@ _SHARD_NAME = re.compile(r"(?P<prefix>.*-)\d{5}(?P<suffix>-of-(?P<count>\d{5})\.
 _DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES.values()}
 
 
-def read_weights(folder: Path) -> dict[str, Lazy]:
+def read_weights(folder: Path) -> dict[str, LazyTensor]:
     """Return a folder's tensors, dequantized. Its files are checked against one another, and no data is loaded."""
     file_names = _find_weight_files(folder)
     if file_names[0].lower().endswith(".json"):
@@ -60,7 +60,7 @@ def _sibling_shards(file_name: str) -> list[str]:
     return [f"{shard['prefix']}{number:05}{shard['suffix']}" for number in range(1, int(shard["count"]) + 1)]
 
 
-def _read_indexed_shards(index: Path) -> dict[str, Lazy]:
+def _read_indexed_shards(index: Path) -> dict[str, LazyTensor]:
     """Read the shards that an index lists, and check that they hold what it says."""
     listed_in = read_json(index).get("weight_map")
     maps_to_names = isinstance(listed_in, dict) and all(isinstance(name, str) for name in listed_in.values())
@@ -82,11 +82,11 @@ def _read_indexed_shards(index: Path) -> dict[str, Lazy]:
     return tensors
 
 
-def _read_files(folder: Path, file_names: set[str]) -> tuple[dict[str, Lazy], dict[str, str]]:
+def _read_files(folder: Path, file_names: set[str]) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """Return the tensors in these files, and the name of the file that each is in."""
     missing = [file_name for file_name in sorted(file_names) if not (folder / file_name).is_file()]
     refuse(f"{folder} lacks some of its weights. Download or copy these", first_few(missing))
-    tensors: dict[str, Lazy] = {}
+    tensors: dict[str, LazyTensor] = {}
     found_in: dict[str, str] = {}
     for file_name in sorted(file_names):
         path = folder / file_name
@@ -99,7 +99,7 @@ def _read_files(folder: Path, file_names: set[str]) -> tuple[dict[str, Lazy], di
     return tensors, found_in
 
 
-def _read_state_dict(path: Path) -> dict[str, Lazy]:
+def _read_state_dict(path: Path) -> dict[str, LazyTensor]:
     """Return the tensors of a pytorch_model*.bin file."""
     state = read_torch_save(path)
     values = list(state.values()) if isinstance(state, dict) else [state]
@@ -115,7 +115,7 @@ def _read_state_dict(path: Path) -> dict[str, Lazy]:
         if not isinstance(saved, SavedTensor) or saved.dtype_name not in _DTYPES_BY_NAME:
             raise UserError(f"{name} in {path} is quantized, sparse or without data. Use the plain weights.")
         dtype = _DTYPES_BY_NAME[saved.dtype_name]
-        tensors[name] = Lazy(saved.shape, dtype, partial(map_saved_tensor, saved, dtype))
+        tensors[name] = LazyTensor(saved.shape, dtype, partial(map_saved_tensor, saved, dtype))
     return tensors
 
 
@@ -125,7 +125,7 @@ def _is_tensor(value: object) -> bool:
 
 
 def write_weights(
-    folder: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
+    folder: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
 ) -> None:
     """Write model.safetensors, or shards and their index. A tensor above `shard_bytes` gets a shard of its own."""
     shards = _split_into_shards(tensors, dtype, shard_bytes)
@@ -143,9 +143,9 @@ def write_weights(
 
 
 def _split_into_shards(
-    tensors: Mapping[str, Lazy], dtype: torch.dtype | None, shard_bytes: int
-) -> list[dict[str, Lazy]]:
-    shards: list[dict[str, Lazy]] = [{}]
+    tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None, shard_bytes: int
+) -> list[dict[str, LazyTensor]]:
+    shards: list[dict[str, LazyTensor]] = [{}]
     free_bytes = shard_bytes
     for name, lazy in tensors.items():
         if shards[-1] and lazy.nbytes(dtype) > free_bytes:

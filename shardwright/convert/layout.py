@@ -63,10 +63,10 @@ def _grow(shapes: dict[str, Shape], name: str, rows: int, row_shape: Shape) -> i
 
 def lay_out(model: ModelConfig, links: Sequence[Link]) -> RowLayout:
     """Apply a family's links to a model that the family can express. Of two links for one tensor, the later counts."""
-    from shardwright.models.language_model import without_memory  # megatron-core takes seconds to import.
+    from shardwright.models.language_model import meta_model  # megatron-core takes seconds to import.
 
     links_by_name = {link.ours: link for link in links}
-    module = without_memory(model)
+    module = meta_model(model)
     tensors = dict(placed_tensors(module))
     parameters = dict(module.named_parameters())
     layout = RowLayout()

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwright.conf.schema import as_list
 from shardwright.conf.stages import stage_ends
-from shardwright.convert.find import extras_of
+from shardwright.convert.find import checkpoint_extras
 from shardwright.stored.checkpoint import FOLDER, Checkpoint
 from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.exports import stored_parent
@@ -42,7 +42,7 @@ def inherited_extras(checkpoint: Checkpoint | None, is_resumed: bool) -> Extras:
     """
     if checkpoint is None:
         return Extras()
-    extras = extras_of(checkpoint)
+    extras = checkpoint_extras(checkpoint)
     if is_resumed:
         return extras
     return replace(extras, parents=[history_of(checkpoint)], is_average=False)

@@ -19,7 +19,7 @@ from typing import BinaryIO, NamedTuple
 import torch
 
 from shardwright.convert.binary_files import crc32_of, open_to_read, open_to_write
-from shardwright.convert.tensors import Lazy, Shape, byte_chunks, empty_mapped
+from shardwright.convert.tensors import LazyTensor, Shape, byte_chunks, empty_mapped
 from shardwright.errors import UserError
 
 SLICE_BYTES = 512 << 20
@@ -50,14 +50,14 @@ _CRC_MARK = b"crc_num"
 _CRC_BYTES = 10
 
 
-def write_ckpt(path: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None) -> None:
+def write_ckpt(path: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
     """Write the tensors in `dtype`, loading one at a time."""
     with open_to_write(path) as file:
         for name, lazy in tensors.items():
             _write_tensor(file, name, lazy, dtype)
 
 
-def _write_tensor(file: BinaryIO, name: str, lazy: Lazy, dtype: torch.dtype | None) -> None:
+def _write_tensor(file: BinaryIO, name: str, lazy: LazyTensor, dtype: torch.dtype | None) -> None:
     """Write a tensor as entries with at most `SLICE_BYTES` of data."""
     header = partial(_entry_header, name, lazy.shape, _DTYPE_NAMES[lazy.written_dtype(dtype)])
     left_in_tensor = lazy.nbytes(dtype)
@@ -103,9 +103,9 @@ class _CkptEntry(NamedTuple):
     data_size: int
 
 
-def read_ckpt(path: Path) -> dict[str, Lazy]:
+def read_ckpt(path: Path) -> dict[str, LazyTensor]:
     """Return the tensors of a file. Only the headers are read, unless there is a checksum to verify."""
-    tensors: dict[str, Lazy] = {}
+    tensors: dict[str, LazyTensor] = {}
     with open_to_read(path) as file:
         by_tensor = groupby(_read_entries(file, path), lambda entry: (entry.name, entry.shape, entry.dtype))
         for (name, shape, dtype), group in by_tensor:
@@ -117,7 +117,7 @@ def read_ckpt(path: Path) -> dict[str, Lazy]:
                 raise UserError(f"{name} in {path} is of type {dtype}. Save the unquantized weights alone.")
             if shape == (0,) and data_size:
                 shape = ()  # MindSpore may write a scalar this way.
-            lazy = Lazy(shape, DTYPES[dtype], partial(_load, path, entries, shape))
+            lazy = LazyTensor(shape, DTYPES[dtype], partial(_load, path, entries, shape))
             if data_size != lazy.nbytes():
                 raise _damaged(path, f"{name} has {data_size} of its {lazy.nbytes()} bytes")
             tensors[name] = lazy

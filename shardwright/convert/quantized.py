@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwright.convert.tensors import VALUES_AT_ONCE, Lazy
+from shardwright.convert.tensors import VALUES_AT_ONCE, LazyTensor
 from shardwright.errors import UserError
 from shardwright.files import read_json
 
@@ -18,7 +18,7 @@ _MXFP4_EXPONENT_BIAS = 127
 _MXFP4_BLOCK_BYTES = 16
 
 
-def dequantize(tensors: Mapping[str, Lazy], config_path: Path) -> dict[str, Lazy]:
+def dequantize(tensors: Mapping[str, LazyTensor], config_path: Path) -> dict[str, LazyTensor]:
     """Replace quantized tensors and their scales with the values that they stand for.
 
     Nothing is rounded: fp8 times its scale becomes fp32, and MXFP4 becomes bf16.
@@ -36,7 +36,9 @@ def dequantize(tensors: Mapping[str, Lazy], config_path: Path) -> dict[str, Lazy
                     f"{name} in {folder} is in fp8, and has no {name}_scale_inv with a scale for each block of "
                     "the quantization_config's weight_block_size. Use the unquantized model."
                 )
-            result[name] = Lazy.of_rows(lazy.shape, torch.float32, partial(_read_fp8_rows, lazy, scales, *block_shape))
+            result[name] = LazyTensor.of_rows(
+                lazy.shape, torch.float32, partial(_read_fp8_rows, lazy, scales, *block_shape)
+            )
         elif name.endswith("_blocks") and settings.get("quant_method") == "mxfp4":
             plain_name = name.removesuffix("_blocks")
             scales = result.pop(f"{plain_name}_scales", None)
@@ -45,18 +47,18 @@ def dequantize(tensors: Mapping[str, Lazy], config_path: Path) -> dict[str, Lazy
             del result[name]
             experts, outputs, blocks, _ = lazy.shape
             shape = (experts, 2 * _MXFP4_BLOCK_BYTES * blocks, outputs)
-            result[plain_name] = Lazy.of_rows(shape, torch.bfloat16, partial(_read_mxfp4_experts, lazy, scales))
+            result[plain_name] = LazyTensor.of_rows(shape, torch.bfloat16, partial(_read_mxfp4_experts, lazy, scales))
     return result
 
 
-def _has_one_scale_per_block(matrix: Lazy, scales: Lazy, block_shape: Any) -> bool:
+def _has_one_scale_per_block(matrix: LazyTensor, scales: LazyTensor, block_shape: Any) -> bool:
     if not isinstance(block_shape, list) or len(block_shape) != 2 or len(matrix.shape) != 2 or min(block_shape) <= 0:
         return False
     return scales.shape == tuple(math.ceil(size / block) for size, block in zip(matrix.shape, block_shape, strict=True))
 
 
 def _read_fp8_rows(
-    matrix: Lazy, scales: Lazy, block_rows: int, block_columns: int, start: int, stop: int
+    matrix: LazyTensor, scales: LazyTensor, block_rows: int, block_columns: int, start: int, stop: int
 ) -> Iterator[torch.Tensor]:
     """Yield the rows from `start` to `stop` of an fp8 matrix in fp32, each value multiplied by its block's scale."""
     values = matrix.load()
@@ -67,7 +69,7 @@ def _read_fp8_rows(
         yield values[rows[0] : rows[-1] + 1].float() * value_scales
 
 
-def _read_mxfp4_experts(blocks: Lazy, scales: Lazy, start: int, stop: int) -> Iterator[torch.Tensor]:
+def _read_mxfp4_experts(blocks: LazyTensor, scales: LazyTensor, start: int, stop: int) -> Iterator[torch.Tensor]:
     """Yield the experts from `start` to `stop` in bf16, each as `[1, inputs, outputs]`.
 
     `blocks` is `[experts, outputs, blocks, 16]`. A byte holds two inputs, the first in its low bits. The 32 inputs of

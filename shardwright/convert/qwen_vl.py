@@ -13,7 +13,7 @@ from shardwright.convert.hf_folder import read_weights, write_weights
 from shardwright.convert.mindspore_ckpt import read_ckpt, write_ckpt
 from shardwright.convert.publish import published
 from shardwright.convert.qwen_vl_table import NameMapping, language_mappings, vision_mappings
-from shardwright.convert.tensors import Lazy, check_tensors, empty_mapped, with_progress
+from shardwright.convert.tensors import LazyTensor, check_tensors, empty_mapped, with_progress
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json
 
@@ -91,8 +91,8 @@ def ckpt_to_folder(
 
 
 def to_mindspore(
-    sources: Mapping[str, Lazy], mappings: list[NameMapping], vision_heads: int = 1, vocab_multiple: int = 1
-) -> dict[str, Lazy]:
+    sources: Mapping[str, LazyTensor], mappings: list[NameMapping], vision_heads: int = 1, vocab_multiple: int = 1
+) -> dict[str, LazyTensor]:
     """Turn Hugging Face's tensors into MindFormers'."""
     targets = {}
     for mapping in mappings:
@@ -103,11 +103,11 @@ def to_mindspore(
         groups = vision_heads if mapping.by_head else 1
         for part, name in enumerate(mapping.targets):
             load = partial(_load_target, mapping, source, part, groups, padding)
-            targets[name] = Lazy(shape[::-1] if mapping.transposed else shape, source.dtype, load)
+            targets[name] = LazyTensor(shape[::-1] if mapping.transposed else shape, source.dtype, load)
     return targets
 
 
-def _load_target(mapping: NameMapping, source: Lazy, part: int, groups: int, padding: int) -> torch.Tensor:
+def _load_target(mapping: NameMapping, source: LazyTensor, part: int, groups: int, padding: int) -> torch.Tensor:
     """Load one part of a source whose rows are `[groups, parts, rows]`, and append `padding` rows of zeros."""
     tensor = source.load().unflatten(0, (groups, len(mapping.targets), -1))[:, part].flatten(0, 1)
     if padding:
@@ -116,8 +116,8 @@ def _load_target(mapping: NameMapping, source: Lazy, part: int, groups: int, pad
 
 
 def from_mindspore(
-    targets: Mapping[str, Lazy], mappings: list[NameMapping], vision_heads: int = 1, vocab_size: int | None = None
-) -> dict[str, Lazy]:
+    targets: Mapping[str, LazyTensor], mappings: list[NameMapping], vision_heads: int = 1, vocab_size: int | None = None
+) -> dict[str, LazyTensor]:
     """Turn MindFormers' tensors into Hugging Face's."""
     sources = {}
     for mapping in mappings:
@@ -127,11 +127,13 @@ def from_mindspore(
         dtype = reduce(torch.promote_types, [part.dtype for part in parts])
         groups = vision_heads if mapping.by_head else 1
         load = partial(_load_source, mapping, parts, groups, rows, dtype)
-        sources[mapping.source] = Lazy((rows, *row_shape), dtype, load)
+        sources[mapping.source] = LazyTensor((rows, *row_shape), dtype, load)
     return sources
 
 
-def _load_source(mapping: NameMapping, parts: list[Lazy], groups: int, rows: int, dtype: torch.dtype) -> torch.Tensor:
+def _load_source(
+    mapping: NameMapping, parts: list[LazyTensor], groups: int, rows: int, dtype: torch.dtype
+) -> torch.Tensor:
     """Load a source of `rows` rows from its targets. This undoes `_load_target`."""
     if not mapping.parts:
         return parts[0].load().T if mapping.transposed else parts[0].load()[:rows]
@@ -164,7 +166,7 @@ def _read_stated_sizes(config_path: Path) -> dict[str, int]:
 
 def _checked_mappings(
     where: Path,
-    tensors: Mapping[str, Lazy],
+    tensors: Mapping[str, LazyTensor],
     stated_sizes: dict[str, int],
     vision_heads: int,
     fused_qkv: bool,
@@ -197,7 +199,7 @@ def _checked_mappings(
     return mappings
 
 
-def _count_layers(tensors: Mapping[str, Lazy], pattern: str) -> int:
+def _count_layers(tensors: Mapping[str, LazyTensor], pattern: str) -> int:
     """Count the different layer numbers that `pattern` captures in the tensors' names."""
     matches = (re.search(pattern, name) for name in tensors)
     return len({match[1] for match in matches if match})
@@ -217,7 +219,7 @@ def _named_shapes(mappings: list[NameMapping], is_mindspore: bool) -> dict[str, 
     return shapes
 
 
-def _infer_sizes(tensors: Mapping[str, Lazy], shapes: dict[str, list[_NamedDimension]]) -> dict[str, int]:
+def _infer_sizes(tensors: Mapping[str, LazyTensor], shapes: dict[str, list[_NamedDimension]]) -> dict[str, int]:
     """Infer the named sizes by a majority vote, so that a message blames the odd tensor and not all the others."""
     votes: dict[str, Counter[int]] = defaultdict(Counter)
     for name, dimensions in shapes.items():

@@ -12,13 +12,13 @@ import torch
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families import Family
 from shardwright.convert.layout import RowCopy, RowLayout, lay_out
-from shardwright.convert.tensors import Lazy, Shape, check_tensors
+from shardwright.convert.tensors import LazyTensor, Shape, check_tensors
 from shardwright.errors import UserError
 
 _ROWS_COMPARED_AT_ONCE = 1024
 
 
-def to_family(ours: Mapping[str, Lazy], model: ModelConfig, family: Family, where: Path) -> dict[str, Lazy]:
+def to_family(ours: Mapping[str, LazyTensor], model: ModelConfig, family: Family, where: Path) -> dict[str, LazyTensor]:
     """Turn our tensors into those that the family's files hold. Errors name `where` as their source."""
     layout = lay_out(model, family.links)
     check_tensors(ours, layout.our_shapes, f"{where} does not hold the model that it describes. Copy it again")
@@ -29,8 +29,8 @@ def to_family(ours: Mapping[str, Lazy], model: ModelConfig, family: Family, wher
 
 
 def from_family(
-    theirs: Mapping[str, Lazy], model: ModelConfig, family: Family, where: Path, config_name: str = "config.json"
-) -> dict[str, Lazy]:
+    theirs: Mapping[str, LazyTensor], model: ModelConfig, family: Family, where: Path, config_name: str = "config.json"
+) -> dict[str, LazyTensor]:
     """Turn the tensors of a family's files into ours. Errors name `where` and the `config_name` that it has."""
     layout = lay_out(model, family.links)
     output_name = _their_weight_name("output", family)
@@ -57,11 +57,11 @@ def _their_weight_name(our_module: str, family: Family) -> str:
     return next(f"{link.theirs}.weight" for link in family.links if link.ours == our_module)
 
 
-def _without_ignored(tensors: Mapping[str, Lazy], family: Family) -> dict[str, Lazy]:
+def _without_ignored(tensors: Mapping[str, LazyTensor], family: Family) -> dict[str, LazyTensor]:
     return {name: lazy for name, lazy in tensors.items() if not re.fullmatch(family.buffers, name)}
 
 
-def _apply_transposes(tensors: Mapping[str, Lazy], layout: RowLayout) -> dict[str, Lazy]:
+def _apply_transposes(tensors: Mapping[str, LazyTensor], layout: RowLayout) -> dict[str, LazyTensor]:
     """Transpose those of the family's tensors that it stores transposed. Doing so again undoes it."""
     return {name: lazy.transposed() if name in layout.their_transposed else lazy for name, lazy in tensors.items()}
 
@@ -69,13 +69,14 @@ def _apply_transposes(tensors: Mapping[str, Lazy], layout: RowLayout) -> dict[st
 def _shapes_in_files(layout: RowLayout, model: ModelConfig, family: Family) -> dict[str, Shape]:
     """Return the shapes that the family's files must hold, found by exporting tensors that are never loaded."""
     blanks = {
-        name: Lazy(shape, torch.float32, partial(torch.empty, shape)) for name, shape in layout.their_shapes.items()
+        name: LazyTensor(shape, torch.float32, partial(torch.empty, shape))
+        for name, shape in layout.their_shapes.items()
     }
     packed = family.packing(_apply_transposes(blanks, layout), model)
     return {name: lazy.shape for name, lazy in _without_ignored(packed, family).items()}
 
 
-def _are_equal(first: Lazy, second: Lazy) -> bool:
+def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     """Compare two tensors. They are mapped anew for every block of rows, so that little of them is in memory."""
     if first.shape != second.shape:
         return False
@@ -87,8 +88,8 @@ def _are_equal(first: Lazy, second: Lazy) -> bool:
 
 
 def _assemble(
-    shapes: Mapping[str, Shape], copies: list[RowCopy], sources: Mapping[str, Lazy], buffers: set[str]
-) -> dict[str, Lazy]:
+    shapes: Mapping[str, Shape], copies: list[RowCopy], sources: Mapping[str, LazyTensor], buffers: set[str]
+) -> dict[str, LazyTensor]:
     """Build the targets of `copies`, which have these `shapes`, from their sources. `buffers` keep their dtype."""
     copies_by_target: dict[str, list[RowCopy]] = defaultdict(list)
     for copy in sorted(copies, key=lambda copy: copy.target_row):
@@ -96,13 +97,13 @@ def _assemble(
     targets = {}
     for name, shape in shapes.items():
         dtype = reduce(torch.promote_types, {sources[copy.source].dtype for copy in copies_by_target[name]})
-        lazy = Lazy.of_rows(shape, dtype, partial(_read_rows, copies_by_target[name], sources, dtype))
+        lazy = LazyTensor.of_rows(shape, dtype, partial(_read_rows, copies_by_target[name], sources, dtype))
         targets[name] = replace(lazy, keeps_dtype=name in buffers)
     return targets
 
 
 def _read_rows(
-    copies: list[RowCopy], sources: Mapping[str, Lazy], dtype: torch.dtype, start: int, stop: int
+    copies: list[RowCopy], sources: Mapping[str, LazyTensor], dtype: torch.dtype, start: int, stop: int
 ) -> Iterator[torch.Tensor]:
     """Yield the rows from `start` to `stop` of the tensor that `copies` fill, in that order."""
     for copy in copies:

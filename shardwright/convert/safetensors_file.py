@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from shardwright.convert.binary_files import open_to_read, open_to_write
-from shardwright.convert.tensors import Lazy, byte_chunks
+from shardwright.convert.tensors import LazyTensor, byte_chunks
 from shardwright.errors import UserError
 
 DTYPES = {
@@ -34,7 +34,7 @@ DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def read_safetensors(path: Path) -> dict[str, Lazy]:
+def read_safetensors(path: Path) -> dict[str, LazyTensor]:
     """Return the tensors of a file, of which only the header is read."""
     tensors = {}
     try:
@@ -44,7 +44,9 @@ def read_safetensors(path: Path) -> dict[str, Lazy]:
                 header = file.get_slice(name)
                 if header.get_dtype() not in DTYPES:
                     raise UserError(f"{name} in {path} is of type {header.get_dtype()}. Use unquantized weights.")
-                tensors[name] = Lazy(tuple(header.get_shape()), DTYPES[header.get_dtype()], partial(_load, path, name))
+                tensors[name] = LazyTensor(
+                    tuple(header.get_shape()), DTYPES[header.get_dtype()], partial(_load, path, name)
+                )
     except SafetensorError as error:
         raise UserError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from None
     return tensors
@@ -56,7 +58,7 @@ def _load(path: Path, name: str) -> torch.Tensor:
         return file.get_tensor(name)
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None) -> None:
+def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
     """Write the tensors in `dtype`, loading one at a time."""
     # Wide dtypes come first, after a header that is padded to a multiple of 8 bytes, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: -tensors[name].written_dtype(dtype).itemsize)

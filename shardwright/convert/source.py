@@ -9,14 +9,14 @@ import torch
 
 from shardwright.conf.model_schema import RETRO_OPTIONS, ModelConfig
 from shardwright.conf.schema import Config, RetrievalConfig
-from shardwright.convert.find import extras_of, find_weights, is_hugging_face
+from shardwright.convert.find import checkpoint_extras, find_weights, is_hugging_face
 from shardwright.convert.hf_config import CONFIG, read_config, without_mtp_layers
 from shardwright.convert.hf_folder import read_weights
 from shardwright.convert.megatron.folder import is_megatron, iteration_folder
 from shardwright.convert.megatron.read import read_megatron
 from shardwright.convert.rearrange import from_family
 from shardwright.convert.retro_release import is_retro_release, read_release_config
-from shardwright.convert.tensors import Lazy, check_tensors
+from shardwright.convert.tensors import LazyTensor, check_tensors
 from shardwright.convert.weight_store import read_store
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer
 from shardwright.errors import UserError
@@ -32,7 +32,7 @@ class StoredModel:
     """A model on disk, in any format: its description, its lazy tensors under our names, and its tokenizer."""
 
     checkpoint: Checkpoint
-    tensors: dict[str, Lazy]
+    tensors: dict[str, LazyTensor]
     tokenizer: Tokenizer
     chosen_context: int | None = None  # from --context
 
@@ -46,7 +46,7 @@ class StoredModel:
 
     @cached_property
     def extras(self) -> Extras:
-        return extras_of(self.checkpoint)
+        return checkpoint_extras(self.checkpoint)
 
     @property
     def context(self) -> int:
@@ -138,7 +138,7 @@ def _tensor_shapes(model: ModelConfig) -> Mapping[str, tuple[int, ...]]:
     return tensor_shapes(model)
 
 
-def read_tensors(folder: Path) -> dict[str, Lazy]:
+def read_tensors(folder: Path) -> dict[str, LazyTensor]:
     """Return the weights in a folder of any format, under our names."""
     if is_megatron(folder):
         return read_megatron(iteration_folder(folder), find_weights(str(folder)).config.model)
@@ -154,7 +154,7 @@ def read_tensors(folder: Path) -> dict[str, Lazy]:
 
 
 @torch.no_grad()
-def fill(pieces: Iterable[Piece], tensors: Mapping[str, Lazy]) -> None:
+def fill(pieces: Iterable[Piece], tensors: Mapping[str, LazyTensor]) -> None:
     """Copy weights into a rank's pieces of them, reading only the rows that the pieces cover."""
     for piece in pieces:
         if piece.name not in tensors or tensors[piece.name].shape != piece.shape:

@@ -50,7 +50,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyTensor:
     """A tensor whose shape and dtype are known, and whose values are read on demand.
 
     What `load` returns may be a view of a mapped file, so do not change it, and drop it after use.
@@ -63,7 +63,7 @@ class Lazy:
     keeps_dtype: bool = False  # true if an export must never cast it
 
     @classmethod
-    def of_rows(cls, shape: Shape, dtype: torch.dtype, read_rows: ReadRows) -> "Lazy":
+    def of_rows(cls, shape: Shape, dtype: torch.dtype, read_rows: ReadRows) -> "LazyTensor":
         """Build a lazy tensor from a function that reads a range of its rows."""
 
         def load() -> torch.Tensor:
@@ -80,13 +80,13 @@ class Lazy:
         """Read the rows from `start` to `stop`, in consecutive blocks."""
         return self.read_rows(start, stop) if self.read_rows else [self.load()[start:stop]]
 
-    def row_slice(self, start: int, stop: int) -> "Lazy":
+    def row_slice(self, start: int, stop: int) -> "LazyTensor":
         """Return the rows from `start` to `stop` as a lazy tensor."""
         shape = (stop - start, *self.shape[1:])
-        return Lazy.of_rows(shape, self.dtype, lambda first, end: self.rows(start + first, start + end))
+        return LazyTensor.of_rows(shape, self.dtype, lambda first, end: self.rows(start + first, start + end))
 
-    def transposed(self) -> "Lazy":
-        return Lazy(self.shape[::-1], self.dtype, lambda: self.load().T)
+    def transposed(self) -> "LazyTensor":
+        return LazyTensor(self.shape[::-1], self.dtype, lambda: self.load().T)
 
     def written_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
         """Return its dtype in an export to `dtype`. Only floating-point tensors are cast, and None casts nothing."""
@@ -99,7 +99,7 @@ class Lazy:
         return math.prod(self.shape) * self.written_dtype(dtype).itemsize
 
 
-def concat_rows(parts: Sequence[Lazy]) -> Lazy:
+def concat_rows(parts: Sequence[LazyTensor]) -> LazyTensor:
     """Concatenate lazy tensors along their first dimension."""
     *first_rows, total_rows = [0, *accumulate(part.shape[0] for part in parts)]
 
@@ -108,10 +108,10 @@ def concat_rows(parts: Sequence[Lazy]) -> Lazy:
             if start < first_row + part.shape[0] and first_row < stop:
                 yield from part.rows(max(start - first_row, 0), min(stop - first_row, part.shape[0]))
 
-    return Lazy.of_rows((total_rows, *parts[0].shape[1:]), parts[0].dtype, read_rows)
+    return LazyTensor.of_rows((total_rows, *parts[0].shape[1:]), parts[0].dtype, read_rows)
 
 
-def concat_columns(parts: Sequence[Lazy]) -> Lazy:
+def concat_columns(parts: Sequence[LazyTensor]) -> LazyTensor:
     """Concatenate lazy matrices along their second dimension. A single part may have any shape."""
     if len(parts) == 1:
         return parts[0]
@@ -121,7 +121,7 @@ def concat_columns(parts: Sequence[Lazy]) -> Lazy:
     def load() -> torch.Tensor:
         return torch.cat([part.load() for part in parts], 1, out=empty_mapped(shape, dtype))
 
-    return Lazy(shape, dtype, load)
+    return LazyTensor(shape, dtype, load)
 
 
 def cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -143,7 +143,7 @@ def cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return result
 
 
-def byte_chunks(name: str, lazy: Lazy, dtype: torch.dtype | None) -> Iterator[memoryview]:
+def byte_chunks(name: str, lazy: LazyTensor, dtype: torch.dtype | None) -> Iterator[memoryview]:
     """Load a tensor, and yield its row-major bytes in `dtype`, a small chunk at a time."""
     for block in lazy.read_rows(0, lazy.shape[0]) if lazy.read_rows else [_load_checked(name, lazy)]:
         if block.numel():
@@ -153,7 +153,7 @@ def byte_chunks(name: str, lazy: Lazy, dtype: torch.dtype | None) -> Iterator[me
                 yield cast(name, values, lazy.written_dtype(dtype)).view(torch.uint8).numpy().data
 
 
-def _load_checked(name: str, lazy: Lazy) -> torch.Tensor:
+def _load_checked(name: str, lazy: LazyTensor) -> torch.Tensor:
     """Load a tensor, and check its shape and dtype. They are in the output's header already, and must be true."""
     tensor = lazy.load().detach()
     if (tensor.shape, tensor.dtype) != (lazy.shape, lazy.dtype):
@@ -162,7 +162,7 @@ def _load_checked(name: str, lazy: Lazy) -> torch.Tensor:
 
 
 @contextmanager
-def with_progress(tensors: Mapping[str, Lazy]) -> Iterator[dict[str, Lazy]]:
+def with_progress(tensors: Mapping[str, LazyTensor]) -> Iterator[dict[str, LazyTensor]]:
     """Wrap lazy tensors so that loading them advances a progress display."""
     total_bytes = sum(lazy.nbytes() for lazy in tensors.values())
     done_bytes = 0
@@ -173,7 +173,7 @@ def with_progress(tensors: Mapping[str, Lazy]) -> Iterator[dict[str, Lazy]]:
         done_bytes += tensors[name].nbytes()
         return read(*row_range)
 
-    def wrap(name: str, lazy: Lazy) -> Lazy:
+    def wrap(name: str, lazy: LazyTensor) -> LazyTensor:
         read_rows = partial(report_and_read, name, lazy.read_rows) if lazy.read_rows else None
         return replace(lazy, load=partial(report_and_read, name, lazy.load), read_rows=read_rows)
 
@@ -188,7 +188,7 @@ def first_few(problems: list[str]) -> list[str]:
     return [*problems[:8], f"and {len(problems) - 8} more"]
 
 
-def check_tensors(tensors: Mapping[str, Lazy], shapes: Mapping[str, Sequence[object]], heading: str) -> None:
+def check_tensors(tensors: Mapping[str, LazyTensor], shapes: Mapping[str, Sequence[object]], heading: str) -> None:
     """Refuse `tensors`, under `heading`, unless they are floating-point and have exactly these names and shapes."""
     missing = [f"{name} is missing" for name in shapes if name not in tensors]
     unknown = []

@@ -17,7 +17,7 @@ from shardwright.convert.gguf_tokenizer import add_tokenizer
 from shardwright.convert.hf_config import choose_family
 from shardwright.convert.rearrange import to_family
 from shardwright.convert.source import StoredModel
-from shardwright.convert.tensors import Lazy, Shape, byte_chunks, with_progress
+from shardwright.convert.tensors import LazyTensor, Shape, byte_chunks, with_progress
 from shardwright.errors import UserError
 from shardwright.files import writing
 from shardwright.models.spec import model_spec
@@ -44,9 +44,13 @@ def write_gguf(stored: StoredModel, path: Path, dtype: str) -> str:
     if family.name == "llama":
         for name, lazy in tensors.items():
             if ".attn_q." in name or ".attn_k." in name:
-                tensors[name] = Lazy(lazy.shape, lazy.dtype, partial(_interleave_rope_pairs, lazy, model.head_size))
+                tensors[name] = LazyTensor(
+                    lazy.shape, lazy.dtype, partial(_interleave_rope_pairs, lazy, model.head_size)
+                )
     if model.rotary_scaling_factor:
-        tensors["rope_freqs.weight"] = Lazy((model.head_size // 2,), torch.float32, partial(_rope_divisors, model))
+        tensors["rope_freqs.weight"] = LazyTensor(
+            (model.head_size // 2,), torch.float32, partial(_rope_divisors, model)
+        )
     types = {name: _tensor_type(name, lazy, _TENSOR_TYPES[dtype]) for name, lazy in tensors.items()}
 
     with writing(path), closing(gguf.GGUFWriter(path, family.name)) as writer, with_progress(tensors) as tracked:
@@ -90,7 +94,7 @@ def _add_hyperparameters(writer: gguf.GGUFWriter, model: ModelConfig, context: i
     writer.add_layer_norm_rms_eps(model.layernorm_epsilon)
 
 
-def _interleave_rope_pairs(lazy: Lazy, head_size: int) -> torch.Tensor:
+def _interleave_rope_pairs(lazy: LazyTensor, head_size: int) -> torch.Tensor:
     """Reorder the rows of a query or key projection for llama.cpp's Llama.
 
     Our RoPE pairs a head's feature i with feature i + head_size / 2, and theirs pairs 2i with 2i + 1.
@@ -106,7 +110,7 @@ def _rope_divisors(model: ModelConfig) -> torch.Tensor:
     return unscaled / scaled_frequencies(unscaled, model)
 
 
-def _declared_shape(name: str, lazy: Lazy, model: ModelConfig) -> Shape:
+def _declared_shape(name: str, lazy: LazyTensor, model: ModelConfig) -> Shape:
     """Return a tensor's shape in the file, where a layer's experts are `[experts, outputs, inputs]`."""
     if "_exps." not in name:
         return lazy.shape
@@ -114,7 +118,7 @@ def _declared_shape(name: str, lazy: Lazy, model: ModelConfig) -> Shape:
     return model.num_moe_experts, rows // model.num_moe_experts, columns
 
 
-def _tensor_type(name: str, lazy: Lazy, requested: GGMLQuantizationType) -> GGMLQuantizationType:
+def _tensor_type(name: str, lazy: LazyTensor, requested: GGMLQuantizationType) -> GGMLQuantizationType:
     """Choose a tensor's type. llama.cpp needs vectors and routers in fp32, and quantizes only rows of whole blocks."""
     is_router = "_inp." in name
     if len(lazy.shape) == 1 or is_router:
@@ -123,7 +127,7 @@ def _tensor_type(name: str, lazy: Lazy, requested: GGMLQuantizationType) -> GGML
     return GGMLQuantizationType.F16 if lazy.shape[1] % block_size else requested
 
 
-def _encoded_chunks(name: str, lazy: Lazy, tensor_type: GGMLQuantizationType) -> Iterator[memoryview]:
+def _encoded_chunks(name: str, lazy: LazyTensor, tensor_type: GGMLQuantizationType) -> Iterator[memoryview]:
     """Yield a tensor's bytes in `tensor_type`, and refuse values that are not finite or that the type cannot hold."""
     dtype = torch.float16 if tensor_type == GGMLQuantizationType.F16 else torch.float32
     is_quantized = tensor_type == GGMLQuantizationType.Q8_0

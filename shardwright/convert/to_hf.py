@@ -23,7 +23,7 @@ from shardwright.convert.pre_tokenizers import pre_tokenizer_name
 from shardwright.convert.rearrange import to_family
 from shardwright.convert.retro_release import release_config
 from shardwright.convert.source import StoredModel
-from shardwright.convert.tensors import Lazy, dtype_name, with_progress
+from shardwright.convert.tensors import LazyTensor, dtype_name, with_progress
 from shardwright.files import write_json, write_whole
 
 
@@ -52,7 +52,7 @@ def _with_zero_tensors(stored: StoredModel, model: ModelConfig) -> StoredModel:
     dtype = stored.tensors["embedding.words.weight"].dtype
     existing = lay_out(stored.model, LLAMA.links).our_shapes
     zeros = {
-        name: Lazy(shape, dtype, partial(torch.zeros, shape, dtype=dtype))
+        name: LazyTensor(shape, dtype, partial(torch.zeros, shape, dtype=dtype))
         for name, shape in lay_out(model, LLAMA.links).our_shapes.items()
         if name not in existing
     }
@@ -133,7 +133,7 @@ def write_retro_release(stored: StoredModel, folder: Path, dtype: torch.dtype | 
     write_whole(folder / "README.md", card)
 
 
-def _main_dtype_name(tensors: Mapping[str, Lazy], dtype: torch.dtype | None) -> str:
+def _main_dtype_name(tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None) -> str:
     """Name the dtype in which the largest tensor is written."""
     largest = max(tensors.values(), key=lambda lazy: lazy.nbytes())
     return dtype_name(largest.written_dtype(dtype))

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 
 from shardwright.convert.binary_files import open_to_read, open_to_write
 from shardwright.convert.pickles import SavedStorage, SavedTensor, read_torch_save
-from shardwright.convert.tensors import Lazy, cast
+from shardwright.convert.tensors import LazyTensor, cast
 from shardwright.errors import UserError
 from shardwright.parallel.placement import PIECE_ELEMENTS
 from shardwright.stored.tensor_index import INDEX, read_index
@@ -58,7 +58,7 @@ class _StoredPiece:
         return saved.storage
 
 
-def read_store(folder: Path) -> dict[str, Lazy]:
+def read_store(folder: Path) -> dict[str, LazyTensor]:
     """Return the weights of one of our checkpoints. All their pieces must be there, and no data is loaded."""
     try:
         index = read_index(folder)
@@ -80,7 +80,7 @@ def read_store(folder: Path) -> dict[str, Lazy]:
             pieces.append(_StoredPiece(path, location, chunk, dtype))
         if sum(chunk.sizes.numel() for chunk in metadata.chunks) != metadata.size.numel():
             raise UserError(f"{folder} holds only a part of {name}. Copy it again.")
-        tensors[name] = Lazy.of_rows(tuple(metadata.size), dtype, partial(_read_rows, pieces))
+        tensors[name] = LazyTensor.of_rows(tuple(metadata.size), dtype, partial(_read_rows, pieces))
     return tensors
 
 
@@ -122,7 +122,7 @@ class StoreWriter:
     def add_tensor(
         self,
         key: str,
-        lazy: Lazy,
+        lazy: LazyTensor,
         dtype: torch.dtype | None,
         stack_index: tuple[int, ...] = (),
         stack_shape: tuple[int, ...] = (),
@@ -160,7 +160,7 @@ class StoreWriter:
         return _StorageInfo(_DATA_FILE, start, self._file.tell() - start)
 
 
-def write_store(folder: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype | None = None) -> None:
+def write_store(folder: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
     """Write tensors as the weights of one of our checkpoints."""
     with StoreWriter.into(folder) as store:
         for name, lazy in tensors.items():

@@ -30,7 +30,7 @@ class Retriever:
         self._end_id = stored.tokenizer.end_id
         self._decoder = stored.tokenizer.decoder()
 
-    def of_chunks(self, chunks: np.ndarray) -> np.ndarray:
+    def retrieve(self, chunks: np.ndarray) -> np.ndarray:
         """Retrieve padded records, `[chunks, k, 2 × chunk size]`, for tokens of the shape `[chunks, chunk size]`."""
         is_end = chunks == self._end_id
         documents = is_end.cumsum(1) - is_end
@@ -75,7 +75,7 @@ def retrieving_logits(
     def next_logits(ids: Sequence[int]) -> Tensor:
         nonlocal neighbors
         if new_chunks := ids[len(neighbors) * chunk_size : len(ids) // chunk_size * chunk_size]:
-            records = retriever.of_chunks(np.array(new_chunks).reshape(-1, chunk_size))
+            records = retriever.retrieve(np.array(new_chunks).reshape(-1, chunk_size))
             for chunk_records in records:
                 retrieved_texts.append([retriever.text(record) for record in chunk_records if record[0] >= 0])
             neighbors = torch.cat([neighbors, torch.from_numpy(records).to(device)])

@@ -21,8 +21,8 @@ def attention(
     """Attend with SDPA, causally or without a mask. The tensors are `[batch, heads, seq, size]`."""
     assert not dropout and sinks is None
     if query.dtype == torch.float32:  # A GPU's only fused kernel for fp32 has no GQA.
-        key = for_each_query(key, query)
-        value = for_each_query(value, query)
+        key = repeat_kv(key, query)
+        value = repeat_kv(value, query)
     is_grouped = key.shape[1] < query.shape[1]
     return F.scaled_dot_product_attention(query, key, value, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
 
@@ -36,8 +36,8 @@ def masked_attention(
     """
     assert not dropout
     # The fused kernel that is left has no GQA.
-    key = for_each_query(key, query)
-    value = for_each_query(value, query)
+    key = repeat_kv(key, query)
+    value = repeat_kv(value, query)
     if sinks is not None:
         # A sink is one more key and value of zeros, with the sink's logit as its bias.
         key = F.pad(key, (0, 0, 0, 1))
@@ -48,7 +48,7 @@ def masked_attention(
         return F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
 
 
-def for_each_query(heads: Tensor, query: Tensor) -> Tensor:
+def repeat_kv(heads: Tensor, query: Tensor) -> Tensor:
     """Repeat the key or value heads `[batch, groups, seq, size]` for the query heads of their group."""
     copies = query.shape[1] // heads.shape[1]
     return heads if copies == 1 else heads.repeat_interleave(copies, dim=1)

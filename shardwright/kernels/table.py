@@ -5,7 +5,7 @@
 | norm | `models.norms.normalize` |
 | attention | `models.attention.explicit_attention` |
 | linear | `torch.nn.functional.linear` |
-| experts | `models.moe.expert_matmul.expert_matmul` |
+| experts | `models.ffn.moe.expert_matmul.expert_matmul` |
 | weight gradient | `parallel.gradients.add_matmul` |
 | optimizer | `torch.optim.AdamW` |
 
@@ -25,7 +25,7 @@ from shardwright.kernels import apex, flex, fp8, native
 Operation = Literal["norm", "attention", "linear", "experts", "weight gradient", "optimizer"]
 # A mask is plain if it has nothing but causality, a rule if it follows from distances and documents, a learned rule if
 # it also has a trained bias, and dense in any other case.
-Mask = Literal["plain", "rule", "learned rule", "dense"]
+MaskType = Literal["plain", "rule", "learned rule", "dense"]
 
 
 class KernelOptions(NamedTuple):
@@ -68,18 +68,18 @@ def _persistent_norm_applies(at: Target, model: ModelConfig, size: int) -> bool:
     return model.persist_layer_norm and apex.has_persistent_norm(size)
 
 
-def _flex_applies(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
+def _flex_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
     # Flex attention has no backward pass on a CPU, and it adds up a learned bias's gradient in any order.
     suits_mask = mask == "rule" or (mask == "learned rule" and not at.exact) or (mask == "plain" and dropout)
     return model.has_fused_attention and suits_mask and at.is_gpu_from(8) and at.dtype != torch.float64
 
 
-def _sdpa_applies(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
+def _sdpa_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
     # SDPA draws its own dropout masks, which would depend on the layout.
     return model.has_fused_attention and not dropout
 
 
-def _plain_sdpa_applies(at: Target, model: ModelConfig, mask: Mask, dropout: bool) -> bool:
+def _plain_sdpa_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
     return mask == "plain" and _sdpa_applies(at, model, mask, dropout)
 
 

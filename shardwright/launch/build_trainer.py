@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shardwright.parallel.world import World, on_all_ranks
+from shardwright.parallel.world import World
 from shardwright.plugins import load_plugins
 from shardwright.recipes.weights import Weights, load_weights
 from shardwright.training import state
@@ -16,14 +16,14 @@ def build_trainer(world: World, start: Start) -> Trainer:
     config = start.config
     load_plugins(config.plugins)
     trainer = Trainer(world, config, start.dataset.tokenizer.end_id)
-    on_all_ranks(lambda: check_optional_kernels(config, world.device))
+    world.on_all_ranks(lambda: check_optional_kernels(config, world.device))
     if start.continued:
-        state.load(start.continued.path, trainer.optimizer.state())
+        state.load(world, start.continued.path, trainer.optimizer.state())
     else:
-        weights = Weights(config, trainer.stages, trainer.optimizer.pieces("weight"), start.checkpoint)
+        weights = Weights(world, config, trainer.stages, trainer.optimizer.pieces("weight"), start.checkpoint)
         trainer.recipe.first_weights(weights)
     for companion in config.companions or ():
-        load_weights(trainer.companions[companion.name].pieces(), Path(companion.path))
+        load_weights(world, trainer.companions[companion.name].pieces(), Path(companion.path))
     if trainer.loss_scale and start.counters.loss_scale:
         trainer.loss_scale = start.counters.loss_scale
     trainer.optimizer.start(start.counters.updates)

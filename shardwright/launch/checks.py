@@ -9,7 +9,7 @@ from shardwright.conf.launch_checks import launch_problems
 from shardwright.conf.model_schema import PRECISIONS
 from shardwright.conf.parse import number_range
 from shardwright.conf.schema import Config, DataConfig, OptimConfig, as_list
-from shardwright.conf.stages import in_stages, name_of
+from shardwright.conf.stages import describe_stage, expand_stages
 from shardwright.errors import UserError, refuse
 from shardwright.launch.recipe_models import companion_problems
 from shardwright.models.checks import model_problems, spec_problems
@@ -42,7 +42,7 @@ def check(config: Config) -> None:
 
 def check_stages(config: Config) -> None:
     """Check the config of each stage."""
-    first_stage, *later_stages = in_stages(config)
+    first_stage, *later_stages = expand_stages(config)
     check(first_stage)
     for number, staged in enumerate(later_stages, 1):
         assert staged.stages
@@ -51,7 +51,7 @@ def check_stages(config: Config) -> None:
             check(staged)
             refuse(_HEADING, list(_optim_problems(OptimConfig(**stage.get("optim", {})))))
         except UserError as error:
-            refuse(f"{name_of(stage, number)} is not valid", error.problems)
+            refuse(f"{describe_stage(stage, number)} is not valid", error.problems)
 
 
 def check_choices(config: Config) -> None:

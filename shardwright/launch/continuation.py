@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 
 from shardwright.conf.advice import spell
-from shardwright.conf.identity import changes, other_rounding
+from shardwright.conf.identity import changes, rounding_changes
 from shardwright.conf.model_schema import TRAINING_OPTIONS, TUNABLE_OPTIONS
 from shardwright.conf.parse import flatten
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config, with_sizes
@@ -100,7 +100,7 @@ def _review_settings(start: Start, checkpoint: Checkpoint, current: Config) -> l
     if "train.precision" in unstaged and _precision_follows_device(saved, current):
         precision_change = unstaged.pop("train.precision")
         notes.append(f"{precision_change}, which is this device's default")
-    rounding = other_rounding(saved, current) if saved.train.deterministic else []
+    rounding = rounding_changes(saved, current) if saved.train.deterministic else []
     if rounding:
         notes.append(f"{', '.join(rounding)}, so from here the run is the same only to rounding")
 

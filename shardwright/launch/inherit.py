@@ -18,7 +18,7 @@ from shardwright.launch.origin import starting_checkpoint
 from shardwright.launch.recipe_models import with_recipe_models
 from shardwright.registry import RECIPES, require_plugins
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints
-from shardwright.stored.migrations.runs import with_first_recipe
+from shardwright.stored.migrations.runs import with_first_experiment_settings
 from shardwright.training.start import run_folder
 
 
@@ -39,7 +39,7 @@ def _inherit_model(config: Config, given: Collection[str]) -> Config:
     continues = is_resumed or bool(config.resume_from)
     require_plugins(checkpoint.config, checkpoint.path, with_recipe=continues)
     if continues:
-        config = with_first_recipe(config, checkpoint, given)
+        config = with_first_experiment_settings(config, checkpoint, given)
     if not (config.init_from or config.resume_from):
         return config
 

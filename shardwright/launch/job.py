@@ -12,7 +12,7 @@ from shardwright.errors import RankError, UserError, reported
 from shardwright.launch.batch_script import note_refusal
 from shardwright.launch.environment import adopt_launcher, started_ranks
 from shardwright.launch.failures import this_host
-from shardwright.launch.machine import check_kernels, count_gpus, order_kernels, with_ranks
+from shardwright.launch.machine import check_kernels, count_gpus, set_cuda_max_connections, with_ranks
 from shardwright.launch.run import launch
 from shardwright.plugins import load_plugins
 from shardwright.stored.migrations.configs import stored_config
@@ -49,7 +49,7 @@ def _run(config: Config, on_gpus: bool, has_any_size: bool) -> Stop | None:
             f"Slurm started {ranks} task(s) for a layout of {config.parallel.world_size}. Choose the size with "
             "launcher.nodes and launcher.gpus_per_node, and not with flags for sbatch or srun."
         )
-    order_kernels(config)
+    set_cuda_max_connections(config)
     load_plugins(config.plugins)
     if on_gpus:
         _require_gpus()

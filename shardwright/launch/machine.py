@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.parse import number_range
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config, ParallelConfig
-from shardwright.conf.stages import in_stages
+from shardwright.conf.stages import expand_stages
 from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
 
@@ -25,7 +25,7 @@ class JobSizes(NamedTuple):
         return len(self.node_counts) > 1
 
 
-def order_kernels(config: Config) -> None:
+def set_cuda_max_connections(config: Config) -> None:
     """Keep kernels in launch order, which tensor-parallel layers need to overlap communication. CUDA reads it once.
 
     Not with FSDP, whose all-gathers and reduce-scatters would then hold up the kernels that they are to overlap.
@@ -110,7 +110,7 @@ def _fit_layout(layout: ParallelConfig, gpus: int, ranks: int | None) -> Paralle
 
 def _default_micro_batch_size(config: Config, layout: ParallelConfig) -> int:
     """Return the largest size that gives each pipeline stage a micro-batch, or 1 where the size changes results."""
-    batch_sizes = [stage_config.train.global_batch_size for stage_config in in_stages(config)]
+    batch_sizes = [stage_config.train.global_batch_size for stage_config in expand_stages(config)]
     common_divisor = math.gcd(config.train.ramp_batch_size or 0, *batch_sizes)
     data_size = layout.world_size // layout.replica_size
     size, remainder = divmod(common_divisor, data_size * layout.pipeline)

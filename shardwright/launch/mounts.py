@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config, as_list
-from shardwright.conf.stages import in_stages
+from shardwright.conf.stages import expand_stages
 from shardwright.data.cache import default_cache
 from shardwright.errors import UserError
 
@@ -45,7 +45,7 @@ def _path_inside(mount: str) -> Path:
 
 def _input_folders(config: Config) -> Iterator[Path]:
     """Yield the local folders of all data and models that the config names."""
-    data_names = [path for stage_config in in_stages(config) for path in as_list(stage_config.data.path)]
+    data_names = [path for stage_config in expand_stages(config) for path in as_list(stage_config.data.path)]
     data_names += [*as_list(config.data.val_path), *as_list(config.eval.tasks), *as_list(config.retrieval.path)]
     model_names = [*as_list(config.data.tokenizer), *as_list(config.init_from), *as_list(config.retrieval.embedder)]
     for name in [*data_names, *model_names, *as_list(config.resume_from)]:

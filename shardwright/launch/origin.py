@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardwright.conf.schema import Config
-from shardwright.conf.stages import in_stages, stage_changes, stage_of
+from shardwright.conf.stages import expand_stages, stage_changes, stage_of
 from shardwright.convert.find import find_weights, is_foreign
 from shardwright.errors import UserError, refuse
 from shardwright.registry import RECIPES
@@ -46,7 +46,7 @@ def find_starting_point(config: Config) -> StartingPoint:
     checkpoint = starting_checkpoint(config)
     is_resumed = bool(list_checkpoints(folder))
     rollbacks = read_rollbacks(folder) if is_resumed else []
-    stage_configs = in_stages(with_rollbacks(config, rollbacks))
+    stage_configs = expand_stages(with_rollbacks(config, rollbacks))
     step = checkpoint.counters.step if checkpoint and (is_resumed or config.resume_from) else 0
     if checkpoint and is_resumed:
         checkpoint = replace(checkpoint, config=with_rollbacks(checkpoint.config, rollbacks))

@@ -30,7 +30,7 @@ from shardwright.launch.failures import (
 )
 from shardwright.launch.watchdog import SPARE_SECONDS, Watchdog, longest_wait
 from shardwright.loggers.follower import following
-from shardwright.parallel.world import World, gather, join, on_all_ranks
+from shardwright.parallel.world import World, join
 from shardwright.progress import say
 from shardwright.training import stopping
 from shardwright.training.run_folder import RunFolder
@@ -61,24 +61,24 @@ def joined(config: Config) -> Iterator[World]:
         ) from None
 
 
-def check_ranks_agree(start: Start) -> None:
+def check_ranks_agree(world: World, start: Start) -> None:
     """Refuse to train if the ranks, each of which has planned its own start, found different checkpoints or data."""
-    if len(set(gather(start.counters.step))) > 1:
+    if len(set(world.gather(start.counters.step))) > 1:
         raise TransientError(f"the ranks see different checkpoints in {start.folder}. {_SHARE_IT}")
     gone = [source.identity for source in start.dataset.gone]
-    if len(set(gather(str((data_identity(start.dataset), gone))))) > 1:
+    if len(set(world.gather(str((data_identity(start.dataset), gone))))) > 1:
         raise TransientError("the ranks see different data. Give every host the same files as data.path.")
 
 
 @contextmanager
 def claimed_by_leader(world: World, start: Start) -> Iterator[FailureLog]:
     """Have the leader lock the run folder and start the logger. Yield a new failure log that all ranks can see."""
-    leaders_token = gather(secrets.token_hex(8))[0]
-    failures = FailureLog(start.folder / _FAILURE_LOGS / leaders_token, hosts=gather(this_host()))
+    leaders_token = world.gather(secrets.token_hex(8))[0]
+    failures = FailureLog(start.folder / _FAILURE_LOGS / leaders_token, hosts=world.gather(this_host()))
     with ExitStack() as stack:
-        on_all_ranks(lambda: _claim(start, failures, stack) if world.is_leader else None)
+        world.on_all_ranks(lambda: _claim(start, failures, stack) if world.is_leader else None)
         is_visible = _wait_until_visible(failures.folder, min(start.config.run.timeout, _NFS_CACHE_SECONDS))
-        if not all(gather(is_visible)):
+        if not all(world.gather(is_visible)):
             raise TransientError(f"not every rank can see {start.folder}. {_SHARE_IT}")
         yield failures
 

@@ -32,7 +32,7 @@ from shardwright.launch.machine import (
     count_gpus,
     fit_to_cluster,
     fit_to_machine,
-    order_kernels,
+    set_cuda_max_connections,
 )
 from shardwright.launch.next_steps import next_steps
 from shardwright.launch.origin import check_origin, find_starting_point, with_saved_origin
@@ -64,7 +64,7 @@ def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
         check_device(config, config.launcher.gpus_per_node)
         return fit_to_cluster(config)
     if started_ranks():
-        order_kernels(config)
+        set_cuda_max_connections(config)
     gpus = count_gpus()
     check_device(config, gpus)
     check_kernels(config, gpus > 0)
@@ -127,7 +127,7 @@ def launch(config: Config) -> Stop | None:
 
 
 def _run_on_this_machine(config: Config) -> Stop | None:
-    order_kernels(config)
+    set_cuda_max_connections(config)
     on_gpus = count_gpus() > 0
     if not on_gpus:
         warm_up([PRELOAD])  # The ranks' imports then run while the data is prepared.
@@ -150,16 +150,15 @@ def _run_on_this_machine(config: Config) -> Stop | None:
 def _run_as_rank(config: Config) -> Stop | None:
     import_module(PRELOAD)
     from shardwright.launch import rank
-    from shardwright.parallel.world import on_all_ranks
 
     # 9. The ranks are running already, and join each other.
     with rank.joined(config) as world:
         # Every rank plans, so that hosts with caches of their own each prepare raw text.
-        start = on_all_ranks(lambda: plan_start(config, say), is_alike=True)
-        rank.check_ranks_agree(start)
+        start = world.on_all_ranks(lambda: plan_start(config, say), is_alike=True)
+        rank.check_ranks_agree(world, start)
         if not start.has_work:
             folder = RunFolder(start.folder)
-            on_all_ranks(lambda: say(folder.close_without_training(start)) if world.is_leader else None)
+            world.on_all_ranks(lambda: say(folder.close_without_training(start)) if world.is_leader else None)
             return None
 
         # 8. The leader locks the run folder.

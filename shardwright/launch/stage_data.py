@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardwright.conf.advice import spell
 from shardwright.conf.schema import Config, as_list, with_sizes
-from shardwright.conf.stages import name_of, stage_of, stages_of
+from shardwright.conf.stages import describe_stage, stage_of, stages_of
 from shardwright.convert.find import is_foreign
 from shardwright.convert.lineage import inherited_extras
 from shardwright.data.dataset import Source
@@ -55,7 +55,7 @@ def relocate_finished_stages(point: StartingPoint, say: Callable[[str], None]) -
             trained_identities = [source["identity"] for source in stage_stretches[-1]["sources"]]
             if [source.identity for source in dataset.training] != trained_identities:
                 raise UserError(
-                    f"{folder} has finished {name_of(saved_stage, number)}, in which data.path was "
+                    f"{folder} has finished {describe_stage(saved_stage, number)}, in which data.path was "
                     f"{spell(saved_path)}, and {spell(config.data.path)} has other text. Keep it, or start "
                     "another run with run.name=NAME."
                 )
@@ -146,7 +146,7 @@ def plan_later_stages(
             refuse_trained_validation(config, dataset, trained_on, previous_dataset.validation, say)
             config, dataset = with_architecture_data(config, dataset, say)
         except UserError as error:
-            raise UserError(f"in {name_of(stages_of(config)[number], number)}, {error}") from None
+            raise UserError(f"in {describe_stage(stages_of(config)[number], number)}, {error}") from None
         planned.append((config, dataset))
         previous_config = config
         previous_dataset = dataset

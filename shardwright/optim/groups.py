@@ -7,7 +7,7 @@ from typing import Any
 from shardwright.conf.schema import Config, OptimConfig
 from shardwright.errors import UserError, refuse
 from shardwright.models.init import width_multiplier
-from shardwright.models.language_model import without_memory
+from shardwright.models.language_model import meta_model
 from shardwright.parallel.placement import Declaration
 from shardwright.registry import OPTIMIZERS, RECIPES
 
@@ -27,7 +27,7 @@ def lr_scale_and_decay(config: Config, name: str, declared: Declaration) -> tupl
     """
     optim = config.optim
     mup_factor = 1.0
-    if declared.reads(config.model.hidden_size):
+    if declared.scales_with_width(config.model.hidden_size):
         mup_factor = width_multiplier(config) ** OPTIMIZERS.of(optim).width_exponent(declared)
     is_decayed = declared.decay and (optim.decay_embeddings or not declared.is_embedding)
     lr_scale = _setting(optim, name, "lr_scale", 1.0)
@@ -37,7 +37,7 @@ def lr_scale_and_decay(config: Config, name: str, declared: Declaration) -> tupl
 
 def is_trained_by_name(config: Config) -> dict[str, bool]:
     """Tell for each parameter whether it is trained. It asks the whole model, so that stages agree on a shared one."""
-    model = without_memory(config.model)
+    model = meta_model(config.model)
     trainable = {parameter for parameter in RECIPES.of(config).trainable(model) if parameter.requires_grad}
     return {
         name: parameter in trainable and not _setting(config.optim, name, "freeze", False)

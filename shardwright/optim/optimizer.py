@@ -11,8 +11,8 @@ from shardwright.kernels.table import kernel_options_of, target
 from shardwright.optim.groups import lr_scale_and_decay
 from shardwright.optim.rule import OptimizerShard, Rule, UpdateStep
 from shardwright.parallel.pipeline import Pipeline
-from shardwright.parallel.placement import Piece, cut, declaration_of, placed_tensors
-from shardwright.parallel.replicas import ParameterSlice, unsharded
+from shardwright.parallel.placement import Piece, cut, declaration_of
+from shardwright.parallel.replicas import ParameterSlice
 from shardwright.registry import OPTIMIZERS
 
 
@@ -26,15 +26,11 @@ class ShardedOptimizer:
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
         self._model_slices: dict[Tensor, Tensor] = {}  # by master weight, the model's 16-bit slice that follows it
 
-        world = pipeline.world
         rule = OPTIMIZERS.of(config.optim)
-        slices = {local.parameter: local for wrapper in pipeline.wrapped for local in wrapper.slices()}
-        for stage in pipeline.stages:
-            for name, tensor in placed_tensors(stage):
-                local = slices.get(tensor) or unsharded(tensor, world.replicas_of(tensor))
-                self._add_tensor(name, local, rule, config)
+        for name, local in pipeline.named_slices():
+            self._add_tensor(name, local, rule, config)
 
-        kernel_target = target(kernel_options_of(pipeline.config), world.device, pipeline.config.params_dtype)
+        kernel_target = target(kernel_options_of(pipeline.config), pipeline.world.device, pipeline.config.params_dtype)
         self._is_exact = kernel_target.exact
         self._update = rule.build(self.shards, config.optim, kernel_target)
 

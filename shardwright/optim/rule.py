@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardwright.conf.schema import OptimConfig
-from shardwright.registry import Entry
+from shardwright.registry import Configurable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,7 +37,7 @@ class UpdateStep(NamedTuple):
 Update = Callable[[UpdateStep], None]
 
 
-class Rule(Entry):
+class Rule(Configurable):
     """An update rule, such as AdamW. A subclass defines `state` and `build`, and its fields are its options."""
 
     def state(self, declared: "Declaration") -> tuple[str, ...]:

@@ -27,7 +27,7 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
     return _collective(x, group, forward="all-reduce", backward="identity")
 
 
-def sum_over(x: Tensor, group: Group) -> Tensor:
+def all_reduce_both_ways(x: Tensor, group: Group) -> Tensor:
     """All-reduce both `x` and its gradient. Use it where the ranks compute different things from the sum."""
     return _collective(x, group, forward="all-reduce", backward="all-reduce")
 
@@ -57,12 +57,12 @@ def all_to_all(x: Tensor, group: Group) -> Tensor:
     return _collective(x, group, forward="all-to-all", backward="all-to-all")
 
 
-def gathered(x: Tensor, group: Group) -> Tensor:
+def all_gather_detached(x: Tensor, group: Group) -> Tensor:
     """Concatenate the ranks' rows, without a gradient."""
     return all_gather(x.detach(), group)
 
 
-def heads_for_sequence(x: Tensor, group: Group) -> Tensor:
+def scatter_heads_gather_sequence(x: Tensor, group: Group) -> Tensor:
     """Turn `[seq / ranks, batch, heads, size]` into `[seq, batch, heads / ranks, size]` with an all-to-all.
 
     Key-value heads that do not divide among the ranks are repeated until they do.
@@ -75,7 +75,7 @@ def heads_for_sequence(x: Tensor, group: Group) -> Tensor:
     return all_to_all(x.unflatten(2, (ranks, -1)).movedim(2, 0), group).flatten(0, 1)
 
 
-def sequence_for_heads(x: Tensor, group: Group) -> Tensor:
+def scatter_sequence_gather_heads(x: Tensor, group: Group) -> Tensor:
     """Turn `[seq, batch, heads / ranks, size]` back into `[seq / ranks, batch, heads, size]`."""
     if group is None:
         return x

@@ -9,7 +9,7 @@ from shardwright.kernels.table import kernel_options_of
 from shardwright.parallel import mcore
 from shardwright.parallel.exact_sums import addend
 from shardwright.parallel.gradients import give_buffer
-from shardwright.parallel.groups import own_part
+from shardwright.parallel.groups import local_chunk
 from shardwright.parallel.replicas import ParameterSlice, slice_of
 from shardwright.parallel.stage import Stage
 from shardwright.parallel.world import World
@@ -70,14 +70,17 @@ class DDP(mcore.DistributedDataParallel):
                 for parameter in bucket.params_list:
                     replicas = self.world.replicas_of(parameter)
                     offset = offset_in_bucket(parameter, bucket)
-                    weights = own_part(bucket.param_data, replicas.shard_group)
-                    gradients = own_part(bucket.grad_data, replicas.shard_group)
+                    weights = local_chunk(bucket.param_data, replicas.shard_group)
+                    gradients = local_chunk(bucket.grad_data, replicas.shard_group)
                     yield slice_of(parameter, replicas, offset, weights, gradients)
 
-    def forward(self, *inputs: Any) -> Any:
+    def before_forward(self) -> None:
+        """Give each weight the buffer into which this micro-batch's backward pass adds its gradient."""
         for weight in self.params_with_grad:
             give_buffer(weight, weight.main_grad)
-        return super().forward(*inputs)
+
+    def after_forward(self, output: torch.Tensor) -> torch.Tensor:
+        return output
 
     def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
         """Return the hook that autograd calls after the parameter's last use, even if its gradient is None."""

@@ -33,11 +33,11 @@ def addend(buffer: Tensor, grad: Tensor) -> Tensor:
 def fp32_view(buffer: Tensor) -> Tensor:
     """Return the fp32 tensor in which the optimizer finds the gradient of a flat buffer.
 
-    That is the buffer itself, or the first half of an fp64 buffer's memory, which `narrow` fills.
+    That is the buffer itself, or the first half of an fp64 buffer's memory, which `finish_exact_sum` fills.
     """
     return buffer.view(torch.float32)[: len(buffer)]
 
 
-def narrow(buffer: Tensor) -> None:
+def finish_exact_sum(buffer: Tensor) -> None:
     """Convert a finished fp64 gradient sum to fp32, in place."""
     fp32_view(buffer).copy_(buffer.float().mul_(_UNIT))

@@ -26,7 +26,7 @@ from shardwright.parallel import mcore
 from shardwright.parallel.config import extended
 from shardwright.parallel.exact_sums import addend, buffer_dtype
 from shardwright.parallel.gradients import give_buffer, remove_buffer
-from shardwright.parallel.groups import own_part
+from shardwright.parallel.groups import local_chunk
 from shardwright.parallel.layers import is_expert, is_shared_by_stages
 from shardwright.parallel.replicas import ParameterSlice, Replicas, slice_of
 from shardwright.parallel.stage import Stage
@@ -64,7 +64,7 @@ def bucket_layout(sizes: Iterable[int], shards: int) -> tuple[list[int], int]:
     return offsets, round_up(end, _ALIGNMENT * shards) // shards
 
 
-def until_sharded(config: mcore.ModelParallelConfig, block: M) -> M:
+def free_until_sharded(config: mcore.ModelParallelConfig, block: M) -> M:
     """Free the zeros of a new block if FSDP is going to shard it, since all blocks together might not fit a rank."""
     if extended(config).shard == "full":
         for parameter in block.parameters():
@@ -116,7 +116,7 @@ class _Bucket:
         if not self._has_weights:
             self._has_weights = True
             self._weights.untyped_storage().resize_(self._weights.nbytes)
-            shard = own_part(self._weights, self._group).copy_(self.weight_shard)
+            shard = local_chunk(self._weights, self._group).copy_(self.weight_shard)
             self._all_gather = dist.all_gather_into_tensor(self._weights, shard, self._group, async_op=True)
 
     def install(self) -> None:
@@ -153,14 +153,14 @@ class _Bucket:
             if parameter.grad is not None:
                 gradient.add_(addend(gradient, parameter.grad))
                 parameter.grad = None
-        shard = own_part(self._gradients, self._group)
+        shard = local_chunk(self._gradients, self._group)
         self._reduce_scatter = dist.reduce_scatter_tensor(shard, self._gradients, group=self._group, async_op=True)
 
     def finish_reduce_scatter(self) -> None:
         """Add the result of a pending reduce-scatter to this rank's shard, and free the whole gradients."""
         if self._reduce_scatter is not None and self.gradient_shard is not None:
             self._reduce_scatter.wait()  # On a GPU, it is the stream that waits.
-            self.gradient_shard += own_part(self._gradients, self._group)
+            self.gradient_shard += local_chunk(self._gradients, self._group)
             self._gradients.untyped_storage().resize_(0)
             self._reduce_scatter = None
 
@@ -208,8 +208,12 @@ class FullySharded(nn.Module):
         for bucket in self._buckets:
             yield from bucket.slices
 
-    def forward(self, *inputs: Any) -> Tensor:
-        output = self._with_pre_backward_hook(self.module(*inputs), len(self._segments) - 1)
+    def before_forward(self) -> None:
+        """Do nothing, since each segment gathers its own weights when it is called."""
+
+    def after_forward(self, output: Tensor) -> Tensor:
+        """Return the stage's output with the hook that begins its backward pass, and free the weights until then."""
+        output = self._with_pre_backward_hook(output, len(self._segments) - 1)
         backward_comes_next = self.module.post_process and output.requires_grad
         if not backward_comes_next:
             self._gather_only()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwright.parallel.exact_sums import addend, exact_scale, narrow  # noqa: F401
+from shardwright.parallel.exact_sums import addend
 from shardwright.parallel.placement import find_info, info_of
 
 

@@ -48,7 +48,7 @@ def size_of(group: Group) -> int:
     return group.size() if group else 1
 
 
-def own_part(whole: Tensor, group: Group) -> Tensor:
+def local_chunk(whole: Tensor, group: Group) -> Tensor:
     """Return a view of this rank's equal share of the first dimension."""
     return whole.chunk(group.size())[group.rank()] if group else whole
 

@@ -5,37 +5,32 @@ Objects never travel over NCCL, which would allocate GPU memory for new connecti
 
 import os
 import resource
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
-from typing import Literal
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-# A checkpoint is written by a thread, whose collectives must not mix with those of training.
-Purpose = Literal["control", "saving"]
 _SAVING_TIMEOUT = timedelta(days=1)  # The watchdog notices a writer that hangs, once training waits for it.
 _LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
-_groups: dict[Purpose, dist.ProcessGroup] = {}
 
 
-def host_group(purpose: Purpose) -> dist.ProcessGroup | None:
-    """Return the group of all ranks for that purpose. Outside `connected` it is None, which is the default group."""
-    return _groups.get(purpose)
+class HostGroups(NamedTuple):
+    """Two groups of all ranks. None is the default group, for a rank that has no real peers."""
+
+    control: dist.ProcessGroup | None = None
+    # A checkpoint is written by a thread, whose collectives must not mix with those of training.
+    saving: dist.ProcessGroup | None = None
 
 
-@contextmanager
-def connected(timeout: timedelta) -> Iterator[None]:
+def make_host_groups(timeout: timedelta) -> HostGroups:
     """Make the groups, and use each once, so that a wrong network shows at the start. All ranks must call this."""
-    _groups["control"] = lazy_gloo_group(timeout)
-    _groups["saving"] = lazy_gloo_group(timeout)
-    for group in _groups.values():
+    control = lazy_gloo_group(timeout)
+    saving = lazy_gloo_group(timeout)
+    for group in (control, saving):
         dist.all_gather_object([None] * group.size(), None, group)
-    _groups["saving"].set_timeout(_SAVING_TIMEOUT)
-    try:
-        yield
-    finally:
-        _groups.clear()
+    saving.set_timeout(_SAVING_TIMEOUT)
+    return HostGroups(control, saving)
 
 
 def lazy_gloo_group(timeout: timedelta) -> dist.ProcessGroup:

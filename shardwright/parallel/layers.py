@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardwright.errors import UserError
 from shardwright.kernels.table import choose, kernel_options_of, target
 from shardwright.parallel.buffered_linear import buffered_linear
-from shardwright.parallel.collectives import all_gather, all_reduce, reduce_scatter, sum_gradients, sum_over
+from shardwright.parallel.collectives import all_gather, all_reduce, all_reduce_both_ways, reduce_scatter, sum_gradients
 from shardwright.parallel.gradients import buffer_of, buffered
 from shardwright.parallel.groups import Group, expert_group, is_standalone, rank_in, size_of, tensor_group
 from shardwright.parallel.mcore import ModelParallelConfig, mark, tensor_parallel
@@ -35,16 +35,10 @@ def replicated(config: ModelParallelConfig, *shape: int, partial_use: bool = Fal
     if config.sequence_parallel and not is_standalone(config):
         mark(parameter, sequence_parallel=True)  # megatron-core then sums the ranks' gradients, once a step.
     elif group and (config.sequence_parallel or partial_use):
-        parameter.register_hook(partial(sum_over, group=group))
+        parameter.register_hook(partial(all_reduce_both_ways, group=group))
     elif group:
-        declare_computed_alike(parameter)
+        info_of(parameter).is_computed_alike = True
     return parameter
-
-
-def declare_computed_alike(parameter: Any) -> None:
-    """Declare that every tensor rank computes the whole gradient of a replicated parameter."""
-    info_of(parameter).is_computed_alike = True
-    parameter.computed_alike = True
 
 
 def split_rows(config: ModelParallelConfig, *shape: int, **declared: Any) -> nn.Parameter:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwright.parallel.ddp import DDP
-from shardwright.parallel.groups import own_part
+from shardwright.parallel.groups import local_chunk
 
 
 class _Bucket(NamedTuple):
@@ -61,7 +61,7 @@ class ParameterAllGather:
             return
         for number, bucket in enumerate(self._buckets[: count + 1]):
             if number == len(self._started):
-                shard = own_part(bucket.weights, bucket.group)
+                shard = local_chunk(bucket.weights, bucket.group)
                 self._started.append(dist.all_gather_into_tensor(bucket.weights, shard, bucket.group, async_op=True))
             work = self._started[number]
             if number < count and work is not None:

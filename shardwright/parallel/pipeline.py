@@ -10,13 +10,13 @@ from torch import Tensor
 from shardwright.data.batch import IGNORED, Batch
 from shardwright.parallel import mcore
 from shardwright.parallel.ddp import DDP
+from shardwright.parallel.exact_sums import finish_exact_sum
 from shardwright.parallel.fsdp import FullySharded
-from shardwright.parallel.gradients import narrow
-from shardwright.parallel.groups import context_group, own_part, pipeline_group, tensor_group
+from shardwright.parallel.groups import context_group, local_chunk, pipeline_group, tensor_group
 from shardwright.parallel.parameter_all_gather import ParameterAllGather
-from shardwright.parallel.placement import placed_tensors
+from shardwright.parallel.placement import info_of, placed_tensors
 from shardwright.parallel.randomness import seed_generator
-from shardwright.parallel.replicas import Slice, unsharded
+from shardwright.parallel.replicas import ParameterSlice, unsharded
 from shardwright.parallel.stage import Stage
 from shardwright.parallel.world import World
 
@@ -34,15 +34,13 @@ class Pipeline:
 
         trained = [part for wrapper in self.wrapped for part in wrapper.slices() if part.gradient is not None]
         self._exact_sums = [part.exact for part in trained if part.exact is not None]
-        self._replicated_gradients = [
-            part.gradient for part in trained if getattr(part.parameter, "computed_alike", False)
-        ]
+        self._replicated_gradients = [part.gradient for part in trained if info_of(part.parameter).is_computed_alike]
         # megatron-core's schedules find these two in the config.
         no_sync = [wrapper.no_sync for wrapper in self.wrapped]
         self.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         self.config.finalize_model_grads_func = mcore.finalize_model_grads
 
-    def named_slices(self) -> Iterator[tuple[str, Slice]]:
+    def named_slices(self) -> Iterator[tuple[str, ParameterSlice]]:
         """Yield the slice that this rank owns of each tensor of its stages, with the tensor's name."""
         sharded = {part.parameter: part for wrapper in self.wrapped for part in wrapper.slices()}
         for stage in self.stages:
@@ -51,7 +49,7 @@ class Pipeline:
 
     def count_labels(self, batch: Batch[Tensor]) -> Tensor:
         """Return the number of counted labels in this context rank's slice of each micro-batch."""
-        labels = own_part(batch.labels.transpose(0, 1), context_group(self.config))
+        labels = local_chunk(batch.labels.transpose(0, 1), context_group(self.config))
         return (labels != IGNORED).sum((0, 2), dtype=torch.int)
 
     def run(
@@ -83,7 +81,9 @@ class Pipeline:
             def loss_func(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
                 return output * loss_factor if is_training else output, label_counts[number], output.detach()
 
-            return wrapper(batch[number], options[number]), loss_func
+            wrapper.before_forward()
+            output = wrapper.module(batch[number], options[number])
+            return wrapper.after_forward(output), loss_func
 
         for stage in self.stages:
             if stage.training != is_training:
@@ -115,7 +115,7 @@ class Pipeline:
             for wrapper in self.wrapped:
                 wrapper.scale_gradients(factor)
         for exact_sum in self._exact_sums:
-            narrow(exact_sum)
+            finish_exact_sum(exact_sum)
         self._broadcast_replicated_gradients()
 
     def _sum_over_stages(self) -> None:

@@ -88,7 +88,7 @@ class Declaration:
     matrices: Matrices | None = None  # A vector, an embedding, the output layer and a router have none.
     is_embedding: bool = False
 
-    def reads(self, hidden_size: int) -> bool:
+    def scales_with_width(self, hidden_size: int) -> bool:
         """Tell whether this is a matrix whose fan-in grows with the hidden size, and so one that muP scales."""
         fan_in_grows = self.matrices is not None or self.placement.shape[1:] == (hidden_size,)
         return fan_in_grows and isinstance(self.init, Normal) and not self.is_embedding

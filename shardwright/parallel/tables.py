@@ -13,10 +13,10 @@ from shardwright.errors import UserError
 from shardwright.parallel.buffered_embedding import buffered_embedding
 from shardwright.parallel.config import changed
 from shardwright.parallel.gradients import buffered
-from shardwright.parallel.groups import Group, own_part, rank_in, sequence_group, size_of, tensor_group
-from shardwright.parallel.layers import declare_computed_alike, replicated
+from shardwright.parallel.groups import Group, local_chunk, rank_in, sequence_group, size_of, tensor_group
+from shardwright.parallel.layers import replicated
 from shardwright.parallel.mcore import ModelParallelConfig, mark, tensor_parallel
-from shardwright.parallel.placement import Placement, Span, declare, pieces_of, placement_of, redeclare
+from shardwright.parallel.placement import Placement, Span, declare, info_of, pieces_of, placement_of, redeclare
 
 
 class EmbeddingTable(nn.Module):
@@ -57,7 +57,7 @@ class EmbeddingTable(nn.Module):
         return self._look_up(tokens)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
-        tokens = own_part(tokens, self.sequence_group)
+        tokens = local_chunk(tokens, self.sequence_group)
         return F.embedding(tokens, buffered(self.weight)) if self.group else buffered_embedding(tokens, self.weight)
 
     def enter(self, hidden: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class EmbeddingTable(nn.Module):
         declare(bias, Placement((self.vocab_size,), rows, 1, is_copy=is_copy), init=0)
         mark(bias, sequence_parallel=self.token_group is not None)
         if self.group is not None and self.row_group is None and self.token_group is None:
-            declare_computed_alike(bias)
+            info_of(bias).is_computed_alike = True
         return bias
 
     @torch.no_grad()
@@ -112,7 +112,7 @@ class VocabParallelTable(EmbeddingTable):
     def _look_up(self, tokens: Tensor) -> Tensor:
         # megatron-core's layer takes `[batch, seq]`, and with sequence parallelism scatters `seq`.
         x = self._call_layer({"weight": buffered(self.weight)}, tokens.reshape(1, -1))
-        return x.view(*own_part(tokens, self.sequence_group).shape, self.weight.shape[1])
+        return x.view(*local_chunk(tokens, self.sequence_group).shape, self.weight.shape[1])
 
     def enter(self, hidden: Tensor) -> Tensor:
         if self.sequence_group:

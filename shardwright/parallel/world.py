@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +14,7 @@ from shardwright.conf.schema import ParallelConfig
 from shardwright.errors import SharedError, SharedTransientError, UserError, is_transient
 from shardwright.parallel.config import virtual_pipeline_size
 from shardwright.parallel.cpu import run_megatron_on_cpu
-from shardwright.parallel.host_groups import allow_many_open_files, connected, host_group
+from shardwright.parallel.host_groups import HostGroups, allow_many_open_files, make_host_groups
 from shardwright.parallel.layers import is_expert
 from shardwright.parallel.mcore import parallel_state
 from shardwright.parallel.replicas import Replicas, make_replicas
@@ -36,6 +36,7 @@ class World:
     data_size: int
     replicas: Replicas
     expert_replicas: Replicas
+    host_groups: HostGroups
 
     def replicas_of(self, tensor: torch.Tensor) -> Replicas:
         """Return the ranks that train the same values of a parameter as this one."""
@@ -45,6 +46,14 @@ class World:
     def is_leader(self) -> bool:
         """Whether this rank prints and keeps the run folder."""
         return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`, on every rank."""
+        return gather(value, self.host_groups.control)
+
+    def on_all_ranks(self, action: Callable[[], T], is_alike: bool = False) -> T:
+        """Run `action` on every rank, and fail on all if it fails on one. See the function of this name."""
+        return on_all_ranks(action, self.host_groups.control, is_alike)
 
 
 @contextmanager
@@ -74,23 +83,24 @@ def join(
     dist.init_process_group(
         backend, store=dist.PrefixStore("ranks", store), timeout=long_wait, rank=rank, world_size=layout.world_size
     )
-    with connected(short_wait) if has_peers else nullcontext():
-        store.set_timeout(long_wait)  # NCCL's groups meet through the store at their first use.
-        make_groups(layout, step_timeout)
-        yield World(
-            layout,
-            device,
-            rank,
-            tensor_rank=parallel_state.get_tensor_model_parallel_rank(),
-            context_rank=parallel_state.get_context_parallel_rank(),
-            pipeline_rank=parallel_state.get_pipeline_model_parallel_rank(),
-            data_rank=parallel_state.get_data_parallel_rank(),
-            data_size=parallel_state.get_data_parallel_world_size(),
-            replicas=make_replicas(layout, of_experts=False, timeout=step_timeout),
-            expert_replicas=make_replicas(layout, of_experts=True, timeout=step_timeout),
-        )
-        # A failure skips this barrier, because the other ranks may be inside another collective.
-        dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
+    host_groups = make_host_groups(short_wait) if has_peers else HostGroups()
+    store.set_timeout(long_wait)  # NCCL's groups meet through the store at their first use.
+    make_groups(layout, step_timeout)
+    yield World(
+        layout,
+        device,
+        rank,
+        tensor_rank=parallel_state.get_tensor_model_parallel_rank(),
+        context_rank=parallel_state.get_context_parallel_rank(),
+        pipeline_rank=parallel_state.get_pipeline_model_parallel_rank(),
+        data_rank=parallel_state.get_data_parallel_rank(),
+        data_size=parallel_state.get_data_parallel_world_size(),
+        replicas=make_replicas(layout, of_experts=False, timeout=step_timeout),
+        expert_replicas=make_replicas(layout, of_experts=True, timeout=step_timeout),
+        host_groups=host_groups,
+    )
+    # A failure skips this barrier, because the other ranks may be inside another collective.
+    dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
 
@@ -121,10 +131,10 @@ def make_groups(layout: ParallelConfig, timeout: int = 1800) -> None:
     )
 
 
-def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+def gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
     """All-gather a Python object: return every rank's `value`, on every rank."""
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group or host_group("control"))
+    dist.all_gather_object(values, value, group)
     return values
 
 
@@ -142,7 +152,7 @@ class _Failure(NamedTuple):
     is_transient: bool
 
 
-def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None = None, is_alike: bool = False) -> T:
+def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None, is_alike: bool = False) -> T:
     """Run `action` on every rank. If a mistake or the file system stops it on one, it fails on all.
 
     If the action `is_alike` on all ranks, then a failure on only some of them is the fault of their nodes.

@@ -13,7 +13,7 @@ from shardwright.data.tokenizer import load_tokenizer
 from shardwright.devices import check_precision
 from shardwright.errors import UserError, refuse
 from shardwright.launch.checks import check_choices
-from shardwright.launch.inherit import inherit_model
+from shardwright.launch.inherit import resolve_models
 from shardwright.launch.machine import fit_to_machine
 from shardwright.optim.groups import check_groups
 from shardwright.plan.cluster import GIB, Cluster
@@ -34,7 +34,7 @@ _LARGE_VOCABULARY = 131_072
 
 def plan(config: Config, given: Collection[str], cluster: Cluster, top: int) -> None:
     """Print the `top` layouts. `given` has the keys that the command line set. It is a `UserError` if none fits."""
-    config = completed(inherit_model(config, given), cluster)
+    config = completed(resolve_models(config, given), cluster)
     fixed = fixed_keys(config, given)
     traces = Traces(cluster.device.capability)
     if any(name.startswith("decoder") for name in traces.frozen(config)):

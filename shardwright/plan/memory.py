@@ -18,7 +18,7 @@ _UNSEEN = 0.06
 BUSY_EXPERTS = 0.3
 
 
-class Rank(NamedTuple):
+class PipelineRank(NamedTuple):
     """The first of the `alike` pipeline ranks that have these stages. The later ones hold fewer micro-batches."""
 
     number: int
@@ -43,31 +43,31 @@ class Memory(NamedTuple):
         return self.weights + self.gradients + self.optimizer + self.activations + self.working + self.margin
 
 
-def distinct_ranks(config: Config, traces: Traces) -> list[Rank]:
+def distinct_ranks(config: Config, traces: Traces) -> list[PipelineRank]:
     """Return the pipeline ranks that differ in their stages or state. They are the same for any micro-batch size."""
     sizes = Sizes(config)
     counter = StateCounter(sizes, traces)
     contents = [(sizes.stages(rank), counter.of_rank(rank)) for rank in range(config.parallel.pipeline)]
     return [
-        Rank(contents.index((stages, state)), alike, stages, state)
+        PipelineRank(contents.index((stages, state)), alike, stages, state)
         for (stages, state), alike in Counter(contents).items()
     ]
 
 
-def memory_of(sizes: Sizes, rank: Rank, uses: Mapping[Hashable, Use]) -> Memory:
+def memory_of(sizes: Sizes, rank: PipelineRank, uses: Mapping[Hashable, Use]) -> Memory:
     """Estimate a rank's peak memory, from the traced memory of each part of the model."""
     memory = _with_even_experts(sizes, rank, uses)
     if sizes.layout.expert == 1:  # A rank then has all experts, however the tokens choose among them.
         return memory
     busy_uses = dict(uses)
-    moe_layers = sizes.model.moe_layers
+    moe_layers = sizes.spec.moe_layers
     for part, use in uses.items():
         if part in moe_layers:
             busy_uses[part] = Use(round(use.saved * (1 + BUSY_EXPERTS)), round(use.peak * (1 + BUSY_EXPERTS)))
     return memory._replace(margin=_with_even_experts(sizes, rank, busy_uses).total - memory.total)
 
 
-def _with_even_experts(sizes: Sizes, rank: Rank, uses: Mapping[Hashable, Use]) -> Memory:
+def _with_even_experts(sizes: Sizes, rank: PipelineRank, uses: Mapping[Hashable, Use]) -> Memory:
     state = rank.state
     by_stage = {stage: _stage_use(sizes, stage, uses) for stage in set(rank.stages)}
     saved = [by_stage[stage].saved for stage in rank.stages]
@@ -94,7 +94,7 @@ def _stage_use(sizes: Sizes, stage: StageLayers, uses: Mapping[Hashable, Use]) -
     parts = [uses[EMBEDDING] if stage.is_first else Use(sizes.between_stages, sizes.between_stages), uses[MASKS]]
     for group in recomputed_groups:
         # Only a group's output is kept, which with RETRO's encoder includes the encoded neighbours.
-        has_encoder = set(group) & set(sizes.model.retrieval_layers[:1])
+        has_encoder = set(group) & set(sizes.spec.retrieval_layers[:1])
         output = sizes.between_stages if has_encoder else sizes.stream
         parts.append(Use(output, output + _one_after_another([uses[number] for number in group]).peak))
     parts += [uses[number] for number in kept_layers]

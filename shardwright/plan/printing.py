@@ -44,7 +44,7 @@ def heading_lines(config: Config, fixed: Sequence[str], cluster: Cluster) -> Ite
         f"matmuls at {cluster.efficiency:.0%} of the peak; {cluster.device.link:g} GB/s within a node and "
         f"{cluster.device.network:g} GB/s between nodes"
     )
-    if model.moe_layers:
+    if model.has_experts:
         assumed += f"; with expert parallelism, {BUSY_EXPERTS:.0%} more activations in MoE layers for busy experts"
     yield f"Assumed     {assumed}"
 

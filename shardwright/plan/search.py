@@ -12,7 +12,8 @@ from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
 from shardwright.plan.cluster import Cluster
-from shardwright.plan.memory import Memory, Rank, distinct_ranks, memory_of
+from shardwright.plan.companions import companion_costs
+from shardwright.plan.memory import Memory, PipelineRank, distinct_ranks, memory_of
 from shardwright.plan.stages import Sizes
 from shardwright.plan.timing import Timing, timing_of
 from shardwright.plan.trace import Traces
@@ -25,7 +26,9 @@ SEARCHED = (*LAYOUT, MICRO_BATCH, *RECOMPUTATION)
 _ROOMY = 0.8  # A plan that takes more than this share of the memory ranks as if it were slower.
 _COST_OF_FULL = 0.08  # One that takes all of it ranks as slower by this share.
 
-RanksByLength = dict[int, list[Rank]]  # Pipeline stages are cut by FLOPs, so they depend on the sequence length.
+RanksByLength = dict[
+    int, list[PipelineRank]
+]  # Pipeline stages are cut by FLOPs, so they depend on the sequence length.
 
 
 class Plan(NamedTuple):
@@ -84,10 +87,14 @@ def estimate(config: Config, cluster: Cluster, traces: Traces, ranks_by_length: 
         sizes = Sizes(workload)
         uses = traces.uses(workload)
         ranks = ranks_by_length[workload.train.seq_length]
-        memory = max((memory_of(sizes, rank, uses) for rank in ranks), key=lambda memory: memory.total)
+        memories = [memory_of(sizes, rank, uses) for rank in ranks]
         stages = [stage for rank in ranks for stage in rank.stages]
         saved_by_layer = {number: uses[number].saved for stage in stages for number in stage.layers}
         timing = timing_of(sizes, ranks, saved_by_layer, cluster)
+        for companion in companion_costs(workload, cluster, traces):
+            memories = [companion.added_to(memory) for memory in memories]
+            timing = timing._replace(seconds=timing.seconds + companion.seconds)
+        memory = max(memories, key=lambda memory: memory.total)
         # The steps of a batch-size ramp count as parts of a step.
         whole_steps = workload.train.samples_through(steps) / workload.train.global_batch_size
         plans.append(Plan(config, memory, name, timing, timing.seconds * whole_steps))

@@ -66,7 +66,7 @@ class StageParameters:
         for name in self._frozen:
             if match := _IN_LAYER.fullmatch(name):
                 self._frozen_by_layer[int(match[1])].add(match[2])
-        self._traced = {_without_mtp_layer(parameter.name): parameter for parameter in traces.parameters(config)[""]}
+        self._traced = {_without_mtp_layer(parameter.name): parameter for parameter in traces.parameters(config)}
 
     def kind_of(self, layers: range) -> StageKind:
         """Describe the stage that has these layers."""

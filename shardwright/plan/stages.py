@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, round_up
 from shardwright.models.block import Block
-from shardwright.models.language_model import without_memory
+from shardwright.models.language_model import meta_model
 from shardwright.models.spec import model_spec
 from shardwright.models.stages import stage_layers
 
@@ -42,7 +42,7 @@ class _CacheKey:
 
 @cache
 def _signatures(key: _CacheKey) -> list[str]:
-    built = without_memory(key.model)
+    built = meta_model(key.model)
 
     def signature(block: Block) -> str:
         mixer = built.spec.first_mixing_like(block.spec).number

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.conf.schema import Config
-from shardwright.models.language_model import without_memory
+from shardwright.models.language_model import meta_model
 from shardwright.optim.groups import frozen_names
 from shardwright.parallel.exact_sums import buffer_dtype
 from shardwright.parallel.placement import Declaration, declaration_of, placed_tensors
@@ -15,7 +15,7 @@ from shardwright.plan.stage_parameters import StageKind, StageParameters
 from shardwright.plan.stages import Sizes
 from shardwright.plan.trace import Traces
 from shardwright.registry import OPTIMIZERS
-from shardwright.training.trainer import requested_kernels
+from shardwright.training.building import requested_kernels
 
 _FP32 = 4  # bytes
 
@@ -152,7 +152,7 @@ def model_size(config: Config) -> ModelSize:
     rule = OPTIMIZERS.of(config.optim)
     frozen = frozen_names(config)
     parameters = checkpoint_bytes = 0
-    for name, tensor in placed_tensors(without_memory(config.model)):
+    for name, tensor in placed_tensors(meta_model(config.model)):
         declared = declaration_of(tensor)
         size = math.prod(declared.placement.shape)
         states = len(rule.state(declared)) if tensor.requires_grad and name not in frozen else 0

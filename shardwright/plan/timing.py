@@ -10,7 +10,7 @@ from shardwright.models.flops import layer_flops, mtp_flops
 from shardwright.models.kinds import AttentionKind
 from shardwright.models.spec import LayerSpec
 from shardwright.plan.cluster import Cluster, Collective
-from shardwright.plan.memory import Rank
+from shardwright.plan.memory import PipelineRank
 from shardwright.plan.rates import ATTENTION_BACKWARD, AttentionKernel, visible_share
 from shardwright.plan.stages import Sizes
 from shardwright.training.building import dtype_of
@@ -47,7 +47,7 @@ class _MicroBatchCost(NamedTuple):
         return self.compute_seconds + sum(collective.seconds for collective in self.collectives.values())
 
 
-def timing_of(sizes: Sizes, ranks: Sequence[Rank], saved_bytes: dict[int, int], cluster: Cluster) -> Timing:
+def timing_of(sizes: Sizes, ranks: Sequence[PipelineRank], saved_bytes: dict[int, int], cluster: Cluster) -> Timing:
     """Model a step. `saved_bytes` has what each kind of layer saves for its backward pass."""
     layout = sizes.layout
     costs = [_micro_batch_cost(sizes, rank, saved_bytes, cluster) for rank in ranks]
@@ -71,7 +71,7 @@ def scheduled_seconds(slowest: float, total: float, micro_batches: int, virtual_
     return micro_batches * slowest + (total - slowest) / virtual_pipeline
 
 
-def _update_seconds(sizes: Sizes, rank: Rank, cluster: Cluster) -> float:
+def _update_seconds(sizes: Sizes, rank: PipelineRank, cluster: Cluster) -> float:
     """Model the optimizer, which reads the gradients, and reads and writes its state. Ranks share out its matmuls."""
     flops = rank.state.update_flops * sizes.layout.pipeline / sizes.layout.world_size
     return cluster.rates.memory(3 * rank.state.optimizer) + cluster.rates.matmul(flops, sizes.element)
@@ -108,7 +108,9 @@ def _attention_seconds(sizes: Sizes, layer: LayerSpec, flops: float, cluster: Cl
     return cluster.rates.attention(flops, sizes.element, skipping_hidden_pairs[kernel.name])
 
 
-def _micro_batch_cost(sizes: Sizes, rank: Rank, saved_bytes: dict[int, int], cluster: Cluster) -> _MicroBatchCost:
+def _micro_batch_cost(
+    sizes: Sizes, rank: PipelineRank, saved_bytes: dict[int, int], cluster: Cluster
+) -> _MicroBatchCost:
     model = sizes.model
     layout = sizes.layout
     trips = _FP8_MEMORY_TRIPS if sizes.config.train.precision == "fp8" else _MEMORY_TRIPS
@@ -173,7 +175,9 @@ def _tensor_all_reduces(sizes: Sizes, layer: LayerSpec) -> float:
     return count
 
 
-def _data_parallel_collectives(sizes: Sizes, rank: Rank, compute_seconds: float, cluster: Cluster) -> Collective:
+def _data_parallel_collectives(
+    sizes: Sizes, rank: PipelineRank, compute_seconds: float, cluster: Cluster
+) -> Collective:
     """Model a step's gradient reduction and weight all-gather, where each micro-batch computes for that long."""
     layout = sizes.layout
     reduce_scatter = all_gather = across_groups = Collective()

@@ -2,23 +2,20 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.distributed._tools.fake_collectives  # This lets collectives take meta tensors.
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config, ParallelConfig
 from shardwright.data.batch import Batch
-from shardwright.models.language_model import LanguageModel, PassOptions
+from shardwright.models.language_model import LanguageModel, PassOptions, tensor_shapes
 from shardwright.models.loss import CHUNK_TOKENS
 from shardwright.models.output import Prediction
 from shardwright.models.pattern import one_period
@@ -32,6 +29,7 @@ from shardwright.parallel.placement import Declaration, declaration_of
 from shardwright.parallel.world import make_groups
 from shardwright.plan.lifetimes import Place, Recorder
 from shardwright.plan.meta_kernels import FusedRmsNorm, meta_kernels
+from shardwright.plan.operators import fake_default_group
 from shardwright.plan.stages import Sizes, kinds_of, signatures_of
 from shardwright.registry import RECIPES
 from shardwright.training.building import megatron_config_for, requested_kernels
@@ -44,7 +42,7 @@ LOSS = "loss"
 
 
 class Parameter(NamedTuple):
-    """One rank's part of a parameter. The name is that within its module."""
+    """One rank's part of a parameter."""
 
     name: str
     size: int
@@ -64,17 +62,23 @@ class Use(NamedTuple):
 class Traces:
     """The traces of one model on one kind of GPU. Layouts that give a rank the same blocks share a trace."""
 
-    def __init__(self, gpu: tuple[int, int] | None) -> None:
+    def __init__(self, gpu: tuple[int, int] | None, is_companion: bool = False) -> None:
         self._gpu = gpu
+        self._is_companion = is_companion
+        self._companions: dict[str, Traces] = {}
         self._uses: dict[str, dict[Hashable, Use]] = {}
-        self._parameters: dict[str, dict[str, list[Parameter]]] = {}
+        self._parameters: dict[str, list[Parameter]] = {}
         self._frozen: set[str] | None = None
 
     def frozen(self, config: Config) -> set[str]:
         """Return the names of the parameters that are not trained. A trace saves what their gradients would need."""
         if self._frozen is None:
-            self._frozen = frozen_names(config)
+            self._frozen = set(tensor_shapes(config.model)) if self._is_companion else frozen_names(config)
         return self._frozen
+
+    def of_companion(self, name: str) -> "Traces":
+        """Return the traces of one of the recipe's frozen models."""
+        return self._companions.setdefault(name, Traces(self._gpu, is_companion=True))
 
     def uses(self, config: Config) -> dict[Hashable, Use]:
         """Return each part's memory without full recomputation, which only changes what is kept of it."""
@@ -100,17 +104,15 @@ class Traces:
                 self._uses[key] = _trace(self._build(small), companions, small)
         return self._uses[key]
 
-    def parameters(self, config: Config) -> dict[str, list[Parameter]]:
-        """Return a rank's parameters in each module, by the module's name in `LanguageModel`."""
+    def parameters(self, config: Config) -> list[Parameter]:
+        """Return a rank's parts of the parameters of a model that has one layer of each kind."""
         layout = ParallelConfig(tensor=config.parallel.tensor, expert=config.parallel.expert)
         key = repr(layout)
         if key not in self._parameters:
             small = _one_stage(replace(config, parallel=layout))
             with _fake_ranks(small.parallel):
-                self._parameters[key] = {
-                    module_name: [_describe(name, parameter) for name, parameter in module.named_parameters()]
-                    for module_name, module in self._build(small).named_modules()
-                }
+                named_parameters = self._build(small).named_parameters()
+                self._parameters[key] = [_describe(name, parameter) for name, parameter in named_parameters]
         return self._parameters[key]
 
     def _build(self, config: Config) -> LanguageModel:
@@ -125,14 +127,12 @@ class Traces:
 def _fake_ranks(layout: ParallelConfig) -> Iterator[None]:
     """Make this process rank 0 of `layout`, with process groups whose collectives send nothing."""
     run_megatron_on_cpu()
-    with patch.object(sys, "excepthook", sys.excepthook):  # PyTorch would wrap the hook anew each time.
-        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=layout.world_size)
-    try:
-        make_groups(layout)
-        yield
-    finally:
-        parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()
+    with fake_default_group(layout.world_size):
+        try:
+            make_groups(layout)
+            yield
+        finally:
+            parallel_state.destroy_model_parallel()
 
 
 def _describe(name: str, parameter: Tensor) -> Parameter:

@@ -9,6 +9,7 @@ import torch
 
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.parallel.placement import Piece
+from shardwright.parallel.world import World
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.training import state
 from shardwright.training.host_memory import empty_on_host
@@ -21,7 +22,8 @@ class BackgroundSave:
     The host memory is allocated up front, so that too little of it shows before step 1.
     """
 
-    def __init__(self, trainer_state: State) -> None:
+    def __init__(self, world: World, trainer_state: State) -> None:
+        self._world = world
         self._originals = {
             kind: [piece for piece in pieces if not piece.is_copy] for kind, pieces in trainer_state.items()
         }
@@ -45,7 +47,7 @@ class BackgroundSave:
 
     def _write(self, result: Future[Path], checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         try:
-            state.save(self._host_copies, checkpoint, tokenizer)
+            state.save(self._world, self._host_copies, checkpoint, tokenizer)
             result.set_result(checkpoint.path)
         except BaseException as error:
             result.set_exception(error)

@@ -9,7 +9,6 @@ import numpy as np
 from shardwright.conf.schema import round_up
 from shardwright.data.batch import Batch
 from shardwright.data.dataset import Source
-from shardwright.parallel.world import gather
 from shardwright.training.feed import Feed
 from shardwright.training.run_folder import RunFolder, announce
 from shardwright.training.scoring import score
@@ -67,7 +66,7 @@ class Evaluator:
         for source, samples in zip(self._start.dataset.readable_validation, self._open_samples, strict=True):
             if samples is None:
                 samples = samples_unless_gone(source, self._config)
-                if any(gather(samples is None)):
+                if any(self._trainer.world.gather(samples is None)):
                     announce(self._folder, f"step {step}: {source.name} is gone, so validation leaves it out")
                     continue
             yield source, samples

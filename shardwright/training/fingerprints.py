@@ -15,7 +15,6 @@ from torch import Tensor
 
 from shardwright.kernels.dropout import fork
 from shardwright.parallel.placement import Piece
-from shardwright.parallel.world import gather
 from shardwright.seeds import derive_seed
 from shardwright.training.trainer import Trainer
 
@@ -58,7 +57,7 @@ class Fingerprints:
         self._device = trainer.world.device
         self._gradients = [piece for piece in trainer.optimizer.pieces("grad") if not piece.is_copy]
         self._weights = [piece for piece in trainer.optimizer.pieces("weight") if not piece.is_copy]
-        names_by_rank = gather({piece.name for piece in self._weights})
+        names_by_rank = trainer.world.gather({piece.name for piece in self._weights})
         self._names = sorted(set[str]().union(*names_by_rank))
         self._index_of_name = {name: index for index, name in enumerate(self._names)}
         self._hasher = PieceHasher(self._weights, self._device)

@@ -17,7 +17,6 @@ from shardwright.data.blend import Blend
 from shardwright.models.output import Prediction
 from shardwright.models.statistics import ActivationStatistics
 from shardwright.parallel.placement import Piece
-from shardwright.parallel.world import gather
 from shardwright.training.building import dtype_of
 from shardwright.training.trainer import Trainer
 
@@ -101,7 +100,7 @@ class Monitor:
             return time.perf_counter() - began
 
         seconds = min(matmul_seconds() for _ in range(_TIMINGS))
-        times, waits = zip(*gather((seconds, waiting_share)), strict=True)
+        times, waits = zip(*self._trainer.world.gather((seconds, waiting_share)), strict=True)
         return {
             "slowest_rank": times.index(max(times)),
             "slowest_rank_ratio": round(max(times) / statistics.median_low(times), 3),
@@ -119,7 +118,7 @@ class Monitor:
         weights = [piece for piece in optimizer.pieces("weight") if not piece.is_copy]
         trained_names = {piece.name for piece in gradients}
         trained = [piece for piece in weights if piece.name in trained_names]
-        modules_of_all_ranks = set[str]().union(*gather({_module_of(piece) for piece in weights}))
+        modules_of_all_ranks = set[str]().union(*self._trainer.world.gather({_module_of(piece) for piece in weights}))
         modules = sorted(modules_of_all_ranks, key=lambda module: (len(module), module))  # Layer 10 follows layer 9.
 
         def squares_by_module(pieces: Sequence[Piece], tensors: Iterable[Tensor]) -> Tensor:

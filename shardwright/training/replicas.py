@@ -9,9 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.errors import SharedError
-from shardwright.parallel.host_groups import host_group
 from shardwright.parallel.placement import Piece, pieces_of
-from shardwright.parallel.world import gather
 from shardwright.training.fingerprints import PieceHasher, listed
 from shardwright.training.trainer import Trainer
 
@@ -40,9 +38,9 @@ def compare_replicas(trainer: Trainer) -> None:
         return
     local_hashes = _RankHashes(platform.node(), _hash_shards(trainer))
     all_hashes: list[Any] = [None] * world.layout.world_size
-    dist.gather_object(local_hashes, all_hashes if world.is_leader else None, group=host_group("saving"))
+    dist.gather_object(local_hashes, all_hashes if world.is_leader else None, group=world.host_groups.saving)
     message = "; ".join(_disagreements(all_hashes)) if world.is_leader else None
-    leaders_message = gather(message)[0]
+    leaders_message = world.gather(message)[0]
     if leaders_message:
         raise SharedError(leaders_message)
 

@@ -8,7 +8,6 @@ import gc
 
 import torch
 
-from shardwright.parallel.world import gather, on_all_ranks
 from shardwright.stored.checkpoint import open_checkpoint, step_path
 from shardwright.training.loop import Loop
 from shardwright.training.rollbacks import next_rollback
@@ -22,7 +21,7 @@ def prepare_restart(loop: Loop) -> Start:
         start = _plan_rollback(loop)
     else:
         start = loop.start.next_stage(loop.saver.checkpoint)
-    on_all_ranks(lambda: loop.folder.restart_from(start) if loop.folder else None)
+    loop.trainer.world.on_all_ranks(lambda: loop.folder.restart_from(start) if loop.folder else None)
     return start
 
 
@@ -39,7 +38,7 @@ def _plan_rollback(loop: Loop) -> Start:
     spike = f"the loss has been far above its running mean since step {loop.counters.spike_start}"
     target = start.rollback_step(last_good_step)
     path = step_path(start.folder, target)
-    if not all(gather(path.exists())):
+    if not all(loop.trainer.world.gather(path.exists())):
         where = " in this stage" if start.stage else ""
         raise loop.give_up(f"{spike}, and no checkpoint has been good yet{where}")
     rollback = next_rollback(start.config, loop.counters, target, start.rollbacks)
@@ -49,5 +48,5 @@ def _plan_rollback(loop: Loop) -> Start:
     announce(
         loop.folder, f"step {loop.counters.step}: {spike}. Back to step {target}, to skip steps {rollback.skip_steps}"
     )
-    checkpoint = on_all_ranks(lambda: open_checkpoint(path))
+    checkpoint = loop.trainer.world.on_all_ranks(lambda: open_checkpoint(path))
     return start.rolled_back(checkpoint, rollback, last_good_step)

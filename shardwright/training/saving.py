@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwright.errors import SharedError
-from shardwright.parallel.world import on_all_ranks
 from shardwright.stored.checkpoint import Checkpoint, Counters, clear_diverged, diverged_path, prune, step_path
 from shardwright.training import state
 from shardwright.training.background import BackgroundSave
@@ -26,7 +25,9 @@ class Saver:
         self._start = start
         self._counters = counters
         self._folder = folder
-        self._background = BackgroundSave(trainer.optimizer.state()) if start.config.checkpoint.background else None
+        self._background = (
+            BackgroundSave(trainer.world, trainer.optimizer.state()) if start.config.checkpoint.background else None
+        )
         self._is_writing = False
         self._newest_step = counters.step if start.is_resumed else 0
         self._spared_step = counters.proven  # The latest pruning kept this checkpoint as the last good one.
@@ -78,7 +79,7 @@ class Saver:
         checkpoint = self.checkpoint
         tokenizer = self._start.dataset.tokenizer
         if blocking or not self._background:
-            state.save(self._trainer.optimizer.state(), checkpoint, tokenizer)
+            state.save(self._trainer.world, self._trainer.optimizer.state(), checkpoint, tokenizer)
             self._record_saved(checkpoint.path)
         else:
             self._background.start(checkpoint, tokenizer)
@@ -87,9 +88,9 @@ class Saver:
     def save_diverged(self) -> Path:
         """Save weights that are judged bad, in place of those of an earlier failure. No run resumes from them."""
         self.finish()
-        on_all_ranks(lambda: clear_diverged(self._folder.path) if self._folder else None)
+        self._trainer.world.on_all_ranks(lambda: clear_diverged(self._folder.path) if self._folder else None)
         checkpoint = replace(self.checkpoint, path=diverged_path(self._start.folder, self._counters.step))
-        state.save(self._trainer.optimizer.state(), checkpoint, self._start.dataset.tokenizer)
+        state.save(self._trainer.world, self._trainer.optimizer.state(), checkpoint, self._start.dataset.tokenizer)
         return checkpoint.path
 
     def finish(self) -> None:

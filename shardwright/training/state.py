@@ -4,24 +4,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import torch.distributed as dist
-
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError, shared_error
-from shardwright.parallel.host_groups import host_group
-from shardwright.parallel.world import on_all_ranks
+from shardwright.parallel.world import World, on_all_ranks
 from shardwright.stored.checkpoint import Checkpoint, clear_unpublished, prune, publish, unpublished
 from shardwright.training import tensor_store
 from shardwright.training.run_folder import RunFolder
 
 
-def save(state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+def save(world: World, state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
     """Write `checkpoint` into its run folder, and only then remove the oldest checkpoints."""
     run = checkpoint.path.parents[1]
-    group = host_group("saving")
+    group = world.host_groups.saving
 
     def as_leader(action: Callable[[], object]) -> None:
-        on_all_ranks(lambda: action() if dist.get_rank() == 0 else None, group)
+        on_all_ranks(lambda: action() if world.is_leader else None, group)
 
     try:
         as_leader(lambda: clear_unpublished(run))
@@ -29,7 +26,7 @@ def save(state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer
         as_leader(RunFolder(run).sync_metrics)  # No checkpoint may appear without its rows of metrics.
         as_leader(lambda: publish(checkpoint, tokenizer))
     except UserError as error:
-        if dist.get_rank() == 0:
+        if world.is_leader:
             with suppress(OSError):
                 clear_unpublished(run)
         raise shared_error(
@@ -40,10 +37,10 @@ def save(state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer
     as_leader(lambda: prune(run, checkpoint.config.checkpoint.keep, checkpoint.counters.proven))
 
 
-def load(path: Path, state: tensor_store.State) -> None:
+def load(world: World, path: Path, state: tensor_store.State) -> None:
     """Fill `state` in place from the checkpoint at `path`, which may have been saved on any layout."""
     try:
-        tensor_store.load(path, state)
+        world.on_all_ranks(lambda: tensor_store.load(path, state))
     except UserError as error:
         raise shared_error(
             f"could not load {path}: {error}. Copy it again, or move it away to go on from the one before.", error

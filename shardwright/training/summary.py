@@ -6,7 +6,7 @@ import torch
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import ParallelConfig
-from shardwright.conf.stages import name_of, stage_ends
+from shardwright.conf.stages import describe_stage, stage_ends
 from shardwright.data.dataset import Source
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.models.kinds import AttentionKind, MixerKind
@@ -79,7 +79,7 @@ def _length_lines(start: Start, last_step: int, samples_at_end: int) -> Iterator
     train = config.train
     steps_before = start.steps_before
     if config.stages:
-        name = name_of(config.stages[start.stage], start.stage).removeprefix("stage ")
+        name = describe_stage(config.stages[start.stage], start.stage).removeprefix("stage ")
         yield f"Stage   {name} of {len(config.stages)}: steps {steps_before + 1:,} to {last_step:,}"
     samples = train.samples_through(last_step) - train.samples_through(steps_before) if start.stage else samples_at_end
     ramp = f", from {train.ramp_batch_size} over {train.ramp_steps:,} steps" if train.ramp_steps else ""

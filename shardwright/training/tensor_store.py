@@ -17,7 +17,6 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from shardwright.errors import UserError, shared_error
 from shardwright.files import refuse_pointer_at
 from shardwright.parallel.placement import Piece
-from shardwright.parallel.world import on_all_ranks
 from shardwright.stored.tensor_index import read_index
 
 # A rank's pieces by their kind, such as "weight". A tensor is stored as "KIND/NAME".
@@ -36,12 +35,10 @@ def save(folder: Path, state: State, group: dist.ProcessGroup | None = None) -> 
 
 
 def load(folder: Path, state: State) -> None:
-    """Fill the pieces in place, whatever pieces they were saved as. All ranks call this together."""
-    on_all_ranks(lambda: _read_local_pieces(folder, state))
+    """Fill this rank's pieces in place, whatever pieces they were saved as.
 
-
-def _read_local_pieces(folder: Path, state: State) -> None:
-    """Read this rank's pieces. `dcp.load` would send every rank's plan through the leader, and back unchanged."""
+    It needs no other rank. `dcp.load` would send every rank's plan through the leader, and back unchanged.
+    """
     index = read_index(folder)
     planner = _LoadPlanner(state)
     reader = _Reader(folder)

@@ -18,7 +18,7 @@ from shardwright.models.output import RECIPE_METRICS, Prediction
 from shardwright.models.statistics import ActivationStatistics, StepStatistics
 from shardwright.optim.groups import frozen_names
 from shardwright.optim.optimizer import ShardedOptimizer
-from shardwright.parallel.gradients import exact_scale
+from shardwright.parallel.exact_sums import exact_scale
 from shardwright.parallel.pipeline import Pipeline
 from shardwright.parallel.placement import placement_of
 from shardwright.parallel.randomness import sample_seeds
@@ -218,7 +218,7 @@ class Trainer:
             losses = self.pipeline.run(batch, [PassOptions()] * len(batch.tokens))
             statistics.add(self._loss_and_labels(batch, losses))
         (loss,), (labels,) = statistics.all_reduce().values()
-        return loss / labels, round(labels)
+        return loss / max(labels, 1), round(labels)
 
     def read(
         self,

@@ -46,4 +46,4 @@ def _compare(requested: Config, config: Config, gpus: int) -> None:
     ranks = run_ranks(config.parallel, take_steps, config, on_gpus=on_gpus)
     plain = reference_of(config)
     (reference,) = run_ranks(plain.parallel, take_steps, plain, on_gpus=on_gpus)
-    report(ranks, reference, tolerance_of(config), _NEAR_TIE if config.model.moe_layers else "")
+    report(ranks, reference, tolerance_of(config), _NEAR_TIE if config.model.has_experts else "")

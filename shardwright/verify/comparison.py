@@ -11,8 +11,8 @@ from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
 from shardwright.launch.environment import started_ranks
-from shardwright.launch.inherit import inherit_model
-from shardwright.launch.machine import order_kernels
+from shardwright.launch.inherit import resolve_models
+from shardwright.launch.machine import set_cuda_max_connections
 
 if TYPE_CHECKING:
     from shardwright.verify.differences import Tolerance
@@ -25,9 +25,9 @@ def checked(requested: Config, given: Collection[str]) -> Config:
     """Return the user's config with the model of `init_from`, unless it is invalid."""
     if started_ranks():
         raise UserError("verify starts its own ranks on one machine. Run it without torchrun.")
-    requested = inherit_model(requested, given)
+    requested = resolve_models(requested, given)
     check_stages(requested)
-    order_kernels(requested)
+    set_cuda_max_connections(requested)
     return requested
 
 
@@ -47,16 +47,18 @@ def distinct_stages(requested: Config, shrink: Callable[[Config], Config]) -> It
 
 def comparable(requested: Config, shrunken: Config, precision: str, is_compiled: bool) -> Config:
     """Settle the shrunken config, and take out what would differ between any two ways to compute it."""
-    from shardwright.optim.groups import check_groups, trained
+    from shardwright.optim.groups import check_groups, is_trained_by_name
 
     check_groups(with_sizes(requested, shrunken.model.vocab_size))
     train = replace(shrunken.train, precision=precision)  # type: ignore[arg-type]
     if train.compile is None:
         train = replace(train, compile=is_compiled)
-    # Some true gradients are zero, and with a shrunken epsilon Adam would blow up their rounding.
+    # Some true gradients are zero, and with a small epsilon Adam would blow up their rounding.
     optim = replace(shrunken.optim, eps=max(shrunken.optim.eps, 1e-3))
     shrunken = replace(shrunken, model=replace(shrunken.model, precision=None), train=train, optim=optim)
-    if optim.groups and not any(trained(shrunken).values()):  # It has lost the layers that the groups unfreeze.
+    if optim.groups and not any(
+        is_trained_by_name(shrunken).values()
+    ):  # It has lost the layers that the groups unfreeze.
         return replace(shrunken, optim=replace(optim, groups=None))
     return shrunken
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwright.conf.schema import Config
-from shardwright.models.moe.router import Router
+from shardwright.models.ffn.moe.router import Router
 from shardwright.parallel.world import World
 from shardwright.plugins import load_plugins
 from shardwright.training.kernel_check import check_optional_kernels

@@ -39,14 +39,19 @@ def randomised_trainer(world: World, config: Config) -> Trainer:
     """Build a trainer with initial weights. Its vectors get noise, since gains of 1 and biases of 0 hide mistakes."""
     load_plugins(config.plugins)  # This may be a new process.
     trainer = Trainer(world, config, end_id=0)
-    pieces = trainer.optimizer.pieces("weight")
-    Initializer(config.model, config.seed).fill(pieces)
+    _randomise(trainer.optimizer.pieces("weight"), Initializer(config.model, config.seed))
+    for name, companion in trainer.companions.items():
+        _randomise(companion.pieces(), Initializer(companion.config.model, derive_seed(config.seed, name)))
+    trainer.optimizer.start(0)
+    return trainer
+
+
+def _randomise(pieces: Sequence[Piece], initializer: Initializer) -> None:
+    initializer.fill(pieces)
     for piece in pieces:
         if len(piece.shape) == 1:
             noise = torch.randn(piece.shape, generator=torch.Generator().manual_seed(derive_seed(piece.name)))
-            piece.values.add_(0.2 * noise[piece.slices].to(world.device))
-    trainer.optimizer.start(0)
-    return trainer
+            piece.values.add_(0.2 * noise[piece.slices].to(piece.values.device))
 
 
 def take_steps(world: World, config: Config, followed: Sequence[Sequence[StepRecord]] = ()) -> list[StepRecord]:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from shardwright.conf.identity import ROUNDING, changes, other_rounding
+from shardwright.conf.identity import ROUNDING, changes, rounding_changes
 from shardwright.conf.parse import flatten, parse
 from shardwright.conf.schema import Config
 from shardwright.convert.find import find_weights
 from shardwright.errors import UserError
 from shardwright.launch.environment import started_ranks
-from shardwright.launch.machine import check_kernels, count_gpus, fit_to_machine, order_kernels
-from shardwright.launch.start import plan_stage
+from shardwright.launch.machine import check_kernels, count_gpus, fit_to_machine, set_cuda_max_connections
+from shardwright.launch.run import plan_stage
 from shardwright.progress import say
 from shardwright.registry import require_plugins
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
@@ -167,7 +167,7 @@ def _config_for_this_machine(
         section, _, name = key.partition(".")
         values[section][name] = value
     config = parse(Config, values)
-    order_kernels(config)
+    set_cuda_max_connections(config)
     check_kernels(config, gpus > 0)
     return fit_to_machine(config, gpus, started_ranks())
 
@@ -175,4 +175,4 @@ def _config_for_this_machine(
 def _inexact_reasons(recorded: Config, replayed: Config) -> list[str]:
     if not recorded.train.deterministic:
         return ["it was trained without train.deterministic"]
-    return other_rounding(recorded, replayed)
+    return rounding_changes(recorded, replayed)

@@ -102,7 +102,7 @@ def _logits_in_rank(world, checkpoints, tokens):
     for checkpoint in checkpoints:
         trainer = Trainer(world, Config(model=checkpoint.config.model, parallel=world.layout))
         trainer.recipe.first_weights(
-            Weights(checkpoint.config, trainer.stages, trainer.optimizer.pieces("weight"), checkpoint)
+            Weights(world, checkpoint.config, trainer.stages, trainer.optimizer.pieces("weight"), checkpoint)
         )
         trainer.optimizer.start(updates=0)
         (module,) = trainer.pipeline.stages

@@ -1,10 +1,10 @@
 import torch
 
-from shardwright.convert.tensors import Lazy
+from shardwright.convert.tensors import LazyTensor
 
 
 def lazily(tensors):
-    return {name: Lazy(tuple(tensor.shape), tensor.dtype, tensor.detach) for name, tensor in tensors.items()}
+    return {name: LazyTensor(tuple(tensor.shape), tensor.dtype, tensor.detach) for name, tensor in tensors.items()}
 
 
 def loaded(tensors):

@@ -10,7 +10,7 @@ import yaml
 from shardwright.conf.parse import flatten
 from shardwright.convert.megatron.script import training_words
 from shardwright.launch import command
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from shardwright.tools import from_megatron
 from tests.megatron import BatchSizeRamp, OptimizerParamScheduler
 from tests.support import column

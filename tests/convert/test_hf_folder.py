@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from shardwright.convert.hf_folder import read_weights, write_weights
 from shardwright.convert.mindspore_ckpt import read_ckpt, write_ckpt
 from shardwright.convert.safetensors_file import DTYPES
-from shardwright.convert.tensors import Lazy
+from shardwright.convert.tensors import LazyTensor
 from shardwright.errors import UserError
 from tests.convert.support import assert_same, assorted, cut, lazily, loaded
 from tests.support import MakesAFolder
@@ -221,7 +221,7 @@ def test_mapped_pages_do_not_pile_up(tmp_path, kind):
             seen.append(resident_file_bytes(tmp_path))
             return tensor
 
-        return Lazy(lazy.shape, lazy.dtype, load)
+        return LazyTensor(lazy.shape, lazy.dtype, load)
 
     write_ckpt(tmp_path / "out.ckpt", {name: watched(lazy) for name, lazy in tensors.items()})
     assert max(seen) < 3 * size

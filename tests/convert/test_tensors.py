@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardwright import progress
-from shardwright.convert.tensors import Lazy, byte_chunks, cast, with_progress
+from shardwright.convert.tensors import LazyTensor, byte_chunks, cast, with_progress
 from shardwright.errors import UserError
 from tests.convert.support import assert_same, lazily, loaded
 
@@ -35,7 +35,7 @@ def test_chunks_join_to_the_cast_tensor():
 
 def test_a_tensor_that_differs_from_its_declaration_is_not_written():
     with pytest.raises(RuntimeError, match="w was declared"):
-        list(byte_chunks("w", Lazy((2, 3), torch.float32, lambda: torch.zeros(3, 2)), None))
+        list(byte_chunks("w", LazyTensor((2, 3), torch.float32, lambda: torch.zeros(3, 2)), None))
 
 
 def test_progress_counts_bytes(monkeypatch, capsys):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from shardwright.__main__ import main
 from shardwright.convert import to_hf
 from shardwright.convert.source import fill, open_model, read_tensors
-from shardwright.convert.tensors import Lazy
+from shardwright.convert.tensors import LazyTensor
 from shardwright.data.tokenizer import train_tokenizer
 from shardwright.launch import command
 from shardwright.parallel.placement import Piece
@@ -59,13 +59,13 @@ def test_training_starts_at_the_loss_of_transformers(case, overrides, original, 
 
 
 def test_a_piece_reads_only_its_own_expert(original, monkeypatch):
-    read, rows = [], Lazy.rows
+    read, rows = [], LazyTensor.rows
 
     def noting(lazy, start, stop):
         read.extend([] if lazy.read_rows else [(lazy.load.args[-1], start, stop)])
         return rows(lazy, start, stop)
 
-    monkeypatch.setattr(Lazy, "rows", noting)
+    monkeypatch.setattr(LazyTensor, "rows", noting)
     piece = Piece("decoder.layers.1.mlp.experts.fc1.weight", (512, 32), (2 * 128 + 70, 0), torch.zeros(10, 32), False)
     fill([piece], read_tensors(original("mixtral")))
     gate = "model.layers.1.block_sparse_moe.experts.2.w1.weight"

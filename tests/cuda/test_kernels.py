@@ -13,7 +13,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.distributed.run import get_args_parser
 
 from shardwright.kernels.table import TABLE
-from shardwright.models.moe.router import sinkhorn
+from shardwright.models.ffn.moe.sinkhorn import sinkhorn
 from shardwright.parallel.world import join
 from shardwright.training.trainer import Trainer
 from shardwright.verify.rehearsal.ledger import Ledger

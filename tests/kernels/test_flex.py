@@ -36,7 +36,7 @@ def use_tiles_on_the_cpu(assign=setattr):
 @pytest.mark.parametrize("options", MASKED, ids=name)
 def test_flex_attention_matches_the_oracle(options, monkeypatch):
     use_tiles_on_the_cpu(monkeypatch.setattr)
-    monkeypatch.setattr(native, "for_each_query", None)  # and with it the other kernel
+    monkeypatch.setattr(native, "repeat_kv", None)  # and with it the other kernel
     assert_matches_the_oracle(options | {"num_layers": 1})
 
 
@@ -119,5 +119,5 @@ def test_the_compiled_kernel_gives_what_a_dense_mask_gives(monkeypatch):
     x, documents = torch.randn(5 * TILE + 9, 4, 32), documents_of(5 * TILE + 9)
     dense = decoder(x, documents=documents)
     choose_as_on_a_gpu(monkeypatch.setattr)
-    monkeypatch.setattr(native, "for_each_query", None)
+    monkeypatch.setattr(native, "repeat_kv", None)
     assert_tensors_agree({"y": decoder(x, documents=documents)}, {"y": dense})

@@ -10,7 +10,7 @@ from shardwright.errors import UserError
 from shardwright.kernels import fp8, table
 from shardwright.launch.checks import check
 from shardwright.parallel import layers
-from shardwright.parallel.groups import changed
+from shardwright.parallel.config import changed
 from shardwright.parallel.mcore import ModelParallelConfig
 from tests.observe import assert_parity, observe
 from tests.options import name

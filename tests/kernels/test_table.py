@@ -14,7 +14,7 @@ from shardwright.kernels import flex, table
 from shardwright.kernels.table import TABLE, Target, choose
 from shardwright.launch.local import run_ranks
 from shardwright.models import attention, loss, mlp, norms, positions
-from shardwright.models.moe import expert_matmul
+from shardwright.models.ffn.moe import expert_matmul
 from shardwright.parallel import gradients
 from shardwright.training.kernel_check import OPTIONAL_CASES
 from shardwright.training.kernels_in_use import describe_kernels

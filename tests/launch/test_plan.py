@@ -19,7 +19,7 @@ from shardwright.launch.run import fit_to_machine
 from shardwright.models.block import Block
 from shardwright.plan.cluster import Cluster
 from shardwright.plan.command import overrides
-from shardwright.plan.memory import Rank, memory_of
+from shardwright.plan.memory import PipelineRank, memory_of
 from shardwright.plan.search import estimate
 from shardwright.plan.stages import Sizes
 from shardwright.plan.state import StateCounter, model_size
@@ -79,7 +79,7 @@ def errors(configs, is_run=True):
     for config, ranks in zip(configs, zip(*results, strict=True), strict=True):
         sizes, shares, traces = Sizes(config), [], Traces(None)
         for number, replicas, state, saved, parameters in ranks:
-            rank = Rank(number, 1, sizes.stages(number), StateCounter(sizes, traces, *replicas).of_rank(number))
+            rank = PipelineRank(number, 1, sizes.stages(number), StateCounter(sizes, traces, *replicas).of_rank(number))
             memory = memory_of(sizes, rank, traces.uses(config))
             assert (memory.weights, memory.gradients, memory.optimizer) == state, config.model
             assert model_size(config).parameters == parameters

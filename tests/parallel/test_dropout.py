@@ -5,7 +5,7 @@ import torch
 
 from shardwright.kernels.dropout import DropoutMask, dropout_mask
 from shardwright.launch.local import run_ranks
-from shardwright.parallel.randomness import sample_keys
+from shardwright.parallel.randomness import sample_seeds
 from tests.observe import assert_parity, observe_all, randomised_trainer, share_of_batch
 from tests.options import RETRO, TOP_2, dropouts_of, name
 from tests.support import GPT2, small_config
@@ -18,7 +18,7 @@ MODELS = [model | dropouts_of(model) for model in (EXPERTS | {"mtp_num_layers": 
 @pytest.mark.parametrize("probability", [0.1, 0.5])
 def test_elements_are_dropped_independently_and_the_mean_stays(probability):
     size = 1000
-    kept = dropout_mask(probability, sample_keys(0, 1, torch.arange(size)), size).apply(torch.ones(size, size))
+    kept = dropout_mask(probability, sample_seeds(0, 1, torch.arange(size)), size).apply(torch.ones(size, size))
     assert kept.unique().tolist() == pytest.approx([0, 1 / (1 - probability)])
     assert kept.mean().item() == pytest.approx(1, abs=4 / size)
 

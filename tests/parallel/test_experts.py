@@ -8,7 +8,7 @@ import torch
 
 from shardwright.launch.local import run_ranks
 from shardwright.models import attention, language_model
-from shardwright.models.moe import router
+from shardwright.models.ffn.moe import router
 from shardwright.models.output import OutputLayer
 from shardwright.models.scope import KeyValueCache
 from shardwright.parallel import layers, pipeline
@@ -170,13 +170,15 @@ def test_the_logged_load_and_the_bias_follow_the_counts():
 
 
 def with_experts_reduced_as_dense_weights():
-    layers.expert_rows = sys.modules["shardwright.models.moe.layer"].expert_rows = lambda config, *shape, **declared: (
-        layers._row_split_parameter(config, layers.expert_group(config), shape, **declared)
+    layers.expert_rows = sys.modules["shardwright.models.ffn.moe.layer"].expert_rows = (
+        lambda config, *shape, **declared: layers._row_split_parameter(
+            config, layers.expert_group(config), shape, **declared
+        )
     )
 
 
 def without_the_sum_of_partial_gradients():
-    layers.sum_over = lambda gradient, group: gradient
+    layers.all_reduce_both_ways = lambda gradient, group: gradient
 
 
 def with_a_load_for_each_rank():

@@ -5,8 +5,8 @@ import torch
 
 from shardwright.launch.local import run_ranks
 from shardwright.models.decoder import get_decoder_model
+from shardwright.models.ffn.dense import FeedForward
 from shardwright.models.language_model import LanguageModel
-from shardwright.models.mlp import FeedForward
 from shardwright.models.output import OutputLayer
 from shardwright.parallel import mcore
 from shardwright.verify.parity import randomised_trainer

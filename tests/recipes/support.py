@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 from shardwright.convert.hf_config import read_config
 from shardwright.convert.rearrange import from_family
-from shardwright.convert.tensors import Lazy
+from shardwright.convert.tensors import LazyTensor
 from shardwright.data.loader import Loader
 from shardwright.launch import command
 from shardwright.launch.build_trainer import build_trainer
 from shardwright.launch.local import run_ranks
-from shardwright.launch.start import plan_start
+from shardwright.launch.run import plan_start
 from shardwright.registry import RECIPES
 from tests.support import make_documents
 
@@ -95,7 +95,8 @@ def reference_step(model, folder, micro_batches, extra_loss=None):
     family, options, _ = read_config(Path(folder, "config.json"))
     theirs = load_file(Path(folder, "model.safetensors"))
     lazies = {
-        name: Lazy(tuple(tensor.shape), tensor.dtype, lambda tensor=tensor: tensor) for name, tensor in theirs.items()
+        name: LazyTensor(tuple(tensor.shape), tensor.dtype, lambda tensor=tensor: tensor)
+        for name, tensor in theirs.items()
     }
     gradients = {name: lazy.load().clone() for name, lazy in from_family(lazies, options, family, folder).items()}
     torch.save(gradients, Path(folder, "gradients.pt"))

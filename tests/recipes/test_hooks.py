@@ -10,7 +10,13 @@ import torch.nn.functional as F
 
 from shardwright.convert.load import load_model
 from shardwright.convert.source import open_model
+from shardwright.launch.inherit import resolve_models
+from shardwright.launch.machine import fit_to_machine
+from shardwright.plan.command import completed
+from shardwright.plan.search import estimate
+from shardwright.plan.trace import Traces
 from shardwright.tools import batch, convert, generate, verify
+from tests.launch.test_plan import H100S, composed
 from tests.support import FOUR_LAYERS, FOUR_MICRO_BATCHES, assert_tensors_agree, column, stored_tensors
 
 pytestmark = pytest.mark.usefixtures("forget")
@@ -64,6 +70,15 @@ def test_a_companion_is_verified_and_planned(trained, call):
     layout = "parallel.pipeline=2", "parallel.virtual_pipeline=2", "parallel.expert=2"
     result = call(verify.main, *small, "recipe=taught", *layout)
     assert (result.code, result.err) == (0, "")
+
+    def planned(*recipe):
+        config = composed(call, ["+exp=tiny", PLUGIN, "model.vocab_size=300", "parallel.data=1", *recipe])
+        return estimate(fit_to_machine(completed(resolve_models(config, ()), H100S), 1, 1), H100S, Traces((9, 0)))
+
+    alone, taught = planned(), planned("recipe=taught")
+    assert taught.memory.weights - alone.memory.weights == sum(2 * p.numel() for p in model_in("teacher").parameters())
+    assert taught.memory.optimizer == alone.memory.optimizer
+    assert taught.timing.seconds > alone.timing.seconds
 
 
 def test_a_companion_that_does_not_fit_or_has_changed_is_refused(train, trained):

@@ -13,7 +13,7 @@ from shardwright.launch import command
 from shardwright.models.decoder import get_decoder_model
 from shardwright.models.scope import KeyValueCache
 from shardwright.parallel.mcore import ModelParallelConfig
-from shardwright.plan.state import whole_model
+from shardwright.plan.state import model_size
 from shardwright.plugins import load_plugins
 from shardwright.tools import convert, generate, verify
 from tests.conf.test_flops import assert_flops_are_counted
@@ -100,7 +100,7 @@ def test_its_flops_parameters_and_memory_are_counted():
     assert_flops_are_counted(HYBRID)
     config = replace(configured(HYBRID, {"tensor": 2, "pipeline": 2}), plugins=["recurrent"])
     recurrent, attention, mlp, norms = 3 * 64 * 128 + 256, 2 * 64 * 64 + 2 * 64 * 32, 3 * 64 * 224, 2 * 64
-    assert whole_model(config)[0] == 2 * (recurrent + attention) + 4 * (mlp + norms) + 64 + 2 * 301 * 64
+    assert model_size(config)[0] == 2 * (recurrent + attention) + 4 * (mlp + norms) + 64 + 2 * 301 * 64
     assert_within_15_percent({"hybrid": config})
 
 

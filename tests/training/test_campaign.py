@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from shardwright.conf.parse import parse
 from shardwright.conf.schema import Config, TrainConfig
-from shardwright.conf.stages import in_stages, stage_ends, with_length
+from shardwright.conf.stages import expand_stages, stage_ends, with_length
 from shardwright.convert.source import open_model
 from shardwright.launch import command
 from shardwright.launch.checks import check
@@ -209,7 +209,7 @@ def test_an_average_is_the_mean_of_checkpoints_from_any_layouts(train, call):
 
 def planned(values):
     """Return each stage's tokens, and the rates of its first and last step."""
-    configs = in_stages(with_length(parse(Config, {"model": asdict(small_config(LLAMA).model)} | values)))
+    configs = expand_stages(with_length(parse(Config, {"model": asdict(small_config(LLAMA).model)} | values)))
     ends, found = [0, *stage_ends(configs[0])], []
     for number, config in enumerate(configs):
         check(config)

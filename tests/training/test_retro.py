@@ -152,7 +152,7 @@ def test_generation_is_the_whole_forward_pass_with_each_whole_chunks_neighbours(
     stored, ids, first = open_model("run"), result["prompt_ids"] + result["new_ids"], len(result["prompt_ids"])
     assert len(result["new_ids"]) == 14
     retriever, module = open_retriever(stored, None, None), load_model(stored, CPU)
-    records = retriever.of_chunks(np.array(ids[: (len(ids) - 1) // 4 * 4]).reshape(-1, 4))
+    records = retriever.retrieve(np.array(ids[: (len(ids) - 1) // 4 * 4]).reshape(-1, 4))
     logits = module.output(
         module.hidden(torch.tensor(ids[:-1])[:, None], extras={"neighbors": torch.from_numpy(records)[..., None]})
     )
@@ -199,7 +199,7 @@ def test_evaluation_gives_the_runs_loss_and_each_models_bits_by_overlap(call, tr
     raw = stored.tokenizer.decoder().decode(text.tolist()).encode()
     ends = np.cumsum([sum(len(spelled(token)) for token in chunk if token != end) for chunk in chunks.tolist()])
     sizes = np.diff([len(raw[:stop].decode(errors="ignore").encode()) for stop in ends], prepend=0)
-    overlaps = longest_shared_runs(chunks, open_retriever(open_model("run"), None, 10).of_chunks(chunks)) / 4
+    overlaps = longest_shared_runs(chunks, open_retriever(open_model("run"), None, 10).retrieve(chunks)) / 4
     assert [row["overlap"] for row in result["by_overlap"]] == [0.125, 0.25, 0.5, 1]
     for row in result["by_overlap"]:
         kept = overlaps <= row["overlap"]

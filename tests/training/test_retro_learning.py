@@ -41,7 +41,7 @@ def loss_on_values(run, facts, shuffled=False):
     ids = np.array([[stored.tokenizer.decoder().token_to_id(word) for word in fact] for fact in facts])
     found = None
     if retriever:
-        found = torch.from_numpy(retriever.of_chunks(ids[:, : 2 * M].reshape(-1, M))).unflatten(0, (-1, 2))
+        found = torch.from_numpy(retriever.retrieve(ids[:, : 2 * M].reshape(-1, M))).unflatten(0, (-1, 2))
         found = found.roll(1, 0) if shuffled else found
     tokens = torch.from_numpy(ids).T
     logits = module.output(

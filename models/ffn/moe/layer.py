@@ -11,7 +11,7 @@ from shardwright.models.ffn.moe.dispatch import dispatch_and_combine
 from shardwright.models.ffn.moe.experts import Experts
 from shardwright.models.ffn.moe.router import Router
 from shardwright.parallel.collectives import split, unsplit
-from shardwright.parallel.groups import context_group, expert_group, own_part, sequence_group, tensor_group
+from shardwright.parallel.groups import context_group, expert_group, local_chunk, sequence_group, tensor_group
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.randomness import fork_seeds, slice_number, token_seeds
 
@@ -77,6 +77,6 @@ class MoE(nn.Module):
             tokens = F.pad(tokens, (0, 0, 0, padding))
         return (
             split(tokens, group),
-            None if is_routed is None else own_part(is_routed, group),
-            None if seeds is None else own_part(F.pad(seeds, (0, padding)), group),
+            None if is_routed is None else local_chunk(is_routed, group),
+            None if seeds is None else local_chunk(F.pad(seeds, (0, padding)), group),
         )

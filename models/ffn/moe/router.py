@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.models.ffn.moe.sinkhorn import sinkhorn
-from shardwright.parallel.collectives import gathered
-from shardwright.parallel.groups import micro_batch_group, own_part, tensor_rank
+from shardwright.parallel.collectives import all_gather_detached
+from shardwright.parallel.groups import local_chunk, micro_batch_group, tensor_rank
 from shardwright.parallel.layers import replicated
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Placement, Span, declare
@@ -60,12 +60,12 @@ class Router(nn.Module):
             logits = F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float())
 
         # Every rank makes the choices for the whole micro-batch, and then keeps those of its own tokens.
-        is_real = None if padding_mask is None else gathered(padding_mask.int(), self.group).bool()[:, None]
-        all_top_k = self.choose(gathered(logits, self.group), is_real)
+        is_real = None if padding_mask is None else all_gather_detached(padding_mask.int(), self.group).bool()[:, None]
+        all_top_k = self.choose(all_gather_detached(logits, self.group), is_real)
         tokens_per_expert = all_top_k.sum(0)
         assignments = tokens_per_expert.sum().clamp(min=1)
-        top_k = own_part(all_top_k, self.group)
-        chosen = own_part(self._within_capacity(all_top_k, assignments), self.group)
+        top_k = local_chunk(all_top_k, self.group)
+        chosen = local_chunk(self._within_capacity(all_top_k, assignments), self.group)
 
         scores = self._scores(logits)
         is_routed = top_k.any(1)

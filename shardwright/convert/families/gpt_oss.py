@@ -67,9 +67,9 @@ def _stack_experts(tensors: Tensors, model: ModelConfig) -> Tensors:
     """Replace the tensors of single experts with the stacked ones that the files hold."""
     import torch
 
-    from shardwright.convert.tensors import Lazy
+    from shardwright.convert.tensors import LazyTensor
 
-    def read_experts(experts: list[list[Lazy]], start: int, stop: int) -> "Iterator[Tensor]":
+    def read_experts(experts: list[list[LazyTensor]], start: int, stop: int) -> "Iterator[Tensor]":
         for projections in experts[start:stop]:
             interleaved = torch.stack([projection.load().t() for projection in projections], -1).flatten(-2)
             yield interleaved[None]
@@ -80,15 +80,15 @@ def _stack_experts(tensors: Tensors, model: ModelConfig) -> Tensors:
         projections = experts[0]
         outputs, *inputs = projections[0].shape
         shape = (len(experts), *inputs, outputs * len(projections))
-        tensors[stacked_name] = Lazy.of_rows(shape, projections[0].dtype, partial(read_experts, experts))
+        tensors[stacked_name] = LazyTensor.of_rows(shape, projections[0].dtype, partial(read_experts, experts))
     return tensors
 
 
 def _unstack_experts(tensors: Tensors, model: ModelConfig) -> Tensors:
     """Replace the stacked tensors that the files hold with one for every expert and projection."""
-    from shardwright.convert.tensors import Lazy
+    from shardwright.convert.tensors import LazyTensor
 
-    def load_projection(stacked: Lazy, expert: int, outputs: slice) -> "Tensor":
+    def load_projection(stacked: LazyTensor, expert: int, outputs: slice) -> "Tensor":
         (block,) = stacked.rows(expert, expert + 1)
         return block[0, ..., outputs].t()
 
@@ -100,7 +100,7 @@ def _unstack_experts(tensors: Tensors, model: ModelConfig) -> Tensors:
         for expert, names in enumerate(names_by_expert):
             for projection, name in enumerate(names):
                 outputs = slice(projection, None, num_projections)
-                tensors[name] = Lazy(shape, stacked.dtype, partial(load_projection, stacked, expert, outputs))
+                tensors[name] = LazyTensor(shape, stacked.dtype, partial(load_projection, stacked, expert, outputs))
     return tensors
 
 

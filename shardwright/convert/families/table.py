@@ -11,10 +11,10 @@ from shardwright.conf.model_schema import OPTIONS_BY_SCALING, ModelConfig
 from shardwright.models.spec import model_spec
 
 if TYPE_CHECKING:
-    from shardwright.convert.tensors import Lazy
+    from shardwright.convert.tensors import LazyTensor
 
 Json = dict[str, Any]
-Tensors = dict[str, "Lazy"]
+Tensors = dict[str, "LazyTensor"]
 
 # These are the values in config.json's `layer_types`.
 FULL = "full_attention"

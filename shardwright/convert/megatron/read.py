@@ -15,7 +15,7 @@ from shardwright.convert.megatron.family import MEGATRON
 from shardwright.convert.megatron.folder import StoredChunk, rank_files, read_arguments, read_chunks
 from shardwright.convert.pickles import SavedStorage, SavedTensor, read_torch_save
 from shardwright.convert.rearrange import from_family
-from shardwright.convert.tensors import Lazy, concat_columns, concat_rows, map_saved_tensor
+from shardwright.convert.tensors import LazyTensor, concat_columns, concat_rows, map_saved_tensor
 from shardwright.errors import UserError
 from shardwright.models.spec import model_spec
 
@@ -50,7 +50,7 @@ class _TensorBlock(NamedTuple):
 
     name: str
     offsets: tuple[int, ...]
-    values: Lazy
+    values: LazyTensor
 
 
 class _RankState(NamedTuple):
@@ -61,13 +61,13 @@ class _RankState(NamedTuple):
     tensors: dict[str, Any]
 
 
-def read_megatron(iteration: Path, model: ModelConfig) -> dict[str, Lazy]:
+def read_megatron(iteration: Path, model: ModelConfig) -> dict[str, LazyTensor]:
     """Return the weights in the folder of one iteration, under our names."""
     theirs = _read_rank_files(iteration, model) if rank_files(iteration) else _read_torch_dist(iteration)
     return from_family(swap_gate_and_value(theirs, model), model, MEGATRON, iteration, config_name="args")
 
 
-def swap_gate_and_value(tensors: Mapping[str, Lazy], model: ModelConfig) -> dict[str, Lazy]:
+def swap_gate_and_value(tensors: Mapping[str, LazyTensor], model: ModelConfig) -> dict[str, LazyTensor]:
     """Swap the halves of every gated fc1. Megatron-LM has the gate first, and we have the value first."""
     return {
         name: concat_rows(_halves(lazy)[::-1]) if _is_gated_fc1(name, model) else lazy for name, lazy in tensors.items()
@@ -78,7 +78,7 @@ def _is_gated_fc1(name: str, model: ModelConfig) -> bool:
     return model.activation.endswith("swiglu") and bool(_FC1.search(name))
 
 
-def _halves(lazy: Lazy) -> list[Lazy]:
+def _halves(lazy: LazyTensor) -> list[LazyTensor]:
     rows = lazy.shape[0]
     return [lazy.row_slice(0, rows // 2), lazy.row_slice(rows // 2, rows)]
 
@@ -90,7 +90,7 @@ def _standard_name(name: str) -> str:
     return name
 
 
-def _as_lazy(name: str, saved: object, verify: VerifyStorage, stack_index: tuple[int, ...] = ()) -> Lazy:
+def _as_lazy(name: str, saved: object, verify: VerifyStorage, stack_index: tuple[int, ...] = ()) -> LazyTensor:
     """Return a saved tensor, or its element at `stack_index` along its leading axes."""
     if not isinstance(saved, SavedTensor) or saved.dtype_name not in _DTYPES:
         raise UserError(f"{name} is no tensor in fp32, bf16 or fp16. Save the checkpoint with plain weights.")
@@ -100,13 +100,13 @@ def _as_lazy(name: str, saved: object, verify: VerifyStorage, stack_index: tuple
         verify(saved.storage)
         return map_saved_tensor(saved, dtype)[stack_index]
 
-    return Lazy(saved.shape[len(stack_index) :], dtype, load)
+    return LazyTensor(saved.shape[len(stack_index) :], dtype, load)
 
 
-def _read_torch_dist(iteration: Path) -> dict[str, Lazy]:
+def _read_torch_dist(iteration: Path) -> dict[str, LazyTensor]:
     """Read the model's tensors of a `torch_dist` checkpoint, with one for every layer and expert."""
     verify = cache(SavedStorage.verify_checksum)
-    blocks: dict[str, dict[tuple[int, ...], Lazy]] = defaultdict(dict)
+    blocks: dict[str, dict[tuple[int, ...], LazyTensor]] = defaultdict(dict)
     for key, chunks in read_chunks(iteration).items():
         if re.match(r"(embedding|decoder|output_layer|mtp)\.", key) and "_extra_state" not in key:
             for chunk in chunks:
@@ -136,18 +136,18 @@ def _unstack(key: str, chunk: StoredChunk, verify: VerifyStorage) -> Iterator[_T
         yield _TensorBlock(name, chunk.offsets[stack_axes:], _as_lazy(key, saved, verify, stack_index))
 
 
-def _concat_blocks(by_offsets: Mapping[tuple[int, ...], Lazy]) -> Lazy:
+def _concat_blocks(by_offsets: Mapping[tuple[int, ...], LazyTensor]) -> LazyTensor:
     """Put a vector or a matrix together from its blocks."""
-    by_first_row: dict[int, list[Lazy]] = defaultdict(list)
+    by_first_row: dict[int, list[LazyTensor]] = defaultdict(list)
     for offsets in sorted(by_offsets):
         by_first_row[offsets[0]].append(by_offsets[offsets])
     return concat_rows([concat_columns(side_by_side) for side_by_side in by_first_row.values()])
 
 
-def _read_rank_files(iteration: Path, model: ModelConfig) -> dict[str, Lazy]:
+def _read_rank_files(iteration: Path, model: ModelConfig) -> dict[str, LazyTensor]:
     """Read the model's tensors of a checkpoint that has a folder for every rank."""
     verify = cache(SavedStorage.verify_checksum)
-    shards: dict[str, dict[int, Lazy]] = defaultdict(dict)  # by name and tensor rank
+    shards: dict[str, dict[int, LazyTensor]] = defaultdict(dict)  # by name and tensor rank
     first_layer = 0
     for stage in _read_stages(iteration, model):
         for rank in stage:
@@ -211,7 +211,7 @@ def _flatten(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield _standard_name(prefix + key), value
 
 
-def _concat_shards(name: str, shards: list[Lazy], model: ModelConfig) -> Lazy:
+def _concat_shards(name: str, shards: list[LazyTensor], model: ModelConfig) -> LazyTensor:
     """Put a tensor together from the shards of the tensor-parallel ranks."""
     if _is_gated_fc1(name, model):  # Every rank has a part of the gate and a part of the value.
         gates, values = zip(*map(_halves, shards), strict=True)

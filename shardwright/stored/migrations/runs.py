@@ -56,7 +56,7 @@ def stored_blend(stretch: dict[str, Any], sources: list[Source], seq_length: int
     return Blend(sources, [Cursor(**cursor) for cursor in stretch["cursors"]], stretch["blend_start"])
 
 
-def with_first_recipe(config: Config, checkpoint: Checkpoint, given: Collection[str]) -> Config:
+def with_first_experiment_settings(config: Config, checkpoint: Checkpoint, given: Collection[str]) -> Config:
     """Return `config` with the settings that a shipped experiment had under version 1, if the run began then.
 
     `given` has the keys and presets of the command line. A key that the user has given keeps its value.

@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_map_only
 
 from shardwright.errors import UserError
-from shardwright.kernels.native import for_each_query
+from shardwright.kernels.native import repeat_kv
 from shardwright.plan.operators import arguments_of
 
 aten = torch.ops.aten
@@ -57,7 +57,7 @@ def _scores(
     if dropout_p:
         raise NotEmulated("SDPA's own dropout")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = query.float() @ for_each_query(key, query).float().mT * scale
+    scores = query.float() @ repeat_kv(key, query).float().mT * scale
     if attn_bias is not None:
         scores += attn_bias
     if is_causal:
@@ -68,7 +68,7 @@ def _scores(
 def _attention(value: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
     """Return the output, and each row's log-sum-exp."""
     scores, _ = _scores(**arguments)
-    return scores.softmax(-1) @ for_each_query(value, scores).float(), scores.logsumexp(-1)
+    return scores.softmax(-1) @ repeat_kv(value, scores).float(), scores.logsumexp(-1)
 
 
 def _efficient_attention(**arguments: Any) -> tuple[Tensor, Tensor]:
@@ -86,13 +86,13 @@ def _attention_backward(
     grad = grad_out.float()
     scores, scale = _scores(**arguments)
     weights = (scores - logsumexp.flatten(2)[..., : query.shape[2], None]).exp()
-    weights_grad = grad @ for_each_query(value, query).float().mT
+    weights_grad = grad @ repeat_kv(value, query).float().mT
     scores_grad = weights * (weights_grad - (grad * out).sum(-1, keepdim=True))
 
     def sum_within_groups(by_query_head: Tensor) -> Tensor:
         return by_query_head.unflatten(1, (key.shape[1], -1)).sum(2)
 
-    query_grad = scores_grad @ for_each_query(key, query).float() * scale
+    query_grad = scores_grad @ repeat_kv(key, query).float() * scale
     key_grad = sum_within_groups(scores_grad.mT @ query.float() * scale)
     value_grad = sum_within_groups(weights.mT @ grad)
     return query_grad, key_grad, value_grad, scores_grad

@@ -9,7 +9,7 @@ from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.launch.checks import check
 from shardwright.launch.environment import started_ranks
-from shardwright.launch.inherit import inherit_model
+from shardwright.launch.inherit import resolve_models
 from shardwright.launch.machine import fit_to_machine
 from shardwright.plan.cluster import GIB, Cluster
 from shardwright.plan.command import completed, overrides
@@ -34,7 +34,7 @@ def rehearse(requested: Config, given: Collection[str], cluster: Cluster) -> Non
     """Print the figures. It is a `UserError` if the job would not fit or run, or would stall."""
     if started_ranks():
         raise UserError("a rehearsal plays each rank in turn, in one process. Run it without torchrun or srun.")
-    requested = inherit_model(requested, given)
+    requested = resolve_models(requested, given)
     check(requested)
     requested = completed(requested, cluster)
     config = fit_to_machine(requested, cluster.per_node, cluster.gpus)
@@ -65,7 +65,7 @@ def _rehearse_ranks(mock: Mock, config: Config, cluster: Cluster, when: str) -> 
     """
     layout = config.parallel
     sizes = Sizes(config)
-    even = "; evenly loaded experts" if config.model.moe_layers else ""
+    even = "; evenly loaded experts" if config.model.has_experts else ""
     print(f"Step     {sizes.micro_batches:,} micro-batch(es) of {sizes.batch} × {sizes.seq_length}{even}", flush=True)
     prices = []
     peaks = {}

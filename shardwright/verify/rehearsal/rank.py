@@ -75,7 +75,7 @@ def _run_steps(world: World, config: Config, cluster: Cluster) -> Rehearsed:
     prices = [price_of(ledger.entries, host_per_launch) for ledger in ledgers]
     recompiles = _compiled_graphs() - graphs
     peak = max(peak_while_building, torch.cuda.max_memory_allocated())
-    trainer.pipeline.forward(trainer.inputs(batch[:short]))  # An evaluation has graphs of its own, which may crash.
+    trainer.evaluate([batch[:short]])  # An evaluation has graphs of its own, which may crash.
 
     return Rehearsed(
         torch=str(torch.__version__),
