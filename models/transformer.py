@@ -105,17 +105,21 @@ class TransformerDecoder(nn.Module):
         `context` is the `[length, batch, hidden]` that cross-attention reads, and `context_mask` marks its real tokens.
         """
         x = self.residual_stream(hidden if self.pre_process else self.received)
-        needs_memory = any(layer.cross_attention for layer in self.spec.layers)
-        if (context is not None) != needs_memory or (context is None and context_mask is not None):
-            raise UserError("a context is needed with layer_type=decoder, and has no effect without")
+        memory = self.memory_of(context, context_mask)
         shape = len(x) * self.sequence_slices, x.shape[1]
         forward_context = self.new_context(shape, x.device, mask, documents, routed, cache, loss_weight=loss_weight)
-        memory = None
-        if context is not None:
-            check_mask(context_mask, context.shape[:2])
-            states = context.to(self.dtype)
-            memory = Memory(states, cross_attention_mask(self.config, self.model, states, self.training, context_mask))
         return self.run_alone(x, forward_context, memory)
+
+    def memory_of(self, states: Tensor | None, padding_mask: Tensor | None) -> Memory | None:
+        """Wrap the states that cross-attention reads. They must be given if, and only if, some layer has it."""
+        has_cross_attention = any(layer.cross_attention for layer in self.spec.layers)
+        if (states is not None) != has_cross_attention or (states is None and padding_mask is not None):
+            raise UserError("a context is needed with layer_type=decoder, and has no effect without")
+        if states is None:
+            return None
+        check_mask(padding_mask, states.shape[:2])
+        states = states.to(self.dtype)
+        return Memory(states, cross_attention_mask(self.config, self.model, states, self.training, padding_mask))
 
     def run_alone(self, x: Tensor, context: ForwardContext, memory: Any) -> Tensor:
         """Run the stage for a caller that has no step statistics, and finds the experts' loads in `tallies`."""
@@ -186,7 +190,7 @@ class TransformerDecoder(nn.Module):
 
         `x` comes from the `embedding`, which only the first stage has, or else from the previous stage.
         """
-        return self.residual_stream(x), None
+        return self.residual_stream(x), self.memory_of(None, None)
 
     def memory_length(self, extras: Mapping[str, Tensor]) -> int:
         """Return how many states of the memory a stage sends to the next one, beside those of the tokens."""

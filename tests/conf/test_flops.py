@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardwright.conf.schema import RetrievalConfig
 from shardwright.devices import peak_flops
+from shardwright.models.ffn.moe import expert_matmul  # noqa: F401  (it registers the operators)
 from shardwright.models.flops import training_flops
 from shardwright.models.language_model import LanguageModel
 from shardwright.parallel.mcore import ModelParallelConfig

@@ -16,10 +16,12 @@ from safetensors.torch import load_file, save_file
 from shardwright.convert.load import load_model
 from shardwright.convert.source import fill, open_model
 from shardwright.data.batch import IGNORED, Batch
-from shardwright.models.language_model import LanguageModel
+from shardwright.models.language_model import LanguageModel, PassOptions
 from shardwright.models.scope import KeyValueCache
+from shardwright.models.statistics import StepStatistics
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import pieces_of
+from shardwright.training.balance import Balance
 from tests.convert.families import TODAYS, TOKENS, difference, edit_config, our_logits, reload, save_model, their_logits
 from tests.convert.support import assert_same
 from tests.observe import assert_parity, observe_all
@@ -34,9 +36,12 @@ def our_gradients(folder, **changes):
     stored = open_model(str(folder))
     module = LanguageModel(ModelParallelConfig(), replace(stored.model, moe_aux_loss_coeff=0, **changes))
     fill(pieces_of(module), stored.tensors)
-    (loss := module(Batch(TOKENS.T, LABELS.T))).backward()
+    names = ["mtp_loss", "mtp_labels"]
+    statistics = StepStatistics(dict.fromkeys(names, 1) | Balance(module.spec, []).statistic_sizes(), CPU)
+    (loss := module(Batch(TOKENS.T, LABELS.T), PassOptions(statistics=statistics))).backward()
     shapes = {key: lazy.shape for key, lazy in stored.tensors.items()}
-    return loss.item(), {key: weight.grad[: shapes[key][0]] for key, weight in module.named_parameters()}, module
+    gradients = {key: weight.grad[: shapes[key][0]] for key, weight in module.named_parameters()}
+    return loss.item(), gradients, [statistics[name].item() for name in names]
 
 
 def summed_loss(logits, labels):
@@ -67,7 +72,7 @@ def test_a_cache_gives_the_same_logits_and_mla_keeps_only_its_latents(case, orig
     module, cache, tokens = load_model(open_model(str(original(case))), CPU), KeyValueCache(), TOKENS.T
     logits = torch.cat([module.output(module.hidden(tokens[:stop], cache)) for stop in (30, 31, 32, 64)])
     assert difference(logits.transpose(0, 1), their_logits(original(case))) < 1e-4
-    per_token = {sum(part[0, 0].numel() for part in layer) for layer in cache.layers.values()}
+    per_token = {sum(part[0, 0].numel() for part in layer.state) for layer in cache.layers.values()}
     assert per_token == {10 + 8 if case == "deepseek_v3" else 2 * 2 * 8}
 
 
@@ -134,9 +139,9 @@ def test_a_run_with_mtp_resumes_and_its_release_gives_the_losses_of_transformers
         hidden = layer(words, hidden, main.model.rotary_emb(hidden, places), mask, places, None)
         losses.append(summed_loss(main.lm_head(hidden), LABELS[:, depth:]))
     (main_loss + 0.3 * sum(losses) / 2).backward()
-    loss, gradients, module = our_gradients("release", mtp_loss_scaling_factor=0.3)
+    loss, gradients, mtp_totals = our_gradients("release", mtp_loss_scaling_factor=0.3)
     assert loss == pytest.approx(main_loss.item(), rel=1e-5)
-    assert module.mtp_totals.tolist() == pytest.approx([sum(losses).item(), 2 * (61 + 60)], rel=1e-5)
+    assert mtp_totals == pytest.approx([sum(losses).item(), 2 * (61 + 60)], rel=1e-5)
     theirs = {
         "embedding.words.weight": main.model.embed_tokens.weight,
         "decoder.layers.0.attention.kv_up.weight": main.model.layers[0].self_attn.kv_b_proj.weight,

@@ -4,6 +4,7 @@ import pytest
 
 from shardwright.devices import DEVICES
 from shardwright.launch.machine import fit_to_machine
+from shardwright.models.spec import model_spec
 from shardwright.models.stages import stage_layers
 from shardwright.plan.cluster import Cluster
 from shardwright.plan.command import completed
@@ -70,7 +71,7 @@ def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call,
     micro_batches = train.global_batch_size // (train.micro_batch_size * layout.data)
     for number, rank in enumerate(ranks):
         layers = {layer for stage in stage_layers(config)[number :: layout.pipeline] for layer in stage}
-        dispatches = micro_batches * len(layers & set(model.moe_layers)) * (layout.expert > 1)
+        dispatches = micro_batches * len(layers & set(model_spec(model).moe_layers)) * (layout.expert > 1)
         assert 0 < rank.price.waits - dispatches <= 5
     if layout.sequence and layout.expert == 1:
         assert [result.graphs for result in ranks] == [1] * (layout.pipeline - 1) + [2]  # a block, and the loss

@@ -91,8 +91,8 @@ def test_masks_over_several_tiles_match_explicit_scores(options, compiled, devic
     decoder = build(WIDE_HEADS | options)
     for ours, exact in zip(on_device(decoder, device, "bf16", x, inputs, compiled), expected, strict=True):
         assert_close(ours, exact, "bf16")
-    scope = decoder.attention_mask(x.to(device), None, inputs["documents"].to(device) if inputs else None, None)
-    assert isinstance(scope.mask, flex.Tiles) == (
+    context = decoder.new_context(x.shape[:2], device, documents=inputs["documents"].to(device) if inputs else None)
+    assert isinstance(context.attention_masks[0].mask, flex.Tiles) == (
         device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
     )
 

@@ -53,7 +53,7 @@ def test_flex_attention_matches_the_oracle(options, monkeypatch):
 def test_a_mask_is_dense_only_where_the_kernel_lacks_something(options, is_training, is_tiled, monkeypatch):
     use_tiles_on_the_cpu(monkeypatch.setattr)
     x, inputs = inputs_for(DOCUMENTS)
-    built = build(DOCUMENTS | options).train(is_training).attention_mask(x, None, inputs["documents"], None)
+    built = build(DOCUMENTS | options).train(is_training).new_context(x.shape[:2], CPU, **inputs).attention_masks[0]
     assert isinstance(built.mask, flex.Tiles if is_tiled else torch.Tensor)
 
 
@@ -62,7 +62,8 @@ def test_a_mask_is_dense_only_where_the_kernel_lacks_something(options, is_train
 def test_flex_attention_drops_what_the_definition_drops(options, monkeypatch):
     def results():
         decoder, (x, inputs) = build(options | {"attention_dropout": 0.4, "num_layers": 1}).train(), inputs_for(options)
-        (y := decoder(x, keys=torch.arange(x.shape[1]), **inputs)).square().mul(x).sum().backward()
+        context = decoder.new_context(x.shape[:2], CPU, dropout_seeds=torch.arange(x.shape[1]), **inputs)
+        (y := decoder.run_alone(x, context, None)).square().mul(x).sum().backward()
         return {"y": y} | {name: parameter.grad for name, parameter in decoder.named_parameters()}
 
     explicit = results()

@@ -13,7 +13,8 @@ from shardwright.errors import RankError
 from shardwright.kernels import flex, table
 from shardwright.kernels.table import TABLE, Target, choose
 from shardwright.launch.local import run_ranks
-from shardwright.models import attention, loss, mlp, norms, positions
+from shardwright.models import attention, loss, norms, rope
+from shardwright.models.ffn import dense
 from shardwright.models.ffn.moe import expert_matmul
 from shardwright.parallel import gradients
 from shardwright.training.kernel_check import OPTIONAL_CASES
@@ -104,8 +105,8 @@ def planted(*_):
 
 DEFINITIONS = {
     "loss": (loss.ChunkCrossEntropy, "compute"),
-    "RoPE": (positions.Rope, "apply"),
-    "SwiGLU": (mlp.Activation, "apply"),
+    "RoPE": (rope.Rope, "apply"),
+    "SwiGLU": (dense.Activation, "apply"),
     "weight gradient": (gradients, "add_matmul"),
 }
 

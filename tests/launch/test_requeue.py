@@ -15,7 +15,6 @@ from shardwright.errors import TransientError, UserError
 from shardwright.launch import job
 from shardwright.launch.failures import FailureLog, report_of
 from shardwright.launch.local import run_ranks
-from shardwright.parallel.world import on_all_ranks
 from shardwright.training import state
 from tests.data.web import web_server
 from tests.support import small_config, wait_until
@@ -63,7 +62,7 @@ def errors_of_all_ranks(world, folder):
             if world.rank in ranks:
                 raise error
 
-        return lambda: on_all_ranks(action, **options)
+        return lambda: world.on_all_ranks(action, **options)
 
     def in_a_stage():
         try:
@@ -77,8 +76,8 @@ def errors_of_all_ranks(world, folder):
         "full": failing(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), [1]),
         "unmounted": failing(UserError("there is no file"), [1], is_alike=True),
         "mistyped": failing(UserError("there is no file"), [0, 1], is_alike=True),
-        "reworded": lambda: on_all_ranks(in_a_stage),
-        "unreadable": lambda: state.load(folder / str(world.rank), {}),
+        "reworded": lambda: world.on_all_ranks(in_a_stage),
+        "unreadable": lambda: state.load(world, folder / str(world.rank), {}),
     }
     errors = {}
     for name, action in actions.items():

@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.utils import _DistWrapper
 from shardwright.conf.schema import DataConfig, ParallelConfig
 from shardwright.launch.local import run_ranks
 from shardwright.launch.run import plan_start
-from shardwright.parallel.host_groups import host_group, lazy_gloo_group
+from shardwright.parallel.host_groups import lazy_gloo_group
 from shardwright.parallel.placement import Piece
 from shardwright.parallel.world import gather, join
 from shardwright.tools import prepare
@@ -88,7 +88,7 @@ def costs_of_one_rank(config, folder):
             list(feed.batches([1]))
         pieces = share(RANK, ranks, -1)
         with counting_look_ups(folder) as resuming, patch.object(dist, "all_gather_object"):
-            state.load(folder / "saved", pieces)
+            state.load(world, folder / "saved", pieces)
         assert pieces["weight"][0].values.tolist() == [[RANK] * 4]
 
         leader = patch.multiple(
@@ -165,7 +165,7 @@ def watch_groups(world):
         return step(*arguments)
 
     def checked_device(group=None):
-        assert group is not None and group in (host_group("control"), host_group("saving"))
+        assert group is not None and group in world.host_groups
         return find_device(group)
 
     Trainer.step, dist.distributed_c10d._get_object_coll_device = noted_step, checked_device

@@ -11,6 +11,7 @@ from shardwright.errors import UserError
 from shardwright.launch.checks import check
 from shardwright.launch.local import run_ranks
 from shardwright.models import attention, block
+from shardwright.models.spec import model_spec
 from shardwright.parallel.layers import replicated
 from shardwright.tools import verify
 from shardwright.training.balance import Balance
@@ -119,7 +120,7 @@ def test_a_missing_reduction_fails_and_is_named(call, monkeypatch, fault, layout
 
 
 def without_the_bias_update():
-    Balance.update_biases = lambda self: None
+    Balance.update_biases = lambda self, statistics: None
 
 
 def test_a_routers_bias_is_compared_too(call, monkeypatch):
@@ -193,6 +194,6 @@ def test_a_valid_config_shrinks_to_a_valid_one_with_the_same_kinds_of_split(
     assert small.model.hidden_size <= 512
     assert all((getattr(small.parallel, key) > 1) == (size > 1) for key, size in layout.items() if key != "data")
     assert (small.parallel.data > 1) == (layout["data"] > 1)
-    assert bool(small.model.moe_layers) == is_mixture
+    assert bool(model_spec(small.model).moe_layers) == is_mixture
     assert small.parallel.shard == config.parallel.shard
     assert len({compared.parallel.shards() < compared.parallel.replicas() for compared in (small, config)}) == 1

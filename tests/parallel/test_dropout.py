@@ -64,8 +64,8 @@ def losses(world, configs):
     results = []
     for config in configs:
         trainer, batch = randomised_trainer(world, config), share_of_batch(world, config, 0)
-        total, count = trainer.pipeline.forward(batch)
-        results.append((float(total / count), trainer.compute_gradients(1, batch).loss))
+        evaluated, _ = trainer.evaluate([batch.map(torch.Tensor.numpy)])
+        results.append((evaluated, trainer.compute_gradients(1, batch).loss))
     return results
 
 

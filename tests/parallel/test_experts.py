@@ -62,7 +62,7 @@ def gradient_of_the_mean_balancing_loss(world, config):
     actual = assemble([snapshot(trainer.optimizer.pieces("grad"))])[ROUTER]
     stage, losses = trainer.pipeline.stages[0], []
     for layer in stage.decoder.layers:
-        layer.mlp.router.register_forward_hook(lambda module, inputs, output: losses.append(output[2].loss))
+        layer.mlp.router.register_forward_hook(lambda module, inputs, output: losses.append(output.loss))
     for tokens in batch.tokens:
         stage.hidden(tokens)
     return actual, torch.autograd.grad(sum(losses) / len(batch.tokens), stage.get_parameter(ROUTER))[0]
@@ -152,17 +152,17 @@ def tallies(world, config):
     trainer = randomised_trainer(world, config)
     biases = [layer.mlp.router.expert_bias for layer in trainer.pipeline.stages[0].decoder.layers]
     before = torch.stack(biases)
-    trainer.pipeline.forward(share_of_batch(world, config, 1))  # an evaluation, which must leave no trace
+    trainer.evaluate([share_of_batch(world, config, 1).map(torch.Tensor.numpy)])  # which must leave no trace
     result = trainer.compute_gradients(1, share_of_batch(world, config, 1))
     trainer.update(result, 0.01)
-    return trainer.balance.sums, result.metrics, torch.stack(biases) - before
+    counts = torch.stack([trainer.statistics[f"moe_tokens_per_expert/{layer}"] for layer in range(len(biases))])
+    return counts, result.metrics, torch.stack(biases) - before
 
 
 def test_the_logged_load_and_the_bias_follow_the_counts():
     options = MODELS["deepseek"] | FULL | TOP_2 | {"moe_capacity_factor": 1.0}
     config = small_config(options, EXPERT | SEQUENCE, {"micro_batch_size": 4})
-    sums, metrics, change = run_ranks(config.parallel, tallies, config)[-1]
-    counts = sums[:, 3:]
+    counts, metrics, change = run_ranks(config.parallel, tallies, config)[-1]
     assert counts.sum(1).tolist() == [8 * 16 * 2] * 2
     assert metrics["moe_imbalance/1"] == counts[1].max() / 64 > 1
     assert 0 < (counts[1] - 64).clamp(min=0).sum() / 256 <= metrics["moe_dropped/1"] < 0.5
@@ -170,7 +170,7 @@ def test_the_logged_load_and_the_bias_follow_the_counts():
 
 
 def with_experts_reduced_as_dense_weights():
-    layers.expert_rows = sys.modules["shardwright.models.ffn.moe.layer"].expert_rows = (
+    layers.expert_rows = sys.modules["shardwright.models.ffn.moe.experts"].expert_rows = (
         lambda config, *shape, **declared: layers._row_split_parameter(
             config, layers.expert_group(config), shape, **declared
         )
@@ -194,8 +194,8 @@ def with_attention_within_a_context_rank():
 
 
 def with_balancing_losses_not_weighed_by_tokens():
-    hidden = language_model.LanguageModel.hidden
-    language_model.LanguageModel.hidden = lambda self, tokens, **_: hidden(self, tokens, loss_weight=32)
+    enter = language_model.LanguageModel._enter
+    language_model.LanguageModel._enter = lambda self, *inputs: enter(self, *inputs[:-1], loss_weight=32)
 
 
 @pytest.mark.parametrize(

@@ -26,18 +26,17 @@ SAMPLES = {
 
 def give_context_and_padding():
     """Derive the decoder's extra inputs from the tokens, since a run does not have them."""
-    hidden, table = LanguageModel.hidden, torch.randn(37, 32, generator=torch.Generator().manual_seed(0))
+    enter, table = LanguageModel._enter, torch.randn(37, 32, generator=torch.Generator().manual_seed(0))
 
-    def with_inputs(self, tokens, **options):
-        model, inputs = self.decoder.model, {}
-        if "decoder" in model.layer_types:
-            inputs |= {"context": table[tokens[:5]], "context_mask": tokens[:5] > 9}
-        if model.decoder_attn_mask_type == "padding":
-            inputs["mask"] = tokens > 4
-        self.decoder.forward = partial(type(self.decoder).forward, self.decoder, **inputs)
-        return hidden(self, tokens, **options)
+    def with_inputs(self, tokens, *arguments):
+        decoder = self.decoder
+        if "decoder" in self.model.layer_types:
+            decoder.memory_of = lambda *_: type(decoder).memory_of(decoder, table[tokens[:5]], tokens[:5] > 9)
+        if self.model.decoder_attn_mask_type == "padding":
+            decoder.new_context = partial(type(decoder).new_context, decoder, padding_mask=tokens > 4)
+        return enter(self, tokens, *arguments)
 
-    LanguageModel.hidden = with_inputs
+    LanguageModel._enter = with_inputs
 
 
 @cache

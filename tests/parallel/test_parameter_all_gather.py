@@ -76,7 +76,7 @@ def after_a_step(world, config):
     trainer.update(trainer.compute_gradients(1, batch), 0.01)
     saved = snapshot(trainer.optimizer.pieces("weight"))
     EVENTS.clear()
-    losses = [trainer.pipeline.forward(batch)[0].item() for _ in range(2)]
+    losses = [trainer.evaluate([batch.map(torch.Tensor.numpy)]) for _ in range(2)]
     return saved, model_pieces(trainer), losses, EVENTS
 
 

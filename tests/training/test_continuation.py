@@ -208,14 +208,14 @@ def test_the_same_command_resumes_on_a_gpu_with_that_devices_precision(train, tr
 def add_a_parameter_of_three_dimensions(world):
     from shardwright.models.language_model import LanguageModel
 
-    build, hidden = LanguageModel.__init__, LanguageModel.hidden
+    build, prediction = LanguageModel.__init__, LanguageModel.prediction
 
     def build_with(self, config, *arguments):
         build(self, config, *arguments)
         self.shift = replicated(config, 3, 1, 4, 8)
 
     LanguageModel.__init__ = build_with
-    LanguageModel.hidden = lambda self, *args, **more: hidden(self, *args, **more) + self.shift.sum(0).flatten()
+    LanguageModel.prediction = lambda self, hidden, *more: prediction(self, hidden + self.shift.sum(0).flatten(), *more)
 
 
 def test_a_parameter_of_any_shape_is_saved_and_resumes_on_another_layout(train, tamper):

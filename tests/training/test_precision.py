@@ -59,7 +59,7 @@ def steps_from_three_scales(world, config):
         trainer = randomised_trainer(world, config)
         trainer.loss_scale = scale
         if is_broken:
-            trainer.pipeline.stages[0].decoder.register_forward_hook(lambda _, __, y: y + (y * 0).sqrt())
+            trainer.pipeline.stages[0].decoder.final_norm.register_forward_hook(lambda _, __, y: y + (y * 0).sqrt())
         result = trainer.compute_gradients(1, share_of_batch(world, config, 1))
         found.append((result.is_finite, result.grad_norm, trainer.loss_scale))
     return found
