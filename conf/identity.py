@@ -52,7 +52,7 @@ def _changes_results(key: str, config: Config) -> bool:
     return (_section_of(key) in _RESULT_SECTIONS or key in _BATCH_KEYS) and key not in _NEUTRAL_KEYS
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def flat_settings(config: Config) -> dict[str, Any]:
     """Return a config's values by dotted key. An entry of `optim.groups` has only the keys that it sets."""
     settings = flatten(asdict(config))
     if groups := settings["optim.groups"]:
@@ -76,7 +76,7 @@ def run_name(
     """
     parts = [experiment]
     parts += [f"{group}_{preset}" for group, preset in sorted(presets.items()) if _changes_results(group, config)]
-    for key, value in _settings(config).items():
+    for key, value in flat_settings(config).items():
         is_given = key in keys or _section_of(key) in keys
         if is_given and _changes_results(key, config):
             if key in _PATH_KEYS and value:
@@ -100,8 +100,8 @@ def trial_name(overrides: Collection[str]) -> str:
 
 def changes(saved: Config, current: Config) -> dict[str, str]:
     """Return the keys that differ between two configs and change results, each with a description of the change."""
-    old = _settings(saved)
-    new = _settings(current)
+    old = flat_settings(saved)
+    new = flat_settings(current)
     descriptions = {}
     for key in new:
         if key not in old or old[key] == new[key] or key in _PATH_KEYS:
@@ -113,8 +113,8 @@ def changes(saved: Config, current: Config) -> dict[str, str]:
 
 def rounding_changes(saved: Config, current: Config) -> list[str]:
     """Describe the differences between two configs that change only rounding."""
-    old = _settings(saved)
-    new = _settings(current)
+    old = flat_settings(saved)
+    new = flat_settings(current)
     return [describe_change(key, old[key], new[key]) for key in ROUNDING if old[key] != new[key]]
 
 

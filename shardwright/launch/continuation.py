@@ -1,12 +1,10 @@
 """Comparing a command with the checkpoint that it continues: which changes are refused, and which are announced."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict
 
 from shardwright.conf.advice import spell
-from shardwright.conf.identity import changes, rounding_changes
+from shardwright.conf.identity import changes, flat_settings, rounding_changes
 from shardwright.conf.model_schema import TRAINING_OPTIONS, TUNABLE_OPTIONS
-from shardwright.conf.parse import flatten
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config, with_sizes
 from shardwright.conf.stages import STAGED_KEYS, stage_changes, stage_of
 from shardwright.data.blend import Blend
@@ -82,7 +80,7 @@ def _refuse_missing_optimizer_state(checkpoint: Checkpoint, config: Config, chan
     unfrozen = sorted(frozen_names(saved) - frozen_names(config))
     if unfrozen:
         more = f", like {len(unfrozen) - 1} more" if len(unfrozen) > 1 else ""
-        saved_values = flatten(asdict(saved))
+        saved_values = flat_settings(saved)
         settings = " ".join(f"{key}={spell(saved_values[key])}" for key in freezing_keys)
         raise UserError(
             f"{unfrozen[0]} was frozen in {checkpoint.path}{more}, so it has no optimizer state to go on with. That "

@@ -125,7 +125,7 @@ def test_a_step_on_the_cpu_in_fp32_runs_the_definition(definition):
 
 def test_nothing_but_the_table_asks_which_device_computes():
     files = [*(ROOT / "models").rglob("*.py"), *(ROOT / "shardwright/kernels").glob("*.py")]
-    modules = ["buffered_embedding", "buffered_linear", "collectives", "dispatch", "exact_sums", "gradients", "layers"]
+    modules = ["buffered_embedding", "buffered_linear", "collectives", "exact_sums", "gradients", "layers"]
     files += [ROOT / f"shardwright/parallel/{module}.py" for module in modules]
     asking = {
         (path.name, line.split()[0])

@@ -1,6 +1,5 @@
 """Mixtures and context parallelism: the ways in which other trainers got them wrong."""
 
-import sys
 from functools import cache
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 from shardwright.launch.local import run_ranks
 from shardwright.models import attention, language_model
-from shardwright.models.ffn.moe import router
+from shardwright.models.ffn.moe import experts, router
 from shardwright.models.output import OutputLayer
 from shardwright.models.scope import KeyValueCache
 from shardwright.parallel import layers, pipeline
@@ -170,10 +169,8 @@ def test_the_logged_load_and_the_bias_follow_the_counts():
 
 
 def with_experts_reduced_as_dense_weights():
-    layers.expert_rows = sys.modules["shardwright.models.ffn.moe.experts"].expert_rows = (
-        lambda config, *shape, **declared: layers._row_split_parameter(
-            config, layers.expert_group(config), shape, **declared
-        )
+    layers.expert_rows = experts.expert_rows = lambda config, *shape, **declared: layers._row_split_parameter(
+        config, layers.expert_group(config), shape, **declared
     )
 
 

@@ -134,7 +134,7 @@ def without_the_output_layers_reduction():
 
 
 def without_the_vocabulary_reduction():
-    loss._over_all_ranks = lambda log_total, group: log_total
+    loss.all_gather_detached = lambda log_total, group: log_total
 
 
 @pytest.mark.parametrize(
