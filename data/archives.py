@@ -12,11 +12,11 @@ from typing import IO, Any, NamedTuple
 
 from shardwright.data.records import NO_TEXT, Row, Unusable, json_row, whole_text
 
-_MOST_FIELDS = 64  # the most members that are searched for a sample's key
+_MOST_FIELDS = 64  # At most this many members are searched for a sample's key.
 
 
 class _Sample(NamedTuple):
-    stem: PurePosixPath  # its members' path without the last suffix
+    stem: PurePosixPath  # This is the path of the sample's members, without the last suffix.
     record: Row | Unusable
 
 

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-PADDING = -1  # stands in the place of a token or of a document's number
-IGNORED = -1  # a label that the loss does not count
+PADDING = -1  # This stands in the place of a token or of a document's number.
+IGNORED = -1  # The loss does not count a label with this value.
 
 T = TypeVar("T")
 

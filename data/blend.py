@@ -17,9 +17,10 @@ class Blend:
     """A run's sources with their cursors. Sample i, from `first_sample` on, is a pure function of these and i."""
 
     sources: list[Source]
-    cursors: list[Cursor]  # where each source stands before `first_sample`
+    cursors: list[Cursor]  # Each says where its source stands before `first_sample`.
     first_sample: int = 0
-    resting: list[tuple[Source, Cursor]] = field(default_factory=list)  # sources that have left, and may come back
+    # These sources have left the blend, and may come back.
+    resting: list[tuple[Source, Cursor]] = field(default_factory=list)
 
     @classmethod
     def begin(cls, sources: Sequence[Source], seq_length: int, seed: int) -> Self:

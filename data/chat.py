@@ -35,22 +35,22 @@ class Example(NamedTuple):
     """A rendered conversation."""
 
     text: str
-    answers: list[tuple[int, int]]  # where in the text the answers to learn start and stop
+    answers: list[tuple[int, int]]  # Each pair says where in the text an answer to learn starts and stops.
 
 
 class _Turn(NamedTuple):
     """What a template writes for a conversation that ends with an answer."""
 
-    prompt: str  # as a chat would send it before the answer
-    answer: str  # all that the template writes for the last message
-    rendered: str  # the whole conversation
+    prompt: str  # This is the text that a chat would send before the answer.
+    answer: str  # This is all that the template writes for the last message.
+    rendered: str  # This is the whole conversation.
 
 
 class CallStyle(NamedTuple):
     """How a template needs a message with tool calls to be spelled."""
 
     has_text_arguments: bool  # The arguments are JSON text, and not an object.
-    no_content: str | None  # the content of a message that has only calls
+    no_content: str | None  # This is the content of a message that has only tool calls.
 
 
 _CALL_STYLES = [CallStyle(as_text, no_content) for no_content in ("", None) for as_text in (False, True)]
@@ -78,7 +78,7 @@ class Chat:
         self._special_pattern = re.compile("|".join(map(re.escape, self._special_tokens)))
         self._token_names = {"bos_token": self._start or self._end, "eos_token": self._end, **token_names}
         self._templates = _compile(templates)
-        self.cache_key = dict(templates), self._token_names  # what decides a rendering, beside the tokenizer
+        self.cache_key = dict(templates), self._token_names  # A rendering depends on these and on the tokenizer.
 
     def examples(self, conversation: Conversation) -> list[Example]:
         """Render a conversation as one example. Where the template rewrites earlier turns, an answer gets its own."""
@@ -221,7 +221,7 @@ class Chat:
         inputs = {"messages": messages, "tools": tools, "documents": None, **self._token_names}
         try:
             return self._templates[name].render(**inputs, add_generation_prompt=is_prompt)
-        except Exception as error:  # a template may fail in any way that an expression can
+        except Exception as error:  # A template may fail in any way that an expression can.
             raise ValueError(f"the chat template refuses it ({error})") from None
 
 

@@ -30,7 +30,7 @@ class Conversation(NamedTuple):
     """A fine-tuning record in OpenAI's shape."""
 
     messages: list[Message]  # Their hash decides what is held out, so they keep all their fields.
-    first_answer: int  # the number of the first message that may be an answer to learn
+    first_answer: int  # This is the number of the first message that may be an answer to learn.
     tools: list[Any] | None = None
     is_plain_text: bool = False  # A prompt and its completion need no chat template.
 

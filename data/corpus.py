@@ -13,7 +13,7 @@ from shardwright.data.shards import ShardedCorpus, is_prepared
 from shardwright.data.storage import forget_open_files
 from shardwright.data.streams import ConcatenatedCorpus
 
-Ranges = Sequence[Sequence[int]]  # ranges of tokens as [start, stop), in order
+Ranges = Sequence[Sequence[int]]  # These are ranges of tokens as [start, stop), in order.
 
 
 def open_corpus(location: str, rules: DataRules = PRESENT_RULES) -> Corpus | None:

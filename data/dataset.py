@@ -28,12 +28,14 @@ class Source:
 
     name: str
     location: str
-    identity: str  # the corpus's digest, with its frames
+    identity: str  # This is a digest of the corpus and of its frames.
     ranges: Ranges
     weight: int
-    rules: int = PRESENT_RULES.number  # the number of its `data_rules`
-    frames: Sequence[Frame] = ()  # what the documents of each part of the corpus get as they are read
-    marks: Sequence[str] = ()  # digests of some of its text, by which it is known once it has grown or been regrouped
+    rules: int = PRESENT_RULES.number  # This is the number of the source's `data_rules`.
+    # These say what is added to the documents of each part of the corpus as they are read.
+    frames: Sequence[Frame] = ()
+    # These digests of some of its text identify the source after it has grown or been regrouped.
+    marks: Sequence[str] = ()
 
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> Self:
@@ -101,8 +103,8 @@ class SamplePosition(NamedTuple):
     """Where a sample comes from."""
 
     source: int
-    epoch: int  # from 0
-    start: int  # the position of its first token in the source's stream
+    epoch: int  # Epochs are counted from 0.
+    start: int  # This is the position of the sample's first token in the source's stream.
 
 
 class ValidationSamples:

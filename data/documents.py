@@ -24,9 +24,9 @@ class DocumentReader:
     """How to read documents from files. An empty one is dropped, and other faults are errors unless `skip_bad`."""
 
     text_field: str = "text"
-    format: str | None = None  # the format of all files, whatever their suffixes
+    format: str | None = None  # If this is set, all files have this format, whatever their suffixes.
     skip_bad: bool = False
-    separator: str | None = None  # the text between the documents of a text file
+    separator: str | None = None  # This text separates the documents of a text file.
     end_token: str = END_OF_TEXT  # On a line of its own, this separates them too.
     rules: DataRules = PRESENT_RULES
 

@@ -25,7 +25,7 @@ class InputPosition(NamedTuple):
     """A place in a list of files, from which reading can go on."""
 
     file: int = 0
-    records: int = 0  # the number of that file's records that lie before it
+    records: int = 0  # This many records of that file lie before the position.
 
 
 class InputRecord(NamedTuple):
@@ -33,8 +33,8 @@ class InputRecord(NamedTuple):
 
     record: Record
     after: InputPosition
-    bytes_read: int  # of all the files together
-    context: str = ""  # the last characters of the `DocumentPiece` that it continues
+    bytes_read: int  # This counts the bytes of all the files together.
+    context: str = ""  # These are the last characters of the `DocumentPiece` that the record continues.
 
 
 Encoded = tuple[InputRecord, np.ndarray | Unusable]

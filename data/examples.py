@@ -34,9 +34,9 @@ _HASH_BYTES = 7
 
 class _Rendered(NamedTuple):
     example: Example
-    record: int  # the number of its record among all the files
-    place: str  # the record's file and line
-    content_hash: int  # the hash of the record's messages
+    record: int  # This is the number of the example's record among all the files.
+    place: str  # This names the record's file and line.
+    content_hash: int  # This is the hash of the record's messages.
 
 
 class _Tokenized(NamedTuple):
@@ -151,8 +151,8 @@ class ExampleCache:
         index = io.BytesIO()
         np.savez(
             index,
-            examples=spans,  # sample after sample, those for training first
-            firsts=first_examples,  # every sample's first row in `examples`, and then their number
+            examples=spans,  # These are ordered by sample, with the training samples first.
+            firsts=first_examples,  # This has each sample's first row in `examples`, and then the number of rows.
             held=hashes[:held],
             trained_keys=hashes[held:],
             # A resumed run knows its training examples by those that would be the first to be held out.

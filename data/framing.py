@@ -13,11 +13,11 @@ from shardwright.errors import UserError
 
 _FEW_DOCUMENTS = 4  # So many suffice if all of them have the end token.
 _SAMPLED_DOCUMENTS = 64
-_EDGE_TOKENS = 512  # the most that are read from either end of a document
+_EDGE_TOKENS = 512  # At most this many tokens are read from either end of a document.
 _NEARLY_ALL = 0.9
 _MOST = 0.7
-_EXCERPT_TOKENS = 64  # the start of a document that is decoded and encoded again
-_MARGIN = 4  # the tokens at either end of that excerpt that its cut may change
+_EXCERPT_TOKENS = 64  # This many tokens from the start of a document are decoded and encoded again.
+_MARGIN = 4  # Cutting that excerpt out may change this many tokens at either end of it.
 _ENOUGH_EXCERPTS = 16
 
 

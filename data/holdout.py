@@ -11,8 +11,8 @@ from shardwright.data.interface import Corpus
 from shardwright.data.rules import DataRules
 
 _MOST_RANGES = 32
-_SHORTEST_CUT_RANGE = 4096  # in tokens
-_TOLERANCE = 0.1  # the share by which whole documents may miss the number of tokens to hold out
+_SHORTEST_CUT_RANGE = 4096  # This is in tokens.
+_TOLERANCE = 0.1  # Whole documents may miss the number of tokens to hold out by this fraction.
 
 
 def held_out(corpus: Corpus, data: DataConfig, rules: DataRules) -> Ranges:

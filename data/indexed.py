@@ -13,7 +13,7 @@ from shardwright.errors import TransientError, UserError
 
 # The header, then each sequence's length (int32), then each one's byte offset in the .bin (int64), then
 # the first sequence of each document and one closing entry (int64).
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, documents + 1
+_HEADER = struct.Struct("<9sQBQQ")  # The fields are magic, version, type code, sequences, and documents + 1.
 _MAGIC = b"MMIDIDX\0\0"
 _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # A pair's identity is a digest of evenly spaced probes of its .bin. One of many pairs gets fewer probes.

@@ -32,7 +32,7 @@ class InputFile(NamedTuple):
 
     location: str
     size: int
-    stamp: str  # a modification time or ETag, which changes when the file is written
+    stamp: str  # This is a modification time or an ETag, which changes when the file is written.
 
 
 def find_files(

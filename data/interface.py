@@ -11,7 +11,7 @@ class Corpus(Protocol):
     """Documents laid end to end as one stream of tokens."""
 
     location: str
-    identity: str  # a digest of the contents, which does not depend on where they lie
+    identity: str  # This is a digest of the contents, which does not depend on where they are stored.
     tokens: int
     documents: int
 

@@ -22,10 +22,11 @@ class JournalEntry:
 
     shard: Shard | None = None
     after: InputPosition = field(default_factory=InputPosition)
-    inputs: str = ""  # a digest of the files that this entry, and all before it, came from
-    dropped: dict[str, int] = field(default_factory=dict)  # the number of dropped documents, by reason
-    first_dropped: dict[str, str] = field(default_factory=dict)  # the place of the first of them, by reason
-    mended: int = 0  # the number of `MendedDocument`s
+    inputs: str = ""  # This is a digest of the files that this entry, and all before it, came from.
+    dropped: dict[str, int] = field(default_factory=dict)  # This counts the dropped documents by reason.
+    # This maps each reason to the place of the first document that was dropped for it.
+    first_dropped: dict[str, str] = field(default_factory=dict)
+    mended: int = 0  # This counts the `MendedDocument`s.
 
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> Self:
@@ -39,7 +40,7 @@ class Journal:
     def __init__(self, out: Path, part: int, files: Sequence[InputFile]) -> None:
         self._path = out / FOLDER / f"part-{part:05}.json"
         self._files = files
-        self._digests = []  # a digest of every prefix of the files, and then one of the complete list
+        self._digests = []  # This gets a digest of every prefix of the files, and then one of the complete list.
         digest = hashlib.sha256()
         for file in files:
             digest.update(f"{file.size} {file.stamp} {file.location}\0".encode(errors="surrogateescape"))

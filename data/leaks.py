@@ -23,18 +23,19 @@ class Leak(NamedTuple):
 
     validation: Source
     training: Source
-    share: float  # the share of the validation source that has leaked
+    share: float  # This fraction of the validation source has leaked.
 
 
 class _Passage(NamedTuple):
     """The part of a document that a source validates on."""
 
     source: int
-    start: int  # within the document
+    start: int  # This is counted from the start of the document.
     stop: int
 
 
-_Passages = dict[int, dict[int, list[_Passage]]]  # by the length of their document, and then by its hash
+# The keys are the length of a passage's document, and then that document's hash.
+_Passages = dict[int, dict[int, list[_Passage]]]
 
 
 def find_leaks(validation: Sequence[Source], training: Sequence[Source]) -> Iterator[Leak]:
@@ -48,7 +49,7 @@ def find_leaks(validation: Sequence[Source], training: Sequence[Source]) -> Iter
         try:
             trained = _trained_passages(source, passages)
         except UserError:
-            continue  # a finished stage's corpus may have been removed
+            continue  # A finished stage's corpus may have been removed.
         for passage in trained:
             shared[passage.source] += passage.stop - passage.start
         for validated, tokens, total in zip(validation, shared, totals, strict=True):

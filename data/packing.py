@@ -20,15 +20,16 @@ INDEX = "index.npz"
 class ExampleSpan(NamedTuple):
     """A row of the index's array `examples`."""
 
-    start: int  # in the file of tokens
+    start: int  # This is an offset into the file of tokens.
     length: int
-    record: int  # the number of the record that it was rendered from
+    record: int  # This is the number of the record that the example was rendered from.
 
 
 def pack(lengths: np.ndarray, numbers: range, seq_length: int) -> list[list[int]]:
     """Pack the examples with these numbers into samples by best fit: each goes into the fullest that has room."""
     samples: list[list[int]] = []
-    free_space: list[tuple[int, int]] = []  # every sample's free tokens with its number, sorted
+    # This sorted list pairs each sample's count of free tokens with the sample's number.
+    free_space: list[tuple[int, int]] = []
     for number in numbers:
         length = int(lengths[number])
         best = bisect_left(free_space, (length, 0))

@@ -78,7 +78,7 @@ def _write_part(
     entry = JournalEntry()
     writer = None
     progress = None
-    pieces: list[np.ndarray] = []  # the tokens of the present document
+    pieces: list[np.ndarray] = []  # These are the tokens of the current document.
     items = read_from(files, journal.position, settings.reader)
     with ExitStack() as cleanup:
         for count, (item, encoded) in enumerate(encode(items, tokenizer)):

@@ -20,7 +20,7 @@ class Unusable(NamedTuple):
     """What a reader yields in the place of a record that cannot be used."""
 
     reason: str
-    place: str = ""  # within the file
+    place: str = ""  # This says where the record is within its file.
     advice: str = ""
 
     @property
@@ -33,9 +33,9 @@ class Row(NamedTuple):
     """A record with fields: a JSON object, or a row of a table."""
 
     fields: dict[str, Any]
-    place: str = ""  # within the file
-    json_text: str = ""  # the text that it was parsed from
-    is_all_text: bool = False  # as in CSV, which has no numbers or lists
+    place: str = ""  # This says where the record is within its file.
+    json_text: str = ""  # The record was parsed from this text.
+    is_all_text: bool = False  # This is true for a format such as CSV, which has no numbers or lists.
 
     def get(self, name: str) -> Any:
         """Return the value of a field, whose name may differ in letter case, or None."""

@@ -33,9 +33,9 @@ class Dataset:
     tokenizer: Tokenizer
     training: list[Source]
     validation: list[Source]
-    database: Database | None = None  # only for a retrieval model
-    dropped: Sequence[Source] = ()  # the validation sources that only earlier stages have trained on
-    gone: Sequence[Source] = ()  # the dropped sources whose corpus had been removed when the run started
+    database: Database | None = None  # Only a retrieval model has a database.
+    dropped: Sequence[Source] = ()  # Only earlier stages have trained on these validation sources.
+    gone: Sequence[Source] = ()  # These are the dropped sources whose corpus had been removed when the run started.
 
     @property
     def readable_validation(self) -> list[Source]:

@@ -34,7 +34,8 @@ _BY_SUFFIX |= dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines"), "jsonl
 
 
 def _zstd(stream: IO[bytes]) -> Any:
-    return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})  # as `zstd --long=31` needs
+    # Files from `zstd --long=31` need this window size.
+    return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {

@@ -48,9 +48,9 @@ class Shard:
 class _ShardIndex(NamedTuple):
     """The rows of a shard's index, with an entry for each block."""
 
-    token_offsets: list[int]  # the byte of the tar at which the block's tokens begin
-    end_offsets: list[int]  # the byte at which the array of its documents' ends begins
-    first_tokens: list[int]  # counted within the shard, as are the documents
+    token_offsets: list[int]  # The block's tokens begin at this byte of the tar.
+    end_offsets: list[int]  # The array of the ends of the block's documents begins at this byte.
+    first_tokens: list[int]  # Tokens and documents are both counted from the start of the shard.
     first_documents: list[int]
 
 
@@ -141,7 +141,7 @@ class ShardWriter:
         """Remove the shard, unless it has been finished."""
         if not self._file.closed:
             self._path.unlink()
-            with suppress(OSError):  # the disk may be full
+            with suppress(OSError):  # The disk may be full.
                 self._writer.close()
                 self._file.close()
 
@@ -202,7 +202,7 @@ class ShardedCorpus:
             number = bisect_right(self._first_tokens, start) - 1
             shard = self.shards[number]
             index = self.index(number)
-            position = start - self._first_tokens[number]  # within the shard
+            position = start - self._first_tokens[number]  # This is counted from the start of the shard.
             block = bisect_right(index.first_tokens, position) - 1
             block_start = index.first_tokens[block]
             block_stop = index.first_tokens[block + 1] if block + 1 < shard.blocks else shard.tokens

@@ -16,7 +16,7 @@ from shardwright.urls import is_url, set_secret_aside, signed_link_of, with_secr
 
 RETRY_SECONDS = 120.0
 LOOKUP_SECONDS = 10.0  # This is shorter, since a look-up is also what meets a mistyped address.
-STALL_SECONDS = 30.0  # how long a web server may send nothing
+STALL_SECONDS = 30.0  # A web server may send nothing for this long.
 _FEWEST_TRIES = 3
 _HOLE = bytes(1 << 15)  # So many zeros in a row are taken for damage.
 
@@ -203,7 +203,7 @@ def _retried(url: str, request: Callable[[Any, str], Any], seconds: float) -> An
             return request(system, path)
         except UserError:
             raise
-        except Exception as error:  # a server that is starting up may give any answer, "not found" too
+        except Exception as error:  # A server that is starting up may give any answer, even "not found".
             if tries >= _FEWEST_TRIES and time.monotonic() + pause > deadline:
                 raise TransientError(
                     f"could not read {url} for {seconds:.0f} s: {_describe(error.__cause__ or error)}. Check the "

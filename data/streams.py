@@ -62,7 +62,7 @@ class FramedCorpus:
     def __init__(self, corpus: Corpus, frame: Frame) -> None:
         self._corpus = corpus
         self._frame = frame
-        self._extra = len(frame.before) + len(frame.after) - frame.skipped  # the tokens that a document gains
+        self._extra = len(frame.before) + len(frame.after) - frame.skipped  # A document gains this many tokens.
         self.location = corpus.location
         self.identity = _digest([corpus.identity, frame])
         self.documents = corpus.documents
@@ -76,7 +76,7 @@ class FramedCorpus:
             positions = np.arange(start, min(stop, edges[-1]))
             documents = np.searchsorted(edges, positions, "right") - 1
             from_start = positions - edges[documents]
-            from_end = positions - edges[documents + 1]  # which is negative
+            from_end = positions - edges[documents + 1]  # This is negative.
             is_before = from_start < len(before)
             is_after = from_end >= -len(after)
             is_stored = ~(is_before | is_after)

@@ -23,11 +23,11 @@ _WHICH_TSV = "Say which with `prepare --format tsv` or `--format plain-tsv`."
 class _Header(NamedTuple):
     columns: list[str]
     delimiter: str
-    last_line: int  # counted from 1
+    last_line: int  # Lines are counted from 1.
 
 
 def _longest_record() -> int:
-    return 4 * records.LONGEST_DOCUMENT  # room for escapes and other fields
+    return 4 * records.LONGEST_DOCUMENT  # The factor leaves room for escapes and other fields.
 
 
 def read_json(stream: IO[bytes]) -> Iterator[Row | Unusable]:
@@ -128,7 +128,7 @@ def read_csv(
 def _find_header(head: list[str], names: Sequence[str], usual_delimiter: str, quoting: Any) -> _Header:
     """Find the header in a file's first lines, trying every delimiter."""
     candidates = []
-    first_rows = []  # as each delimiter splits the first row
+    first_rows = []  # This gets the first row as each delimiter splits it.
     for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS):
         reader = csv.reader(head, delimiter=delimiter, quoting=quoting)
         above: list[list[str]] = []
@@ -158,7 +158,7 @@ def _may_lie_above(rows: list[list[str]], header: list[str]) -> bool:
     """Tell whether these rows are titles, and not a table in which a value happens to be a column's name."""
     if not rows or not _has_text(rows[-1]):
         return True
-    if len(header) == 1:  # only a blank line tells a title from a value
+    if len(header) == 1:  # Only a blank line tells a title from a value.
         return False
 
     def is_prose(row: list[str]) -> bool:

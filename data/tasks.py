@@ -28,15 +28,15 @@ class TaskChoice(NamedTuple):
     """One continuation of an item's context."""
 
     text: str
-    tokens: np.ndarray  # the context's tokens, followed by the continuation's
-    own: int  # how many of them are the continuation's
+    tokens: np.ndarray  # The context's tokens come first, and the continuation's follow.
+    own: int  # This many of the tokens are the continuation's.
 
 
 class TaskItem(NamedTuple):
     """One question of a task."""
 
     choices: list[TaskChoice]  # A cloze has only one.
-    answer: int  # the number of the right choice
+    answer: int  # This is the number of the right choice.
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from shardwright.files import write_json, write_whole
 from shardwright.urls import is_url
 
 END_OF_TEXT = "<|endoftext|>"
-SMALLEST_VOCABULARY = 257  # every byte, and the end of a document
+SMALLEST_VOCABULARY = 257  # There is a token for every byte, and one for the end of a document.
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _NO_CHARACTER = "\U0010ffff"
 # How a tokenizer encodes this shows how it normalises and splits. It is part of every stored digest.
@@ -32,11 +32,11 @@ _SETTINGS = "tokenizer_config.json"
 class Tokenizer:
     """A Hugging Face tokenizer as plain values that can be sent to a rank, with the token that ends a document."""
 
-    definition: str = field(repr=False)  # the text of tokenizer.json
+    definition: str = field(repr=False)  # This is the text of tokenizer.json.
     end_token: str
     end_id: int
     vocab_size: int
-    digest: str  # equal for tokenizers that give the same ids, however their files are written
+    digest: str  # Tokenizers that give the same ids have the same digest, however their files are written.
 
     @classmethod
     def parse(cls, definition: str, end_token: str | None, where: str) -> Self:
@@ -136,7 +136,7 @@ def _reading(where: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # the library has no narrower class
+    except Exception as error:  # The library raises no narrower class.
         raise UserError(f"{where} is not in the format of Hugging Face's {_DEFINITION}: {error}") from None
 
 
@@ -185,13 +185,13 @@ def _download(name: str) -> str:
 
     try:
         definition = hf_hub_download(name, _DEFINITION)
-    except Exception as error:  # its errors share no base class
+    except Exception as error:  # The library's errors share no base class.
         raise UserError(
             f"the tokenizer {name} is no file or folder here, and Hugging Face gave no {_DEFINITION} for it "
             f"({str(error).splitlines()[0]}). Check the name, or give the path of a {_DEFINITION}."
         ) from None
     with suppress(EntryNotFoundError):
-        hf_hub_download(name, _SETTINGS)  # into the same folder
+        hf_hub_download(name, _SETTINGS)  # This file lands in the same folder.
     return definition
 
 

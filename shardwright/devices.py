@@ -9,13 +9,13 @@ from shardwright.errors import UserError
 class Device(NamedTuple):
     """A GPU model. The peak rates are for dense matmuls."""
 
-    pattern: str  # a regular expression for the name that the driver reports
+    pattern: str  # This regular expression matches the name that the driver reports.
     capability: tuple[int, int]
     memory: int  # GiB that the driver reports for the largest variant, rounded; a data sheet may count more
-    fp32: float  # peak TFLOP/s without TF32, which training leaves off
-    bf16: float  # peak TFLOP/s in bf16 and fp16
-    fp8: float | None  # peak TFLOP/s, or None if the GPU has no fp8
-    bandwidth: float  # memory bandwidth in GB/s
+    fp32: float  # This is the peak TFLOP/s without TF32, which training leaves off.
+    bf16: float  # This is the peak TFLOP/s in bf16 and fp16.
+    fp8: float | None  # This is the peak TFLOP/s, or None if the GPU has no fp8.
+    bandwidth: float  # This is the memory bandwidth in GB/s.
     link: float  # GB/s each way to the other GPUs of a node: NVLink on SXM boards, otherwise PCIe
     network: float  # GB/s each way per GPU between nodes, in a typical cluster of these GPUs
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from shardwright.errors import UserError
 
-POINTER_SIZES = range(24, 200)  # the sizes in bytes of the pointer that Git LFS leaves in the place of a file
+# The pointer that Git LFS leaves in the place of a file has one of these sizes in bytes.
+POINTER_SIZES = range(24, 200)
 
 
 def refuse_pointer(start: bytes, where: object) -> None:

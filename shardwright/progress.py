@@ -47,7 +47,8 @@ class Progress:
         self._total = total
         self._log = log
         self._last_line_time = time.monotonic()
-        self._first_update: tuple[int, float] | None = None  # the work that was done then, and the time
+        # This has the work that was done at the first update, and that update's time.
+        self._first_update: tuple[int, float] | None = None
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.TextColumn("{task.description}", markup=False),

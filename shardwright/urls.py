@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shardwright.errors import UserError
 
-VARIABLE = "SHARDWRIGHT_URLS"  # whole URLs, one on a line
+VARIABLE = "SHARDWRIGHT_URLS"  # This variable holds whole URLs, one on a line.
 _PATH_KEYS = ("path", "val_path", "tokenizer", "location")
 # fsspec chains file systems with "::", and the last of them is the server.
 _URL = re.compile(r"(?P<scheme>(?:.*::)?[\w+.-]+://)(?P<login>[^/?#]*@)?(?P<host>[^/?#]*)(?P<rest>.*)")
@@ -20,10 +20,10 @@ class Url(NamedTuple):
     """The parts of a URL, which give the URL again when they are joined."""
 
     scheme: str
-    login: str  # including its "@"
+    login: str  # This includes the "@".
     host: str
     path: str
-    query: str  # including its "?"
+    query: str  # This includes the "?".
 
     @property
     def public(self) -> str:

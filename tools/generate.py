@@ -51,7 +51,7 @@ def main() -> None:
     with reported(""):
         try:
             run(args)
-        except BrokenPipeError:  # under `| head`
+        except BrokenPipeError:  # This happens when the output is piped into `head`.
             os._exit(128 + signal.SIGPIPE)
 
 

@@ -108,7 +108,7 @@ def stream_queries(
         for document in _documents(excerpt.corpus, span_start, span_stop):
             documents.append(document)
             lengths.append(min(document.stop, span_stop) - max(document.start, span_start))
-    owners = np.repeat(np.arange(len(documents)), lengths)  # every token's index into `documents`
+    owners = np.repeat(np.arange(len(documents)), lengths)  # This has every token's index into `documents`.
     lacks_end_token = (np.diff(owners) > 0) & (tokens[:-1] != tokenizer.end_id)
     for owner in owners[:-1][lacks_end_token]:
         documents[owner].tokens(tokenizer)  # This refuses the document, unless validation has only cut it apart.

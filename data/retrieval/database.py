@@ -21,7 +21,7 @@ FORMAT = "shardwright retrieval database"
 VERSION = 2
 MANIFEST = "database.json"
 INDEX = "index.faiss"
-DOCUMENTS = "documents.npy"  # the label of every record's document
+DOCUMENTS = "documents.npy"  # This file has the label of every record's document.
 RECORD_NUMBER = np.dtype("<i8")
 _SOURCE_FIELDS = ("stored", "training", "validation")
 
@@ -42,7 +42,7 @@ class DatabaseLayout:
     embedder: str
     tokenizer_digest: str
     token_type: str
-    segment_chunks: int  # about how many chunks one file covers
+    segment_chunks: int  # One file covers about this many chunks.
     stored: list[Source]  # The chunks of these sources are the records.
     training: list[Source]  # The chunks of these, and of the next, have stored neighbours.
     validation: list[Source]

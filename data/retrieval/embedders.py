@@ -43,7 +43,7 @@ class LexicalEmbedder:
     size = 384
 
     def __call__(self, chunks: np.ndarray) -> np.ndarray:
-        tokens = (chunks + 1).astype(np.uint64)  # 0 is padding
+        tokens = (chunks + 1).astype(np.uint64)  # The shift makes padding 0.
         left, right = tokens[:, :-1], tokens[:, 1:]
         pairs = np.where((left > 0) & (right > 0), left << np.uint64(32) | right, np.uint64(0))
         terms = np.sort(np.concatenate([tokens, pairs], axis=1), axis=1)
@@ -73,7 +73,7 @@ class EncoderEmbedder:
         try:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             self._model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
-        except Exception as error:  # its errors share no base class
+        except Exception as error:  # The library's errors share no base class.
             for path in Path(name).glob("*"):
                 refuse_pointer_at(path)
             raise UserError(
@@ -91,7 +91,8 @@ class EncoderEmbedder:
     def __call__(self, chunks: np.ndarray) -> np.ndarray:
         texts = self._decoder.decode_batch([chunk[chunk >= 0].tolist() for chunk in chunks])
         vectors = np.empty((len(texts), self.size), np.float32)
-        by_length = np.argsort([len(text) for text in texts], kind="stable")  # so that a batch has little padding
+        # A batch of texts of similar length needs little padding.
+        by_length = np.argsort([len(text) for text in texts], kind="stable")
         for first in range(0, len(texts), self._BATCH):
             rows = by_length[first : first + self._BATCH]
             inputs = self._tokenizer(

@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.errors import UserError, missing_extra
 
 EXACT = "Flat"  # FAISS's factory string for exact search
-MOST_FOR_EXACT = 50_000  # records
+MOST_FOR_EXACT = 50_000  # This is a number of records.
 _PROBED_LISTS = 32
 _MOST_LISTS = 65_536
 _RECALL_QUERIES = 1000

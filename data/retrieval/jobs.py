@@ -16,7 +16,7 @@ class FileJob(NamedTuple):
 
     path: Path
     write: Callable[[ReportShare, IO[bytes]], None]
-    tokens: int  # its size, for the progress bar
+    tokens: int  # The progress bar uses this as the job's size.
 
 
 class JobRunner:

@@ -9,7 +9,7 @@ from shardwright.data.dataset import Source
 from shardwright.data.retrieval.chunks import Document
 from shardwright.data.tokenizer import Tokenizer
 
-NO_DOCUMENT = -1  # a label that no record has
+NO_DOCUMENT = -1  # No record has this label.
 
 
 def fingerprint(tokens: np.ndarray) -> int:

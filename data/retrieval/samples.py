@@ -20,7 +20,7 @@ from shardwright.data.retrieval.embedders import DEFAULT_EMBEDDER, embedder_name
 from shardwright.errors import UserError
 from shardwright.progress import quantity
 
-NEIGHBORS = "neighbors"  # their name among a batch's extras
+NEIGHBORS = "neighbors"  # This is the key of the neighbours among a batch's extras.
 MOST_TOKENS_ON_THE_SPOT = 100_000_000
 
 

@@ -21,7 +21,7 @@ from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.exports import stored_extras
 from shardwright.stored.stretches import read_stretches
 
-_DEFAULT_ROUTER_AUX_LOSS_COEF = 0.001  # as in transformers
+_DEFAULT_ROUTER_AUX_LOSS_COEF = 0.001  # This is the default in transformers.
 
 
 def _is_shardwright(folder: Path) -> bool:

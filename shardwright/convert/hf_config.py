@@ -60,7 +60,7 @@ class ImportedConfig(NamedTuple):
 
     family: Family
     model: ModelConfig
-    context: int  # the sequence length that the model is made for
+    context: int  # The model is made for this sequence length.
 
 
 def read_config(path: Path) -> ImportedConfig:

@@ -66,8 +66,8 @@ class SavedStorage(NamedTuple):
     """The place of a tensor's storage in a file."""
 
     path: Path
-    class_name: str  # such as FloatStorage
-    start: int  # in bytes, like `size`
+    class_name: str  # An example is FloatStorage.
+    start: int  # This and `size` are in bytes.
     size: int
     checksum: int
 
@@ -92,7 +92,7 @@ class SavedTensor(NamedTuple):
 
     storage: SavedStorage
     dtype_name: str  # PyTorch's, such as float32, or the storage's class name if that is an unusual one
-    offset: int  # in elements, like `stride`
+    offset: int  # This and `stride` are in elements.
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 

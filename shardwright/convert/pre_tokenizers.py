@@ -18,8 +18,8 @@ _WORD_PATTERN = (
 class _ByteLevelScheme(NamedTuple):
     """What distinguishes one byte-level BPE's way of splitting text from another's."""
 
-    steps: tuple[str | None, ...]  # of the pre-tokenizer, as `_describe_step` gives them
-    ignore_merges: bool  # true if a word that is in the vocabulary is taken whole
+    steps: tuple[str | None, ...]  # These are the pre-tokenizer's steps, as `_describe_step` gives them.
+    ignore_merges: bool  # If this is true, a word that is in the vocabulary is taken whole.
 
 
 _LLAMA_CPP_NAMES = {

@@ -34,7 +34,7 @@ class StoredModel:
     checkpoint: Checkpoint
     tensors: dict[str, LazyTensor]
     tokenizer: Tokenizer
-    chosen_context: int | None = None  # from --context
+    chosen_context: int | None = None  # This is the value of --context.
 
     @property
     def model(self) -> ModelConfig:

@@ -38,7 +38,7 @@ class ConvertOptions:
     shard_bytes: int = SHARD_BYTES
     verify: bool = True
     overwrite: bool = False
-    base: bool = False  # true to convert only the base transformer of a retrieval model
+    base: bool = False  # If this is true, only the base transformer of a retrieval model is converted.
     context: int | None = None
 
     @property
@@ -49,7 +49,7 @@ class ConvertOptions:
 class _ExportSummary(NamedTuple):
     """What the writer of a format tells the user."""
 
-    description: str  # follows "Wrote DEST: "
+    description: str  # This is printed after "Wrote DEST: ".
     notes: list[str]
 
 

@@ -59,8 +59,8 @@ class LazyTensor:
     shape: Shape
     dtype: torch.dtype
     load: Callable[[], torch.Tensor]
-    read_rows: ReadRows | None = None  # set if reading some rows costs less than loading the whole
-    keeps_dtype: bool = False  # true if an export must never cast it
+    read_rows: ReadRows | None = None  # This is set if reading some rows costs less than loading the whole tensor.
+    keeps_dtype: bool = False  # If this is true, an export never casts the tensor.
 
     @classmethod
     def of_rows(cls, shape: Shape, dtype: torch.dtype, read_rows: ReadRows) -> "LazyTensor":

@@ -22,14 +22,14 @@ from shardwright.progress import Progress
 from shardwright.registry import RECIPES
 
 SummedLoss = Callable[[Batch[Tensor]], Tensor]
-LONGEST_IMPORTED = 2048  # the longest default sequence length for a model that was not trained here
+LONGEST_IMPORTED = 2048  # This caps the default sequence length for a model that was not trained here.
 TOKENS_AT_ONCE = 4096
 
 
 class Scores(NamedTuple):
     """The result of an evaluation. `tools/evaluate.py --json` prints these fields."""
 
-    loss: float  # in nats a token
+    loss: float  # This is in nats per token.
     perplexity: float
     bits_per_byte: float
     tokens: int
@@ -39,7 +39,7 @@ class Window(NamedTuple):
     """A micro-batch of consecutive samples of a source."""
 
     source: Source
-    start: int  # its position in the source's stream
+    start: int  # This is the window's position in the source's stream.
     batch: Batch[Tensor]
 
 

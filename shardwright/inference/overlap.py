@@ -25,15 +25,15 @@ COMPARED_RECORDS = 10  # A chunk's overlap is measured against so many of its ne
 RETRIEVAL_ON = "retrieval"
 RETRIEVAL_OFF = "retrieval_off"
 BASELINE = "baseline"
-_LOGITS_AT_ONCE = 512  # tokens
+_LOGITS_AT_ONCE = 512  # This is a number of tokens.
 
 
 class OverlapRow(NamedTuple):
     """The scores of the chunks whose overlap is at most a limit. `tools/evaluate.py --json` prints these fields."""
 
-    overlap: float  # the limit, as a share of a chunk
+    overlap: float  # This is the limit, as a fraction of a chunk.
     chunks: int
-    bits_per_byte: dict[str, float | None]  # by the model's name
+    bits_per_byte: dict[str, float | None]  # The keys are the models' names.
 
 
 def longest_shared_runs(chunks: np.ndarray, records: np.ndarray) -> np.ndarray:

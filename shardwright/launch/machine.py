@@ -17,7 +17,7 @@ from shardwright.launch.checks import check_stages
 class JobSizes(NamedTuple):
     """The sizes at which a Slurm job can run."""
 
-    node_counts: list[int]  # in ascending order
+    node_counts: list[int]  # These are in ascending order.
     ranks_per_node: int
 
     @property

@@ -17,10 +17,10 @@ from shardwright.training.start import run_folder
 class StartingPoint:
     """Where a run stands, as far as its config and its checkpoint tell without the data."""
 
-    stage_configs: list[Config]  # the config of each stage, which skips the steps of `rollbacks`
+    stage_configs: list[Config]  # Each stage has a config, which skips the steps of `rollbacks`.
     checkpoint: Checkpoint | None
-    is_resumed: bool  # whether that is the run's own checkpoint
-    step: int  # the number of steps that are done
+    is_resumed: bool  # This is true if the checkpoint is the run's own.
+    step: int  # This many steps are done.
     rollbacks: list[Rollback]
 
     @property

@@ -29,7 +29,7 @@ class Sweep:
     """The trials of one sweep. A sweeper plugin may hand them over in several batches, each with a call to `run`."""
 
     def __init__(self) -> None:
-        self.folders: list[Path] = []  # the trials' run folders, in order and without repeats
+        self.folders: list[Path] = []  # These are the trials' run folders, in order and without repeats.
         self._failed: set[Path] = set()
 
     def run(self, trials: Mapping[str, Callable[[], Config]], varies_blend: bool) -> list[float]:

@@ -63,8 +63,8 @@ class Watchdog:
     def _watch(self, on_failure: Callable[[FailureReport], None], every_second: Callable[[], None]) -> None:
         stack = _main_stack()
         seconds_since_step = 0
-        seconds_still = 0  # since this rank moved to another line
-        seconds_all_still = 0  # since any rank was known to move
+        seconds_still = 0  # This is the time since this rank moved to another line.
+        seconds_all_still = 0  # This is the time since any rank was known to move.
         has_moved_since_exchange = False
         last_movement = b""
         exchange_interval = max(self._timeout // _EXCHANGES_PER_TIMEOUT, 1)

@@ -44,7 +44,7 @@ class Assignment(NamedTuple):
 
     rank: int
     round: int
-    position: int  # in that rank's batch
+    position: int  # This is the matrix's index in that rank's batch.
 
 
 class _Fragment(NamedTuple):
@@ -52,7 +52,7 @@ class _Fragment(NamedTuple):
 
     owner: int
     is_copy: bool  # The owner of a copy receives the update, but sends no gradient.
-    shard: OptimizerShard  # this rank's shard of the same parameter
+    shard: OptimizerShard  # This is the current rank's shard of the same parameter.
     assignment: Assignment
     rectangle: Rectangle  # Its `start` counts in the owner's shard, and its `row` in the expert.
 
@@ -71,9 +71,10 @@ class _Fragment(NamedTuple):
 class _Round:
     """This rank's part in one round."""
 
-    batch: list[MatrixShape] = field(default_factory=list)  # the matrices that it updates, which all have one shape
-    assigned: list[_Fragment] = field(default_factory=list)  # the fragments of those matrices, whoever owns them
-    owned: list[_Fragment] = field(default_factory=list)  # the fragments that it owns, whoever updates them
+    batch: list[MatrixShape] = field(default_factory=list)  # The rank updates these matrices, which all have one shape.
+    # These are the fragments of those matrices, whichever rank owns them.
+    assigned: list[_Fragment] = field(default_factory=list)
+    owned: list[_Fragment] = field(default_factory=list)  # The rank owns these fragments, whichever rank updates them.
 
 
 def matrix_shape(declared: Declaration) -> MatrixShape:
@@ -100,8 +101,8 @@ def largest_batch(declarations: Sequence[Declaration]) -> int:
 
 def assign_matrices(shapes: Sequence[MatrixShape], flops: Sequence[float], ranks: Sequence[int]) -> list[Assignment]:
     """Assign matrices to ranks greedily, largest FLOPs first, each to the rank with the fewest FLOPs so far."""
-    loads = [(0.0, rank) for rank in ranks]  # a heap
-    last_number: dict[int, int] = {}  # by rank, the matrix that it was assigned last
+    loads = [(0.0, rank) for rank in ranks]  # This list is a heap.
+    last_number: dict[int, int] = {}  # This maps a rank to the matrix that it was assigned last.
     assignments: dict[int, Assignment] = {}
     for number in sorted(range(len(shapes)), key=lambda number: (-flops[number], shapes[number])):
         load, rank = loads[0]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from shardwright.kernels.table import Target
     from shardwright.parallel.placement import Declaration
 
-_A, _B, _C = 3.4445, -4.7750, 2.0315  # the coefficients of Keller Jordan's quintic iteration
+_A, _B, _C = 3.4445, -4.7750, 2.0315  # These are the coefficients of Keller Jordan's quintic iteration.
 _SMALLEST_NORM = 1e-7
 # Muon's updates are scaled to the RMS of a typical AdamW update (Liu et al. 2025, arXiv:2502.16982).
 _ADAMW_RMS = 0.2

@@ -24,7 +24,8 @@ class ShardedOptimizer:
         self._updates = 0
         self.shards: list[OptimizerShard] = []
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
-        self._model_slices: dict[Tensor, Tensor] = {}  # by master weight, the model's 16-bit slice that follows it
+        # This maps each fp32 master weight to the model's 16-bit slice that it is copied into.
+        self._model_slices: dict[Tensor, Tensor] = {}
 
         rule = OPTIMIZERS.of(config.optim)
         for name, local in pipeline.named_slices():

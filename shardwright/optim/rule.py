@@ -18,7 +18,7 @@ class OptimizerShard(NamedTuple):
     """This rank's elements of a trainable parameter. The tensors are flat and in fp32, and may be empty."""
 
     weight: "Tensor"
-    gradient: "Tensor"  # of the mean loss. An update may overwrite it.
+    gradient: "Tensor"  # This is the gradient of the mean loss. An update may overwrite it.
     state: dict[str, "Tensor"]
     lr_scale: float
     weight_decay: float
@@ -31,7 +31,7 @@ class UpdateStep(NamedTuple):
 
     lr: float
     divisor: float  # Dividing the gradients by this clips them.
-    number: int  # of this update, from 1
+    number: int  # Updates are counted from 1.
 
 
 Update = Callable[[UpdateStep], None]

@@ -14,9 +14,10 @@ _SHAPES: dict[str, Callable[[float], float]] = {
     "wsd": lambda passed: 1 - passed,
     "constant": lambda passed: 1,
 }
-_SHORTEST_RAMP = 100  # steps, unless that is over a third of those that are left
+_SHORTEST_RAMP = 100  # A ramp has at least this many steps, unless that is over a third of those that are left.
 
-Anchor = tuple[int, float]  # the step after which a run's schedule was changed, and the rate that it had reached
+# This is the step after which a run's schedule was changed, and the rate that it had reached.
+Anchor = tuple[int, float]
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Schedule:
     def describe(self, after: int, last: int) -> str:
         """Say what the rate does between these two steps."""
         start = max(after, self.anchor[0] if self.anchor else self.first)
-        ends = {}  # by phase, its last step
+        ends = {}  # This maps each phase to its last step.
         if self.anchor:
             ends["ramp"] = self._ramp_end or start
         ends["warm-up"] = min(self._warmup_end, self._end)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwright.kernels.table import KernelOptions
 
-_UNIT = 2.0**-16  # the gradient that a 1 in an fp64 buffer stands for
+_UNIT = 2.0**-16  # A 1 in an fp64 buffer stands for a gradient of this size.
 
 
 def exact_scale(tokens: int) -> float:

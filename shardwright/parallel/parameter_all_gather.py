@@ -17,7 +17,7 @@ from shardwright.parallel.groups import local_chunk
 
 class _Bucket(NamedTuple):
     parameters: set[Tensor]
-    weights: Tensor  # flat, with a shard for each rank of the group
+    weights: Tensor  # This is flat, and has a shard for each rank of the group.
     group: dist.ProcessGroup
 
 
@@ -29,10 +29,12 @@ class ParameterAllGather:
 
     def __init__(self, wrappers: Sequence[DDP]) -> None:
         self._buckets: list[_Bucket] = []
-        self._started: list[dist.Work | None] = []  # by bucket, with None for one that has been waited for
+        # Each bucket has an entry, which is None once it has been waited for.
+        self._started: list[dist.Work | None] = []
         self._is_stale = False
         for wrapper in wrappers:
-            buckets_needed: dict[Tensor, int] = {}  # for a weight, the number of buckets up to and with its own
+            # This maps a weight to the number of buckets up to and including its own.
+            buckets_needed: dict[Tensor, int] = {}
             for bucket in _buckets_in_order_of_use(wrapper):
                 self._buckets.append(bucket)
                 buckets_needed |= dict.fromkeys(bucket.parameters, len(self._buckets))

@@ -28,12 +28,12 @@ class Span(NamedTuple):
 class Placement:
     """One rank's part of a vector or matrix. A vector counts as one column. Rows that lie in no span are padding."""
 
-    shape: tuple[int, ...]  # of the whole tensor, without padding
+    shape: tuple[int, ...]  # This is the shape of the whole tensor, without padding.
     rows: tuple[Span, ...]
-    columns: int  # how many this rank has
+    columns: int  # This rank has this many columns, from `first_column` on.
     first_column: int = 0
     is_copy: bool = False  # Another tensor or pipeline rank has the same elements, and only that rank's count.
-    name: str | None = None  # of the original, where a parameter is tied to one with another name
+    name: str | None = None  # A parameter that is tied to one with another name has the original's name here.
 
     def of_peer(self, distance: int) -> "Placement":
         """Return the placement on the rank that comes `distance` later among those that split the tensor evenly.
@@ -188,8 +188,8 @@ def place_as_copy(parameter: torch.Tensor, original: str | None = None) -> None:
 class Rectangle(NamedTuple):
     """A block of `rows` × `columns` elements that are contiguous in a rank's flattened tensor."""
 
-    start: int  # in the rank's flattened tensor
-    row: int  # in the whole tensor
+    start: int  # This is an offset into the rank's flattened tensor.
+    row: int  # This and `column` are offsets into the whole tensor.
     column: int
     rows: int
     columns: int

@@ -17,9 +17,9 @@ from shardwright.parallel.mcore import parallel_state
 class Replicas(NamedTuple):
     """The ranks that train the same weights as this one."""
 
-    ranks: Sequence[int]  # all of them, one shard group after another
-    shard_group: dist.ProcessGroup  # the ranks that each own a different shard of the weights
-    replicate_group: Group = None  # with HSDP, the ranks that own this rank's shard in the other shard groups
+    ranks: Sequence[int]  # This lists all replicas, one shard group after another.
+    shard_group: dist.ProcessGroup  # Each of these ranks owns a different shard of the weights.
+    replicate_group: Group = None  # With HSDP, these ranks own this rank's shard in the other shard groups.
 
 
 class ParameterSlice(NamedTuple):
@@ -33,9 +33,10 @@ class ParameterSlice(NamedTuple):
     shards: int
     shard_size: int
     offset: int
-    weight: Tensor  # this rank's elements, flat
-    gradient: Tensor | None  # their gradient summed over all replicas, in fp32, or None if the parameter is frozen
-    exact: Tensor | None = None  # with `train.deterministic`, the fp64 sum from which `gradient` is made
+    weight: Tensor  # These are this rank's elements, flattened.
+    # This is their fp32 gradient, summed over all replicas, or None if the parameter is frozen.
+    gradient: Tensor | None
+    exact: Tensor | None = None  # With `train.deterministic`, `gradient` is made from this fp64 sum.
 
     @property
     def replica(self) -> int:

@@ -37,7 +37,7 @@ _LOG_SCALE_RATIO = 30  # Without a ceiling, a value of more than this times the 
 class RunCurve(NamedTuple):
     """One run's curve in a chart."""
 
-    run_number: int  # its place in the page's table
+    run_number: int  # This is the run's place in the page's table.
     run_name: str
     curve: Curve
 

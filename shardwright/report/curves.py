@@ -34,7 +34,7 @@ _NOISY_CURVES = (*_METRICS_OF_TRAINED_STEPS, f"moe_imbalance {WORST_LAYER}")
 
 
 class Point(NamedTuple):
-    x: float  # the step, or the layer
+    x: float  # This is the step, or the layer.
     y: float
 
 
@@ -44,7 +44,7 @@ class Curve(NamedTuple):
     means: list[Point]
     lows: list[Point]
     highs: list[Point]
-    gaps: list[float]  # in every bin that has one, the first step whose value was not finite
+    gaps: list[float]  # This has the first step whose value was not finite, for every bin that has one.
 
     def means_after(self, step: float) -> "Curve":
         """Return the part after `step`, without the band between the extremes."""

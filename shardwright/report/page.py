@@ -58,7 +58,7 @@ class _ChartSpec(NamedTuple):
     ceiling: float | None = None
     from_zero: bool = False
     x_label: str = "step"
-    second_half: bool = False  # true for a closer look at the late means, where runs differ by little
+    second_half: bool = False  # If this is true, the chart zooms in on the late means, where runs differ by little.
 
 
 _CHARTS = [

@@ -14,9 +14,10 @@ from shardwright.report.runs import RunSummary
 class RunGroup(NamedTuple):
     """Runs of the same length that are validated on the same text."""
 
-    title: str  # empty if this is the only group
-    runs: list[RunSummary]  # best first
-    is_reweighted: bool  # true if their validation loss has been replaced with the plain mean of their sources'
+    title: str  # This is empty if there is only one group.
+    runs: list[RunSummary]  # The best run comes first.
+    # This is true if each run's validation loss has been replaced with the plain mean over its sources.
+    is_reweighted: bool
 
 
 class _GroupKey(NamedTuple):

@@ -53,11 +53,11 @@ class LossEstimate(NamedTuple):
 class ScalingLaw(NamedTuple):
     """The best fit to some runs, with refits to noisy copies of their losses that show its uncertainty."""
 
-    points: list[ScalingPoint]  # by ascending size
+    points: list[ScalingPoint]  # These are in ascending order of size.
     best_fit: PowerLaw
     refits: list[PowerLaw]
-    token_rule: np.ndarray  # the slope and intercept of log(tokens) over log(parameters)
-    target: float  # the number of parameters to predict the loss for
+    token_rule: np.ndarray  # This has the slope and intercept of log(tokens) over log(parameters).
+    target: float  # The loss is predicted for this number of parameters.
 
     def predict(self, parameters: float) -> LossEstimate:
         relative_size = parameters / self.points[-1].parameters

@@ -22,8 +22,8 @@ class SettingsComparison(NamedTuple):
     """The settings in which runs differ. A few get a column each, and many are listed as text."""
 
     column_keys: list[str]
-    majority: str  # the values that most runs have, as `key=value ...`
-    exceptions: list[str]  # for every run, its values that differ from those
+    majority: str  # This lists the values that most runs have, as `key=value ...`.
+    exceptions: list[str]  # This lists, for every run, its values that differ from those.
 
 
 def print_table(folders: Sequence[Path]) -> None:

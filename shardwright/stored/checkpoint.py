@@ -21,7 +21,7 @@ from shardwright.stored.migrations.configs import stored_config
 FORMAT = "shardwright checkpoint"
 VERSION = 3
 DESCRIPTION = "checkpoint.json"
-FOLDER = "checkpoints"  # within a run's folder
+FOLDER = "checkpoints"  # This lies within a run's folder.
 KEEP = "KEEP"  # A checkpoint with this file is never pruned, whatever the settings become.
 
 
@@ -31,14 +31,14 @@ class Counters:
 
     step: int = 0
     samples: int = 0
-    tokens: int = 0  # the tokens that have been trained on
+    tokens: int = 0  # This counts only the tokens that have been trained on.
     updates: int = 0  # Adam's own count, which a skipped step does not advance
-    nonfinite: int = 0  # the steps whose gradient was not finite
+    nonfinite: int = 0  # This counts the steps whose gradient was not finite.
     nonfinite_in_a_row: int = 0
-    loss_scale: float | None = None  # only in fp16
+    loss_scale: float | None = None  # Only fp16 training has a loss scale.
     first_loss: float = 0.0
-    usual_loss: float | None = None  # the loss against which divergence is judged
-    proven: int = 0  # the last good step: that of the newest checkpoint whose weights have been seen to work
+    usual_loss: float | None = None  # Divergence is judged against this running mean of the healthy losses.
+    proven: int = 0  # This is the last good step: that of the newest checkpoint whose weights have been seen to work.
     # The learning-rate schedule keeps these two. Without `lr_start`, the earlier stages ended as they were planned.
     lr_anchor: tuple[int, float] | None = None
     lr_start: float | None = None
@@ -55,9 +55,9 @@ class Checkpoint:
     path: Path
     config: Config
     counters: Counters
-    data: dict[str, str]  # the identities of the training and the validation data
+    data: dict[str, str]  # These are digests of the training and the validation data.
     has_optimizer: bool = True
-    family: str | None = None  # the model family that it was imported from
+    family: str | None = None  # An imported checkpoint names its model family here.
     blend: Blend | None = None  # An imported checkpoint has none.
     validation: list[Source] = field(default_factory=list)
     extras: Extras = field(default_factory=Extras)
@@ -167,7 +167,8 @@ def prune(run: Path, keep: int, proven: int = 0) -> None:
     """
     for path in list_checkpoints(run)[:-keep]:
         if not ((path / KEEP).exists() or path == step_path(run, proven) or _ends_a_stage(path)):
-            path.rename(unpublished(path))  # so that a kill leaves no half of it under a checkpoint's name
+            # Renaming first ensures that a kill leaves no half-removed folder under a checkpoint's name.
+            path.rename(unpublished(path))
     clear_unpublished(run)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwright.conf.schema import round_up
 
-_ALIGNMENT = 64  # bytes
+_ALIGNMENT = 64  # This is in bytes.
 
 
 def empty_on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -19,7 +19,7 @@ def empty_on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     sizes = [round_up(max(tensor.nbytes, 1), _ALIGNMENT) for tensor in tensors]
     is_pinned = any(tensor.is_cuda for tensor in tensors)
     bytes_left = sum(sizes)
-    unused_ends: list[Tensor] = []  # one for each block
+    unused_ends: list[Tensor] = []  # Each block has one unused end.
     copies = {}
     for index in sorted(range(len(tensors)), key=lambda index: -sizes[index]):
         tensor = tensors[index]

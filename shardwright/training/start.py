@@ -25,14 +25,14 @@ class Start:
     weights. A fork, with `resume_from`, continues another run's checkpoint, and a resumed run continues its own.
     """
 
-    config: Config  # with every derived value filled in
+    config: Config  # Every derived value has been filled in.
     dataset: Dataset
-    checkpoint: Checkpoint | None  # where the weights come from
-    is_resumed: bool  # whether that is the run's own checkpoint
-    changes: list[str]  # descriptions of what differs from the checkpoint and changes results
+    checkpoint: Checkpoint | None  # The weights come from this checkpoint.
+    is_resumed: bool  # This is true if the checkpoint is the run's own.
+    changes: list[str]  # These describe the differences from the checkpoint that change results.
     extras: Extras
-    stage: int = 0  # the stage that `config` and `dataset` are for
-    later: Sequence[tuple[Config, Dataset]] = ()  # the config and the data of each later stage
+    stage: int = 0  # `config` and `dataset` are for this stage.
+    later: Sequence[tuple[Config, Dataset]] = ()  # This has the config and the data of each later stage.
     rollbacks: Sequence[Rollback] = ()
     tasks: Sequence[Task] = ()
 

@@ -25,14 +25,14 @@ from shardwright.training.run_folder import CONFIG
 class StepSample:
     """One sample of a step, as `tools/batch.py` prints it."""
 
-    number: int  # the sample's number in the run, from 0
+    number: int  # A run's samples are counted from 0.
     source: str
-    epoch: int  # the epoch of that source, from 1
-    documents: list[int]  # the numbers of the sample's documents in the corpus, from 0
+    epoch: int  # The epochs of that source are counted from 1.
+    documents: list[int]  # These are the numbers of the sample's documents in the corpus, counted from 0.
     skipped: bool
-    text: str  # with ⟦ and ⟧ around the tokens that the loss counts, unless it counts all
+    text: str  # ⟦ and ⟧ enclose the tokens that the loss counts, unless it counts all.
     tokens: list[int]
-    counted: list[bool]  # for each token, whether the loss has it as a label
+    counted: list[bool]  # This says for each token whether the loss has it as a label.
 
 
 def samples_of_step(run: Path, step: int) -> Iterator[StepSample]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from shardwright.verify.differences import Tolerance
     from shardwright.verify.parity import StepRecord
 
-_SHOWN = 5  # differences in each step
+_SHOWN = 5  # At most this many differences are shown for each step.
 
 
 def checked(requested: Config, given: Collection[str]) -> Config:
@@ -33,7 +33,7 @@ def checked(requested: Config, given: Collection[str]) -> Config:
 
 def distinct_stages(requested: Config, shrink: Callable[[Config], Config]) -> Iterator[tuple[Config, Config]]:
     """Yield each stage's config and what it shrinks to, unless an earlier stage shrinks to the same."""
-    first_names: dict[str, str] = {}  # by a shrunken config's text, the first stage that has it
+    first_names: dict[str, str] = {}  # This maps a shrunken config's text to the first stage that has it.
     for name, _, config in workloads(requested):
         shrunken = shrink(config)
         first = first_names.setdefault(repr(shrunken), name)

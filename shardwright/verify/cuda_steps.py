@@ -26,9 +26,9 @@ from shardwright.verify.parity import StepRecord, take_steps
 class CudaRank(NamedTuple):
     """What one GPU rank has recorded."""
 
-    kernels: str  # their description
+    kernels: str  # This describes the kernels in use.
     steps: list[StepRecord]
-    router_logits: list[Tensor]  # `[tokens, experts]`, of each whole micro-batch in each MoE layer
+    router_logits: list[Tensor]  # There is a `[tokens, experts]` tensor for each whole micro-batch in each MoE layer.
 
 
 def take_cuda_steps(world: World, config: Config) -> CudaRank:

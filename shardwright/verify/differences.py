@@ -17,11 +17,11 @@ from shardwright.verify.parity import StepRecord, assemble
 class Tolerance(NamedTuple):
     """How far a value may lie from the fp32 reference. A tensor's error may be the sum of the first two."""
 
-    tensor: float  # as a share of the tensor's norm
-    all_tensors: float  # as a share of the norm of all tensors together
-    loss: float  # as a share of the loss
-    grad_norm: float  # as a share of the gradient norm
-    update: float = 1e-4  # in the place of `tensor`, for the change of a weight
+    tensor: float  # This is relative to the tensor's norm.
+    all_tensors: float  # This is relative to the norm of all tensors together.
+    loss: float  # This is relative to the loss.
+    grad_norm: float  # This is relative to the gradient norm.
+    update: float = 1e-4  # This replaces `tensor` when the change of a weight is compared.
 
 
 # These go by `train.precision`. One rounding is off by up to 2⁻⁸ in bf16, 2⁻¹¹ in fp16, and 2⁻³ in fp8's gradients.

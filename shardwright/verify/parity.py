@@ -29,10 +29,11 @@ class StepRecord(NamedTuple):
     """One rank's part of a training step. The pieces are copies on the CPU."""
 
     result: StepResult
-    gradients: list[Piece]  # before clipping
-    weights_before: list[Piece]  # the fp32 master weights, and the routers' biases
-    weights_after: list[Piece]  # the same after the update
-    model_weights: list[Piece]  # as the passes used them, in the model's dtype. With FSDP there are none.
+    gradients: list[Piece]  # These are recorded before clipping.
+    weights_before: list[Piece]  # These are the fp32 master weights, and the routers' biases.
+    weights_after: list[Piece]  # These are the same tensors after the update.
+    # These are the weights that the passes used, in the model's dtype. With FSDP there are none.
+    model_weights: list[Piece]
 
 
 def randomised_trainer(world: World, config: Config) -> Trainer:

@@ -40,10 +40,11 @@ class ReplaySection(NamedTuple):
     """Consecutive steps that one model replays, from one checkpoint."""
 
     start: Start
-    rows: list[MetricsRow]  # the record of each step
-    inexact_reasons: list[str]  # why the bits may differ, as far as the configs tell
-    environments: list[dict[str, str]]  # the device and libraries of each start of the run that did some of the steps
-    is_low_precision: bool  # whether the run or the replay has fewer bits than fp32
+    rows: list[MetricsRow]  # Each step has one row.
+    inexact_reasons: list[str]  # These say why the bits may differ, as far as the configs tell.
+    # These name the device and libraries of each start of the run that did some of the steps.
+    environments: list[dict[str, str]]
+    is_low_precision: bool  # This is true if the run or the replay has fewer bits than fp32.
 
 
 class _Stretch(NamedTuple):
@@ -51,7 +52,7 @@ class _Stretch(NamedTuple):
 
     first_step: int
     config: Config
-    sources: list[str]  # the identities of the data sources
+    sources: list[str]  # These are the identities of the data sources.
     blend_start: int | None
 
     def trains_like(self, earlier: "_Stretch") -> bool:

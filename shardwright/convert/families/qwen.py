@@ -40,7 +40,7 @@ QWEN2 = Family(
         **MISTRAL.keys,
         "num_key_value_heads": OptionKey("num_query_groups", 32),
         "use_sliding_window": ChoiceKey({False: {"sliding_window": None}, True: {}}, False),
-        "max_window_layers": ChoiceKey({0: {}}, 28),  # the number of leading layers without the window
+        "max_window_layers": ChoiceKey({0: {}}, 28),  # This many leading layers have no sliding window.
     },
     links=LLAMA_LINKS,
     options=LLAMA_OPTIONS | {"qkv_bias": True},

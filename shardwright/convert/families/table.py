@@ -25,14 +25,14 @@ class OptionKey(NamedTuple):
     """A key of config.json whose value is that of one of our model options, such as `options.kv_lora_rank`."""
 
     option: str
-    default: Any = None  # what transformers assumes when the key is absent
+    default: Any = None  # transformers assumes this value when the key is absent.
 
 
 class ChoiceKey(NamedTuple):
     """A key of config.json with a fixed set of values. `meanings` maps a value to the model options that it sets."""
 
     meanings: Mapping[Any, Mapping[str, Any]]
-    default: Any  # what transformers assumes when the key is absent
+    default: Any  # transformers assumes this value when the key is absent.
 
 
 ConfigKeys = dict[str, OptionKey | ChoiceKey]
@@ -53,7 +53,7 @@ class Link:
     """
 
     ours: str
-    theirs: str  # one or more names, separated by spaces
+    theirs: str  # This has one or more names, separated by spaces.
     transposed: bool = False
 
 

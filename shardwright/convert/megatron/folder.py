@@ -12,12 +12,12 @@ from shardwright.errors import UserError
 from shardwright.files import read_json
 
 TRACKER = "latest_checkpointed_iteration.txt"
-RELEASE = "release"  # the folder that stands in for an iteration's in a checkpoint of weights
+RELEASE = "release"  # A checkpoint of weights has this folder instead of an iteration's.
 COMMON = "common.pt"
 BACKENDS = "metadata.json"
 INDEX = ".metadata"
 _RANK_FILE = "model_optim_rng.pt"
-_COMMON_OBJECT = "common_state/shard_0_1"  # where later releases keep what was in common.pt
+_COMMON_OBJECT = "common_state/shard_0_1"  # Later releases keep here what was in common.pt.
 
 
 class StoredChunk(NamedTuple):

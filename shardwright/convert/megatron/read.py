@@ -147,7 +147,8 @@ def _concat_blocks(by_offsets: Mapping[tuple[int, ...], LazyTensor]) -> LazyTens
 def _read_rank_files(iteration: Path, model: ModelConfig) -> dict[str, LazyTensor]:
     """Read the model's tensors of a checkpoint that has a folder for every rank."""
     verify = cache(SavedStorage.verify_checksum)
-    shards: dict[str, dict[int, LazyTensor]] = defaultdict(dict)  # by name and tensor rank
+    # The keys are a tensor's name, and then the tensor-parallel rank.
+    shards: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
     first_layer = 0
     for stage in _read_stages(iteration, model):
         for rank in stage:

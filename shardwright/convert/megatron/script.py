@@ -18,7 +18,7 @@ _QUOTED = rf"""(?:"(?:{_EXPANSION}|\\.|[^"\\])*"|'[^']*'|\\.)"""
 _REDIRECTION = rf"""[\d&]?[<>]+&?[ \t]*(?:{_EXPANSION}|{_QUOTED}|[^\s;&|()])*"""
 _WORD = rf"""(?:{_EXPANSION}|(?!\\\n){_QUOTED}|[^\s;&|()"'`\\])+"""
 _TOKEN = re.compile(rf"\\\n|#[^\n]*|{_REDIRECTION}|[\n;&|()]|{_WORD}", re.DOTALL)
-_IGNORED_TOKEN = re.compile(r"\\\n\Z|#|[\d&]?[<>]")  # a line continuation, a comment or a redirection
+_IGNORED_TOKEN = re.compile(r"\\\n\Z|#|[\d&]?[<>]")  # This matches a line continuation, a comment or a redirection.
 _ASSIGNMENT = re.compile(r"\w+\+?=.*", re.DOTALL)
 _WHOLE_VARIABLE = re.compile(r'"?\$\{?(?P<name>\w+)(\[[@*]\])?\}?"?')
 _VARIABLE_WITH_DEFAULT = re.compile(r"\$\{?(?P<name>[\w@*]+)(?:\[[@*]\])?(?::?[-=](?P<default>.*?))?\}?", re.DOTALL)
@@ -34,7 +34,7 @@ Variables = Mapping[str, list[str]]
 
 class _ShellCommand(NamedTuple):
     words: list[str]  # The elements of an array follow its `NAME=`.
-    is_conditional: bool  # true if `&&` or `||` comes before it
+    is_conditional: bool  # This is true if `&&` or `||` comes before the command.
 
 
 def training_words(script: str, given: Mapping[str, str]) -> list[list[str]]:

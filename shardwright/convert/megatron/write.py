@@ -56,7 +56,7 @@ class _StackPosition(NamedTuple):
 
     key: str
     stack_index: tuple[int, ...]
-    stack_shape: tuple[int, ...]  # the lengths of the leading axes
+    stack_shape: tuple[int, ...]  # These are the lengths of the leading axes.
 
 
 def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None) -> str:

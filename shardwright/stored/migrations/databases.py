@@ -18,7 +18,7 @@ from shardwright.stored.migrations.corpora import FIRST_RULES
 class _NumberedLabels(DocumentLabels):
     """Version 1 labelled the documents of the stored training corpora with numbers, one corpus after another."""
 
-    first_documents: dict[str, int]  # the number of each such corpus's first document, by the corpus's identity
+    first_documents: dict[str, int]  # This maps the identity of each such corpus to the number of its first document.
     has_other_corpora: bool  # Other stored corpora have fingerprints as labels.
 
     def record_label(self, source: Source, document: Document, tokens: np.ndarray) -> int:
