@@ -22,7 +22,10 @@ class Samples(Protocol):
 
 @dataclass(frozen=True)
 class Loader:
-    """A reader of one data-parallel rank's micro-batches. Every sample passes through `prepare`."""
+    """A reader of one data-parallel rank's micro-batches. Every sample passes through the recipe's `prepare`.
+
+    `data_size` is the number of data-parallel ranks, and `workers` is the number of threads that read.
+    """
 
     global_batch_size: int
     micro_batch_size: int
@@ -32,33 +35,37 @@ class Loader:
     workers: int = 1
     prepare: Callable[[Batch[np.ndarray]], Batch[np.ndarray]] = lambda sample: sample
 
-    def numbers(self, first: int | range) -> np.ndarray:
-        """Return the numbers of this rank's samples in a global batch, as `[micro-batches, batch]`.
+    def numbers(self, global_batch: int | range) -> np.ndarray:
+        """Return the numbers of this rank's samples in a global batch, with a row for each micro-batch.
 
-        `first` is the global batch's first sample, or the range of all its samples. The batch is cut into micro-batches
-        before those are dealt to the ranks, so a micro-batch is the same on any layout.
+        `global_batch` is the range of the batch's sample numbers, or just the first if it has `global_batch_size`. It
+        is cut into micro-batches before those are dealt to the ranks, so a micro-batch is the same on any layout.
         """
-        samples = first if isinstance(first, range) else range(first, first + self.global_batch_size)
-        batch = np.arange(samples.start, samples.stop).reshape(-1, self.micro_batch_size)
-        return batch[self.data_rank :: self.data_size]
+        if not isinstance(global_batch, range):
+            global_batch = range(global_batch, global_batch + self.global_batch_size)
+        micro_batches = np.arange(global_batch.start, global_batch.stop).reshape(-1, self.micro_batch_size)
+        return micro_batches[self.data_rank :: self.data_size]
 
-    def batches(self, samples: Samples, firsts: Iterable[int | range]) -> Generator[Batch[np.ndarray], None, None]:
-        """Yield this rank's micro-batches for each global batch, which `firsts` gives as `numbers` takes it."""
+    def batches(
+        self, samples: Samples, global_batches: Iterable[int | range]
+    ) -> Generator[Batch[np.ndarray], None, None]:
+        """Yield this rank's micro-batches for each global batch, which is a range of samples or its first sample."""
 
         def read(numbers: np.ndarray) -> list[Batch[np.ndarray]]:
             return [self.prepare(samples.sample(number, self.vocab_size)) for number in numbers.tolist()]
 
-        def join(tasks: list[Future[list[Batch[np.ndarray]]]]) -> Batch[np.ndarray]:
+        def collate(tasks: list[Future[list[Batch[np.ndarray]]]]) -> Batch[np.ndarray]:
             return stacked([sample for task in tasks for sample in task.result()], self.micro_batch_size)
 
         pool = ThreadPoolExecutor(self.workers, thread_name_prefix="loader")
         ahead: deque[Future[Batch[np.ndarray]]] = deque()
         try:
-            for first in firsts:
-                numbers = self.numbers(first).ravel()
-                tasks = [pool.submit(read, part) for part in np.array_split(numbers, min(self.workers, numbers.size))]
-                # The join is behind the reads in the queue, so it never takes a thread that one of them needs.
-                ahead.append(pool.submit(join, tasks))
+            for global_batch in global_batches:
+                numbers = self.numbers(global_batch).ravel()
+                parts = np.array_split(numbers, min(self.workers, numbers.size))
+                tasks = [pool.submit(read, part) for part in parts]
+                # This cannot deadlock: `collate` is queued behind its reads, so it never takes a thread that they need.
+                ahead.append(pool.submit(collate, tasks))
                 if len(ahead) > _BATCHES_AHEAD:
                     yield ahead.popleft().result()
             while ahead:

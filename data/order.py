@@ -1,4 +1,12 @@
-"""The order of samples. It is computed from a sample's number, is never stored, and ignores the run's length."""
+"""The order of samples. It is computed from a sample's number, so it needs no index file and ignores the run's length.
+
+`pick` says which source of a blend a sample comes from, and a `Cursor` says where it lies in that source's tokens.
+
+A source is shuffled in two levels. Its tokens are cut into blocks of a few samples each. Every epoch deals the blocks
+to at most 32 pools, so that each pool has blocks from all over the source. It then reads one pool after another, each
+in a shuffled order. If a run changes its sequence length or seed, the pools that it has not begun are still whole
+blocks of unread text, so they can be cut and shuffled anew without repeating any.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -7,55 +15,56 @@ from functools import lru_cache
 
 from shardwright.seeds import derive_seed
 
-_ROUNDS = 6
-_WORD = (1 << 64) - 1
-_MOST_POOLS = 32
-_FEWEST_BLOCKS_A_POOL = 4
-_BLOCK_SAMPLES = (64, 32, 16, 8)  # A block has the first of these numbers of samples that gives enough blocks.
+_FEISTEL_ROUNDS = 6
+_MASK_64 = (1 << 64) - 1
+_MAX_POOLS = 32
+_MIN_BLOCKS_PER_POOL = 4
+# A block has the largest of these numbers of samples that gives `_ENOUGH_BLOCKS` blocks, or else the smallest.
+_BLOCK_SAMPLES = (64, 32, 16, 8)
 _ENOUGH_BLOCKS = 1024
 
 
 @lru_cache(maxsize=1024)
 def _round_keys(key: tuple[int, ...]) -> list[int]:
-    return [derive_seed("order", *key, number) for number in range(_ROUNDS)]
+    return [derive_seed("order", *key, number) for number in range(_FEISTEL_ROUNDS)]
 
 
 def permute(index: int, size: int, key: tuple[int, ...]) -> int:
     """Return entry `index` of the shuffle of `range(size)` that `key` selects.
 
-    A Feistel network shuffles the enclosing power of four. Applying it until the result is below `size`
-    shuffles just those, in under four passes on average.
+    A Feistel network permutes the numbers below the next power of four. Applying it until the result is below `size`,
+    which is called cycle walking, permutes `range(size)`, and takes under four passes on average.
     """
-    half = ((size - 1).bit_length() + 1) // 2
-    mask = (1 << half) - 1
+    half_bits = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half_bits) - 1
     while True:
-        left, right = index >> half, index & mask
+        left, right = index >> half_bits, index & mask
         for round_key in _round_keys(key):
-            mixed = (right + round_key) * 0x9E3779B97F4A7C15 & _WORD
-            mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _WORD
-            left, right = right, left ^ mixed >> 64 - half
-        index = left << half | right
+            # The round function is a 64-bit multiply-xorshift hash, of which only the top bits are used.
+            mixed = ((right + round_key) * 0x9E3779B97F4A7C15) & _MASK_64
+            mixed = ((mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93) & _MASK_64
+            left, right = right, left ^ (mixed >> (64 - half_bits))
+        index = (left << half_bits) | right
         if index < size:
             return index
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """A source's next sample. Its stream is cut into samples of `seq_length` + 1 tokens that overlap by one.
+    """A position in a source's shuffled order, which points at its next sample. Checkpoints store these fields.
 
-    An epoch deals the stream's blocks to pools, each of which gets blocks from all over it, and shuffles one pool after
-    another. So what has been read lies in whole blocks, and the other pools can be cut into samples of another length.
+    The source's stream of tokens is cut into samples of `seq_length` + 1 tokens that overlap by one.
     """
 
-    tokens: int
+    tokens: int  # This is the length of the stream.
     seq_length: int
     seed: int
-    stream: int  # a number that gives each source of a run an order of its own
+    stream: int  # Each source of a run has its own number here, and so its own shuffle.
     epoch: int = 0
-    turn: int = 0  # the sample's number within the epoch
+    turn: int = 0  # This many samples of the epoch come before this one.
     has_pools: bool = True  # Without pools, the stream is shuffled whole.
     # If the length or the seed has changed in this epoch, these keep the pools that the epoch began with.
-    block: int | None = None  # in tokens
+    block: int | None = None  # This is the size of a block in tokens.
     pool_seed: int | None = None
 
     @property
@@ -90,7 +99,8 @@ class Cursor:
         pools = self._pools
         changed = replace(changed, block=pools.block, pool_seed=pools.seed)
         next_pool = bisect_left(pools.first_turns, self.turn)
-        return replace(changed, turn=changed._pools.first_turns[next_pool]).after(0)
+        at_next_pool = replace(changed, turn=changed._pools.first_turns[next_pool])
+        return at_next_pool.after(0)  # This moves on to the next epoch if no pool is left.
 
     @property
     def _pools(self) -> "_Pools":
@@ -106,7 +116,10 @@ class Cursor:
 
 
 class _Pools:
-    """The pools of one epoch. Every stripe of `count` consecutive blocks gives one block to each pool."""
+    """The `count` pools of one epoch. Every stripe of `count` consecutive blocks gives one block to each pool.
+
+    `labels` is the number of tokens that can be predicted, which is all but the first. `block` is a size in tokens.
+    """
 
     def __init__(self, labels: int, seq_length: int, block: int, seed: int, stream: int, epoch: int) -> None:
         self.block = block
@@ -114,9 +127,9 @@ class _Pools:
         self._key = (seed, stream, epoch)
         self._seq_length = seq_length
         blocks = -(-labels // block)
-        self.count = min(max(blocks // _FEWEST_BLOCKS_A_POOL, 1), _MOST_POOLS)
+        self.count = min(max(blocks // _MIN_BLOCKS_PER_POOL, 1), _MAX_POOLS)
         last_stripe = (blocks - 1) // self.count
-        self.first_turns = [0]  # the number of each pool's first sample, followed by the epoch's length
+        self.first_turns = [0]  # This gets the `turn` at which each pool begins, and then the epoch's length.
         for pool in range(self.count):
             last_block_tokens = min(max(labels - self._block_start(pool, last_stripe), 0), block)
             samples = last_stripe * (block // seq_length) + last_block_tokens // seq_length
@@ -128,7 +141,7 @@ class _Pools:
         return (stripe * self.count + (pool + rotation) % self.count) * self.block
 
     def start(self, pool: int, sample: int) -> int:
-        """Return the position in the stream of a pool's sample, as they are numbered before shuffling."""
+        """Return where a pool's sample starts in the stream. `sample` is its number in the pool before shuffling."""
         stripe, within = divmod(sample, self.block // self._seq_length)
         return self._block_start(pool, stripe) + within * self._seq_length
 
@@ -148,8 +161,8 @@ def counts(samples: int, weights: Sequence[int]) -> list[int]:
 def pick(index: int, weights: Sequence[int]) -> tuple[int, int]:
     """Return the source of a blend's sample `index`, and how many samples that source gave before it.
 
-    The sources are halved again and again, and each time the first half gets the whole number of samples
-    that is nearest its share. So in any window a source is within one sample per halving of its share.
+    The list of sources is bisected recursively. At each level, the first half gets its share of the samples so far,
+    rounded to a whole number. So in any window of samples, a source misses its share by at most one sample per level.
     """
     first = 0
     while len(weights) > 1:

@@ -1,4 +1,7 @@
-"""Pretraining: next-token prediction on corpora, with every weight trained. Other recipes override what differs."""
+"""`Recipe`, which is both the base class of all recipes and the recipe for pretraining.
+
+It predicts the next token of corpora, and trains every weight. Other recipes override what differs.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -28,16 +31,16 @@ if TYPE_CHECKING:
 
 
 class Addition(NamedTuple):
-    """What a recipe adds to the model of `init_from`, through flat `model` keys."""
+    """What a recipe adds to the model of `init_from` by setting `model.*` keys, such as experts or retrieval."""
 
     result: str
-    """What messages call a model that has it."""
+    """Messages use this phrase for a model that has the addition, such as "an MoE model"."""
     options: tuple[str, ...]
-    """The keys that describe it. The run has its own values of these, and not those of `init_from`."""
+    """These keys describe the addition. The run keeps its own values of them, and does not inherit `init_from`'s."""
     is_in: Callable[[ModelConfig], bool]
-    """Tells whether a model has it. It gets the flat keys, since a user's may not be valid yet."""
+    """This tells whether a model has the addition. It takes no `ModelSpec`, since the keys may not be valid yet."""
     implied: Mapping[str, Any] = {}
-    """The keys that the recipe sets by itself."""
+    """The recipe sets these keys by itself."""
 
 
 @RECIPES.register("pretrain")
@@ -45,10 +48,10 @@ class Recipe(Configurable):
     """A way to train: its model, its data, its initial weights and its loss."""
 
     needs_weights: ClassVar[bool] = False
-    """Whether the recipe needs `init_from`."""
+    """This is true if the recipe needs `init_from`."""
     adds: ClassVar[Addition | None] = None
     metrics: ClassVar[tuple[str, ...]] = ()
-    """The names that `loss` passes to `prediction.log`."""
+    """These are the names that `loss` passes to `prediction.log`."""
 
     def problems(self, config: Config) -> Iterable[str]:
         """Yield a sentence, with the fix, for each reason why the recipe cannot train `config`."""
@@ -68,7 +71,7 @@ class Recipe(Configurable):
         return {}
 
     def first_weights(self, weights: "Weights") -> None:
-        """Fill all pieces of a rank's weights. A run that resumes does not call this."""
+        """Initialize all of this rank's weights, from `init_from` or at random. A resumed run does not call this."""
         if weights.origin:
             weights.load(weights.pieces)
         else:
@@ -82,7 +85,7 @@ class Recipe(Configurable):
         return model.parameters()
 
     def extras(self, inherited: Extras, config: Config, tokenizer: Tokenizer | None) -> Extras:
-        """Return what the run's releases get beside the weights and the tokenizer, such as a chat template."""
+        """Return what an export of the run gets beside the weights and the tokenizer, such as a chat template."""
         return inherited
 
     # The data
@@ -95,13 +98,17 @@ class Recipe(Configurable):
         continued: Checkpoint | None,
         say: Callable[[str], None],
     ) -> Dataset:
-        """Find the run's sources, and prepare them if need be. `tokenizer` is that of the initial weights."""
+        """Find the run's sources, and tokenize them if need be.
+
+        `tokenizer` is that of the initial weights, and `continued` is the checkpoint that the run resumes or forks.
+        """
         earlier = [*continued.known, *continued.validation] if continued else []
+        # This changes nothing unless the run has a retrieval database of version 1.
         tokenizer, earlier = under_first_rules(config, tokenizer, earlier)
         return resolve(config.data, config.model.vocab_size, tokenizer, say, earlier)
 
     def leaks(self, validation: Sequence[Source], training: Sequence[Source]) -> Iterable[Leak]:
-        """Find how much of each validation source is training text in another source."""
+        """Find how much of each validation source also occurs in the training text of another source."""
         return find_leaks(validation, training) if self.reads_corpora else ()
 
     def training_samples(self, blend: Blend) -> Any:
@@ -109,32 +116,38 @@ class Recipe(Configurable):
         return TrainingSamples(blend)
 
     def validation_samples(self, source: Source, seq_length: int) -> Any:
-        """Return the `Samples` of a validation source. They have a `count`, after which they are padding."""
+        """Return the `Samples` of a validation source. Those numbered from their `count` on are only padding."""
         return ValidationSamples(source, seq_length)
 
     def random_sample(self, config: Config, random: np.random.Generator) -> Batch[np.ndarray]:
         """Make up a sample for `verify` and `plan`. This one has several documents, and padding of any length."""
         length = config.train.seq_length + 1
-        end_token_share = min(2 / length, 0.1)  # So few that some documents fill whole tiles of a block mask.
-        window = random.integers(config.model.vocab_size or 1, size=length) * (random.random(length) > end_token_share)
+        # Token 0 ends a document. It is so rare that some documents fill whole tiles of FlexAttention's block mask.
+        end_token_share = min(2 / length, 0.1)
+        window = random.integers(config.model.vocab_size or 1, size=length)
+        window[random.random(length) <= end_token_share] = 0
+        # In about half of the samples, the padding starts beyond the end, so there is none.
         window[random.integers(2, 2 * length) :] = PADDING
         return next_token_sample(window)
 
     def prepare(self, sample: Batch[np.ndarray]) -> Batch[np.ndarray]:
-        """Return a changed copy of a sample, real or made up. It may mask labels or add extras."""
+        """Return a changed copy of a sample, real or made up. It may mask labels or add to `Batch.extras`."""
         return sample
 
     # The loss
 
     def loss(self, prediction: "Prediction", batch: Batch["Tensor"]) -> "Tensor":
-        """Return the loss of this context rank's tokens as a sum. The trainer divides it by the step's denominator."""
+        """Return the loss, summed over the tokens that this context-parallel rank has of a micro-batch.
+
+        The trainer divides it by the sum of `denominator` over the global batch.
+        """
         return prediction.cross_entropy()
 
     def denominator(self, batch: Batch["Tensor"]) -> "Tensor":
         """Return what a whole micro-batch adds to the number by which the step's loss and metrics are divided."""
         return (batch.labels != IGNORED).sum()
 
-    # These tell the trainer which work it can spare.
+    # These tell which methods a subclass has overridden, so that callers can skip work that the defaults do not need.
 
     @property
     def transforms_spec(self) -> bool:

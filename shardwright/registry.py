@@ -1,7 +1,7 @@
-"""The parts that a config chooses by name. docs/plugins.md is the guide. Nothing here imports torch.
+"""The registries of the classes that a config chooses by name, such as attentions, recipes and optimizers.
 
-A part adds itself when its module is imported, which `shardwright.plugins` does. This module imports none of them, so
-the entries are typed `Any` here, and get their types in `ModelSpec`.
+A class registers itself when `shardwright.plugins` imports its module. This module imports neither those modules nor
+torch, so the entries are typed `Any` here, and get their types in `ModelSpec`. docs/plugins.md is the guide.
 """
 
 import inspect
@@ -33,7 +33,7 @@ class Configurable:
 
 
 class Registry(Mapping[str, T]):
-    """Entries by name. `key` is what the name is called where a user gives it."""
+    """A mapping from names to entries. `key` is the setting in which a user gives a name, such as `model.mlp`."""
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -56,7 +56,7 @@ class Registry(Mapping[str, T]):
 class ClassRegistry(Registry[Any]):
     """The classes among which the config key `key` chooses. The key `options_key` holds the chosen one's options.
 
-    Below, a `section` is the part of a config that has both keys.
+    Below, a `section` is the dataclass that has both keys as fields, such as `config.model` for `model.mlp`.
     """
 
     def __init__(self, key: str, options_key: str) -> None:
@@ -74,9 +74,11 @@ class ClassRegistry(Registry[Any]):
         return add
 
     def name_in(self, section: object) -> str:
+        """Return the name of the class that `section` chooses."""
         return getattr(section, self.key.rpartition(".")[2])
 
     def options_in(self, section: object) -> dict[str, Any]:
+        """Return the options that `section` sets. Registries that share an options key all get the same ones."""
         return getattr(section, self.options_key.rpartition(".")[2]) or {}
 
     def of(self, section: object) -> Any:
@@ -84,26 +86,31 @@ class ClassRegistry(Registry[Any]):
         return self.build(self.name_in(section), self.options_in(section))
 
     def build(self, name: str, options: Mapping[str, Any]) -> Any:
-        """Return an instance of the class `name`. Options that it does not have are another part's, and are ignored."""
+        """Return an instance of the class `name`, with those of `options` that are its fields.
+
+        The other options may belong to another registry's class. `choice_problems` reports those that belong to none.
+        """
         if name not in self:
             raise UserError(f"{self.key} must be {' or '.join(self)}, not {name!r}; plugins=[MODULE] can add others")
         known = {option.name for option in fields(self[name])}
-        return parse(self[name], {key: value for key, value in options.items() if key in known}, f"{self.options_key}.")
+        own_options = {key: value for key, value in options.items() if key in known}
+        return parse(self[name], own_options, f"{self.options_key}.")
 
 
 ARCHITECTURES = ClassRegistry("model.arch", "model.options")
-ATTENTIONS = ClassRegistry("model.attention", "model.options")  # It has every kind of mixer.
+ATTENTIONS = ClassRegistry("model.attention", "model.options")  # This has all token mixers, not only attentions.
 MLPS = ClassRegistry("model.mlp", "model.options")
 NORMS = ClassRegistry("model.normalization", "model.options")
 ACTIVATIONS = ClassRegistry("model.activation", "model.options")
+# A model chooses from each of these, and its choices share `model.options`.
 PARTS = (ARCHITECTURES, ATTENTIONS, MLPS, NORMS, ACTIVATIONS)
 RECIPES = ClassRegistry("recipe", "recipe_options")
 OPTIMIZERS = ClassRegistry("optim.name", "optim.options")
-FAMILIES: Registry[Any] = Registry("model_type")
+FAMILIES: Registry[Any] = Registry("model_type")  # These are the Hugging Face model families that can be converted.
 
 
 def choice_problems(section: object, *registries: ClassRegistry) -> list[str]:
-    """Return the unknown names and wrong options in `section`, for registries that share their options key."""
+    """Return a message for each unknown name or wrong option in `section`. The registries share one options key."""
     problems = []
     known = []
     for registry in registries:
@@ -119,15 +126,20 @@ def choice_problems(section: object, *registries: ClassRegistry) -> list[str]:
 
 
 def with_defaults(section: object, *registries: ClassRegistry) -> dict[str, Any] | None:
-    """Return all options of the chosen classes. A run stores them, so a later change of a default cannot change it."""
+    """Return the options in `section` with the chosen classes' defaults filled in, or None if there are no options.
+
+    A run stores the result, so that it is not affected if a later release changes a default.
+    """
     defaults = {}
     for registry in registries:
-        for option in fields(registry.get(registry.name_in(section), Configurable)):
+        # An unknown name has no defaults, and `choice_problems` reports it.
+        chosen = registry.get(registry.name_in(section), Configurable)
+        for option in fields(chosen):
             if option.default is not MISSING:
                 defaults[option.name] = option.default
             elif option.default_factory is not MISSING:
                 defaults[option.name] = option.default_factory()
-    return defaults | registries[0].options_in(section) or None
+    return (defaults | registries[0].options_in(section)) or None
 
 
 def require_plugins(saved: Config, where: Path, with_recipe: bool = False) -> None:

@@ -8,7 +8,7 @@ import torch
 from shardwright.convert.source import StoredModel
 from shardwright.convert.tensors import with_progress
 from shardwright.convert.weight_store import write_store
-from shardwright.stored.checkpoint import describe
+from shardwright.stored.checkpoint import write_description
 
 
 def write_weights_checkpoint(stored: StoredModel, folder: Path, dtype: torch.dtype | None = None) -> None:
@@ -16,4 +16,4 @@ def write_weights_checkpoint(stored: StoredModel, folder: Path, dtype: torch.dty
     folder.mkdir()
     with with_progress(stored.tensors) as tensors:
         write_store(folder, tensors, dtype)
-    describe(replace(stored.checkpoint, has_optimizer=False, extras=stored.extras), stored.tokenizer, folder)
+    write_description(replace(stored.checkpoint, has_optimizer=False, extras=stored.extras), stored.tokenizer, folder)

@@ -1,13 +1,21 @@
 """Start-up, from the composed config to the training loop. Each step is a call to a function in another module.
 
-    command.py        1. Compose the config from the command line, and call the next two functions.
-    resolve_config    2. Inherit the model.   3. Check the config.   4. Fit it to the machine.
-    launch            5. Find the checkpoint.   6. Resolve the data.   7. Check that they fit.   (`plan_start`)
-                      8. Lock the run folder.   9. Start the ranks.
-    train_rank       10. Build the trainer.   11. Run the loop.
+    command.py        1. Compose the config from the command line, and call `resolve_config` and `launch`.
+    resolve_config    2. Take the model's shape from `init_from`.
+                      3. Check the config.
+                      4. Fit the config to the machine.
+    plan_start        5. Find the checkpoint.
+                      6. Resolve the data.
+                      7. Check that the config, the checkpoint and the data fit together.
+    launch            8. After calling `plan_start`, lock the run folder.
+                      9. Start the ranks.
+    train_rank       10. Build the trainer.
+                     11. Run the loop.
+
+A stage is here a range of steps with its own data or schedule (see conf/stages.py), and not a pipeline stage.
 
 Steps 8 and 9 come in three forms: this process starts the ranks, or it is one rank that torchrun or srun has started,
-or it submits a Slurm job. Importing torch takes seconds, so that waits until the config has passed its checks.
+or it submits a Slurm job. Importing torch takes seconds, so it is imported only after the config's checks.
 """
 
 import time
@@ -50,11 +58,14 @@ if TYPE_CHECKING:
 
 
 def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
-    """Check the config, and fill in what follows from `init_from` and the hardware. The user set the keys `given`."""
+    """Check the config, and fill in what follows from `init_from` and the hardware.
+
+    `given` names the keys that the user has set explicitly, as opposed to those that have their defaults.
+    """
     # 2. Take the model's shape from the checkpoint that the run starts from, and add the recipe's own models.
     config = resolve_models(config, given)
 
-    # 3. Check the rules that join several keys.
+    # 3. Check the rules that involve more than one key.
     check(config)
 
     # 4. Fit the config to the nodes that the job will ask for, or to this machine.
@@ -73,7 +84,10 @@ def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
 
 
 def plan_start(config: Config, say: Callable[[str], None]) -> Start:
-    """Find the checkpoint and every stage's data, and refuse what does not fit. The run folder is only read."""
+    """Find the checkpoint and every stage's data, and refuse what does not fit. This only reads the run folder.
+
+    `say` prints a line for the user.
+    """
     # 5. Find the checkpoint, and the stage that has the next step.
     point = find_starting_point(config)
     checkpoint = stage_data.relocate_finished_stages(point, say)
@@ -93,7 +107,10 @@ def plan_stage(
     stage: int = 0,
     ended_stage: Config | None = None,
 ) -> Start:
-    """Plan one stage from a checkpoint. If that ends the stage before, `ended_stage` is that stage's config."""
+    """Return the `Start` of one stage, with its data resolved and checked against the checkpoint, if there is one.
+
+    If the checkpoint was saved at the end of the previous stage, `ended_stage` is the previous stage's config.
+    """
     check_origin(config, checkpoint)
     if checkpoint and is_resumed:
         config = with_saved_origin(config, checkpoint.config)
@@ -114,12 +131,16 @@ def plan_stage(
 
 
 def launch(config: Config) -> Stop | None:
-    """Train what is left of a run whose config is resolved, or submit it. Return what stopped it early, if anything."""
+    """Train a run's remaining steps, or submit them to Slurm. Return what stopped the run early, if anything.
+
+    The config must have been through `resolve_config`.
+    """
     if config.launcher.kind == "slurm":
         # The job's config has no launcher: set-up lines may hold secrets, which must not reach a checkpoint.
         _submit_job(replace(config, launcher=LauncherConfig()), config.launcher)
-        comment = "# " if config.launcher.dry_run else ""  # A dry run has printed a script.
-        say(comment + describe_formats(config))
+        # A dry run has printed the batch script, and its output must remain a valid script.
+        prefix = "# " if config.launcher.dry_run else ""
+        say(prefix + describe_formats(config))
         return None
     if started_ranks():
         return _run_as_rank(config)
@@ -127,6 +148,7 @@ def launch(config: Config) -> Stop | None:
 
 
 def _run_on_this_machine(config: Config) -> Stop | None:
+    """Start all ranks as children of this process, and wait for them."""
     set_cuda_max_connections(config)
     on_gpus = count_gpus() > 0
     if not on_gpus:
@@ -148,6 +170,7 @@ def _run_on_this_machine(config: Config) -> Stop | None:
 
 
 def _run_as_rank(config: Config) -> Stop | None:
+    """Train as one of the ranks that torchrun or srun has started."""
     import_module(PRELOAD)
     from shardwright.launch import rank
 
@@ -161,12 +184,13 @@ def _run_as_rank(config: Config) -> Stop | None:
             world.on_all_ranks(lambda: say(folder.close_without_training(start)) if world.is_leader else None)
             return None
 
-        # 8. The leader locks the run folder.
+        # 8. The leader, which is rank 0, locks the run folder.
         with rank.claimed_by_leader(world, start) as failures:
             return rank.run_watched(world, train_rank, start, failures)
 
 
 def _submit_job(config: Config, launcher: LauncherConfig) -> None:
+    """Check the run as far as is possible without its nodes, and submit it. A dry run only prints the script."""
     script = batch_script(config, launcher, run_folder(config).absolute())
     if launcher.dry_run:
         say(script.rstrip())

@@ -1,4 +1,8 @@
-"""The sharded optimizer: a rank's part of the master weights and of the update rule's state, under ZeRO-1 or FSDP."""
+"""The sharded optimizer: a rank's part of the master weights and of the update rule's state, under ZeRO-1 or FSDP.
+
+The same memory has two views. The update rule, such as AdamW, works on flat `OptimizerShard`s. Checkpoints,
+initialization and the gradient norm work on `Piece`s, which know where they lie in the whole tensor.
+"""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -36,26 +40,27 @@ class ShardedOptimizer:
         self._update = rule.build(self.shards, config.optim, kernel_target)
 
     def _add_tensor(self, name: str, local: ParameterSlice, rule: Rule, config: Config) -> None:
-        """Note the pieces of this rank's slice of a tensor. If it is trained, create its master weight and state."""
+        """Cut this rank's slice of a tensor into pieces. If it is trained, first create its master weight and state."""
         declared = declaration_of(local.parameter)
         flat_tensors = {"weight": local.weight}
         if local.gradient is not None:
-            master = local.weight.float()
+            master = local.weight.float()  # In fp32 training, this is the model's own slice and not a copy.
             if master is not local.weight:
                 self._model_slices[master] = local.weight
             state = {kind: torch.zeros_like(master) for kind in rule.state(declared)}
             lr_scale, weight_decay = lr_scale_and_decay(config, declared.placement.name or name, declared)
             self.shards.append(OptimizerShard(master, local.gradient, state, lr_scale, weight_decay, declared, local))
             flat_tensors = {"weight": master, "grad": local.gradient, **state}
+        # With HSDP, the ranks after the first shard group own copies of its shards.
         is_copy = local.replica >= local.shards
         for kind, flat in flat_tensors.items():
             pieces = cut(name, declared, flat, local.elements(local.replica).start)
             self._pieces[kind] += [replace(piece, is_copy=True) if is_copy else piece for piece in pieces]
 
     def pieces(self, kind: str) -> list[Piece]:
-        """Return this rank's part of the "weight", the "grad" or a state of the rule, as live views.
+        """Return views of this rank's part of one kind of tensor: "weight", "grad", or a name from `Rule.state`.
 
-        They are fp32, except for frozen weights. Those, and a router's bias, have no pieces of the other kinds.
+        The views are fp32, except for frozen weights. Frozen weights and a router's bias have only "weight" pieces.
         """
         return self._pieces[kind]
 
@@ -65,7 +70,10 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def start(self, updates: int) -> None:
-        """Take what the pieces hold as the state after `updates` updates, and copy the weights into the model."""
+        """Copy the master weights into the model, and set the number of updates that they have had.
+
+        Call this once the pieces have been initialized or loaded from a checkpoint, and before the first step.
+        """
         self._updates = updates
         self._copy_masters_to_model()
         self._pipeline.parameter_all_gather.finish()
@@ -87,7 +95,10 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def step(self, lr: float, gradient_divisor: float) -> None:
-        """Update the master weights with the divided gradients. The next forward pass gathers them into the model."""
+        """Update the master weights. The next forward pass all-gathers the new weights into the model.
+
+        The rule divides the gradients by `gradient_divisor`, which is how they are clipped.
+        """
         self._updates += 1
         self._update(UpdateStep(lr, gradient_divisor, self._updates))
         self._copy_masters_to_model()
@@ -99,7 +110,11 @@ class ShardedOptimizer:
 
 
 def _exact_sum_of_squares(values: Tensor) -> Tensor:
-    """Sum the squares in two terms, a multiple of 2⁻²⁸ and a multiple of 2⁻⁴⁸, that each add up alike in any order."""
+    """Return the sum of squares as two fp64 terms, whose bits do not depend on the order of summation.
+
+    Each square is split into a multiple of 2⁻²⁸ and a remainder, which is rounded to a multiple of 2⁻⁴⁸. Adding such
+    multiples is exact for as long as their sum fits fp64's 53 bits.
+    """
     squares = values.double().square_().mul_(2.0**28)
     high = squares.round()
     high_sum = high.sum() * 2.0**-28

@@ -1,6 +1,10 @@
-"""What a parameter declares of itself, and where a rank's elements lie in the whole, layout-free tensor.
+"""The metadata of a parameter, and where a rank's elements lie in the whole tensor that a single process would have.
 
-Initialization, checkpoints and the gradient norm all work on `Piece`s, so none of them knows the layout.
+A layer gives each parameter a `Declaration`, whose `Placement` says which rows and columns this rank has under tensor
+or expert parallelism. ZeRO-1 and FSDP shard that local tensor further, into flat ranges. `cut` turns such a range into
+`Piece`s, which are rectangles of the whole tensor, like megatron-core's `ShardedTensor`s.
+
+Initialization, checkpoints and the gradient norm all work on pieces, so none of them knows the parallel layout.
 """
 
 import math
@@ -12,7 +16,8 @@ import torch
 
 from shardwright.errors import UserError
 
-# A reader loads a stored piece whole, so this bounds its memory on any other layout.
+# A piece has at most this many elements, or else one row. A rank that needs any part of a stored piece loads all of
+# it, so this bounds the memory that it takes to load a checkpoint on another layout.
 PIECE_ELEMENTS = 1 << 22
 
 
@@ -32,13 +37,14 @@ class Placement:
     rows: tuple[Span, ...]
     columns: int  # This rank has this many columns, from `first_column` on.
     first_column: int = 0
-    is_copy: bool = False  # Another tensor or pipeline rank has the same elements, and only that rank's count.
+    # A copy repeats the elements of another tensor- or pipeline-parallel rank, and must not be counted a second time.
+    is_copy: bool = False
     name: str | None = None  # A parameter that is tied to one with another name has the original's name here.
 
     def of_peer(self, distance: int) -> "Placement":
         """Return the placement on the rank that comes `distance` later among those that split the tensor evenly.
 
-        If the tensor is not split, that is this very object.
+        `distance` may be negative. If the tensor is not split, this returns `self`, which a caller can test with `is`.
         """
         if self.columns < math.prod(self.shape[1:]):
             return replace(self, first_column=self.first_column + distance * self.columns)
@@ -66,6 +72,9 @@ class Matrices(NamedTuple):
 
     The tensor's rows are blocks of the sizes in `parts`, repeated for each group and each expert. One part of one
     expert, over all its groups, is one matrix. Without `parts`, each expert is one matrix.
+
+    For example, a fused QKV weight has a group for each key-value head. Its parts are the rows of that group's query
+    heads, of its key head and of its value head. Muon orthogonalizes the three matrices separately.
     """
 
     parts: tuple[int, ...] = ()
@@ -109,9 +118,10 @@ class ParameterInfo:
     """Everything that we attach to a parameter. It is the tensor's attribute `shardwright`."""
 
     declaration: Declaration
-    # Every tensor rank computes the whole gradient, so it needs no all-reduce. The ranks may still round it apart.
+    # If this is true, every tensor-parallel rank computes the whole gradient, so it needs no all-reduce. The ranks'
+    # kernels may round differently, so `Pipeline` broadcasts the first rank's gradient.
     is_computed_alike: bool = False
-    # The layers add the gradient to this tensor, and give autograd none. See gradients.py.
+    # The layers accumulate the gradient here, as in Megatron's `main_grad`, and give autograd none. See gradients.py.
     gradient_buffer: torch.Tensor | None = None
 
 
@@ -221,13 +231,14 @@ def rectangles(placement: Placement, elements: range) -> Iterator[Rectangle]:
 
 
 def cut(name: str, declared: Declaration, flat: torch.Tensor, start: int = 0) -> Iterator[Piece]:
-    """Cut `flat`, which has the elements from `start` of this rank's flattened tensor, into pieces."""
+    """Cut `flat` into pieces, which are views of it. It is this rank's flattened tensor from element `start` on."""
     placement = declared.placement
     dimensions = len(placement.shape)
     for rectangle in rectangles(placement, range(start, start + flat.numel())):
         shape = (rectangle.rows, rectangle.columns)[:dimensions]
         offsets = (rectangle.row, rectangle.column)[:dimensions]
-        values = flat[rectangle.start - start :][: rectangle.size].view(shape)
+        first = rectangle.start - start
+        values = flat[first : first + rectangle.size].view(shape)
         yield Piece(placement.name or name, placement.shape, offsets, values, placement.is_copy, declared)
 
 

@@ -1,4 +1,4 @@
-"""This process as one rank among others: its device, its place in the layout, and agreeing with the rest."""
+"""Setting up torch.distributed: this rank's device and process groups, and the collectives that keep ranks in step."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """This rank's device, its position along each axis of the layout, and its groups."""
+    """This rank's device, its position along each axis of the parallel layout, and its process groups.
+
+    `replicas` are the data- and context-parallel ranks that train the same dense weights as this one, and
+    `expert_replicas` those that train the same experts. `host_groups` are gloo groups for Python objects.
+    """
 
     layout: ParallelConfig
     device: torch.device
@@ -44,7 +48,7 @@ class World:
 
     @property
     def is_leader(self) -> bool:
-        """Whether this rank prints and keeps the run folder."""
+        """Whether this is rank 0, which prints and writes the run folder."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -52,7 +56,7 @@ class World:
         return gather(value, self.host_groups.control)
 
     def on_all_ranks(self, action: Callable[[], T], is_alike: bool = False) -> T:
-        """Run `action` on every rank, and fail on all if it fails on one. See the function of this name."""
+        """Run `action` on every rank, and fail on all if it fails on one. See `on_all_ranks` below."""
         return on_all_ranks(action, self.host_groups.control, is_alike)
 
 
@@ -64,10 +68,11 @@ def join(
     backend: str | None = None,
     step_timeout: int | None = None,
 ) -> Iterator[World]:
-    """Join the other ranks as torchrun's variables say, on a GPU over NCCL or on the CPU over gloo.
+    """Create all process groups from torchrun's environment variables, and destroy them on exit.
 
-    A rank waits for others at most `timeout` seconds. Within a step, where pipeline stages compile one after
-    another, it waits `step_timeout` seconds if that is given.
+    The default backend is NCCL on a GPU and gloo on the CPU. The rendezvous and the exchange of Python objects time out
+    after `timeout` seconds. The collectives of a step get `step_timeout` seconds if that is given, because pipeline
+    stages compile one after another, which may take longer.
     """
     device = _set_up_device()
     rank = int(os.environ["RANK"])
@@ -76,7 +81,7 @@ def join(
     short_wait = timedelta(seconds=timeout)
     long_wait = timedelta(seconds=step_timeout)
     allow_many_open_files()
-    has_peers = backend != "fake"  # A rehearsal's rank has none.
+    has_peers = backend != "fake"  # A rehearsal runs a single rank alone, on PyTorch's fake backend.
     store: dist.Store = dist.HashStore()
     if has_peers:
         store, _, _ = next(dist.rendezvous(rendezvous, rank, layout.world_size, timeout=short_wait))
@@ -138,7 +143,7 @@ def gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
     return values
 
 
-def largest(values: Sequence[float], device: torch.device) -> list[float]:
+def all_reduce_max(values: Sequence[float], device: torch.device) -> list[float]:
     """Return the maximum of each value over all ranks."""
     if dist.get_world_size() == 1:
         return list(values)
@@ -153,9 +158,10 @@ class _Failure(NamedTuple):
 
 
 def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None, is_alike: bool = False) -> T:
-    """Run `action` on every rank. If a mistake or the file system stops it on one, it fails on all.
+    """Run `action` on every rank. If it raises a `UserError` or an `OSError` on any rank, raise an error on all.
 
-    If the action `is_alike` on all ranks, then a failure on only some of them is the fault of their nodes.
+    Pass `is_alike` if the action should have the same outcome on every rank. A failure on only some ranks is then
+    the fault of their nodes, such as a missing mount, and is raised as transient so that the job may be tried again.
     """
     failure = None
     try:

@@ -1,4 +1,8 @@
-"""A checkpoint's folder and description. Nothing here imports torch."""
+"""A checkpoint's folder and its description, checkpoint.json. Nothing here imports torch.
+
+A checkpoint is written to a hidden folder, and is published by renaming that folder, so a visible one is complete.
+training/tensor_store.py reads and writes the tensors.
+"""
 
 import re
 import shutil
@@ -27,22 +31,24 @@ KEEP = "KEEP"  # A checkpoint with this file is never pruned, whatever the setti
 
 @dataclass
 class Counters:
-    """All of a run's state that is not a tensor."""
+    """The state of the training loop that is not a tensor. The field names are stored in checkpoint.json."""
 
     step: int = 0
     samples: int = 0
     tokens: int = 0  # This counts only the tokens that have been trained on.
-    updates: int = 0  # Adam's own count, which a skipped step does not advance
+    updates: int = 0  # This is the optimizer's step count, which a skipped step does not advance.
     nonfinite: int = 0  # This counts the steps whose gradient was not finite.
     nonfinite_in_a_row: int = 0
     loss_scale: float | None = None  # Only fp16 training has a loss scale.
     first_loss: float = 0.0
     usual_loss: float | None = None  # Divergence is judged against this running mean of the healthy losses.
     proven: int = 0  # This is the last good step: that of the newest checkpoint whose weights have been seen to work.
-    # The learning-rate schedule keeps these two. Without `lr_start`, the earlier stages ended as they were planned.
+    # These are the `anchor` and `start_rate` of the learning-rate `Schedule`. If `lr_start` is None, the schedule
+    # starts at the rate at which the previous stage was planned to end.
     lr_anchor: tuple[int, float] | None = None
     lr_start: float | None = None
-    # The detector of loss spikes keeps these three.
+    # `DivergenceDetector` keeps these: the running statistics of the loss outside spikes, the number of steps that the
+    # current spike has lasted, and that spike's first step.
     steady_loss: tuple[int, float, float, float] | None = None
     spiking: int = 0
     spike_start: int = 0
@@ -69,11 +75,15 @@ class Checkpoint:
 
     @property
     def data_rules(self) -> DataRules:
-        """The rules by which the run that wrote this checkpoint read a source that was new to it."""
+        """The version of the rules for reading data that this checkpoint's run applied to any new source."""
         return rules_of_checkpoint(self.blend)
 
     def load_tokenizer(self) -> Tokenizer:
-        """Load the tokenizer. After training, it starts a prompt as training started documents, and appends nothing."""
+        """Load the checkpoint's tokenizer.
+
+        If the model was trained here, the tokenizer starts a prompt with the tokens that started each training
+        document, such as BOS, and appends nothing. At step 0, as in an imported model, it is left as it is.
+        """
         tokenizer = load_tokenizer(str(self.path))
         if not self.counters.step:
             return tokenizer
@@ -133,7 +143,7 @@ def unpublished(path: Path) -> Path:
 def clear_unpublished(run: Path) -> None:
     """Remove the run's half-written and half-removed checkpoints, as far as that is possible.
 
-    NFS keeps a file that someone is reading, and that must not end the run.
+    Errors are ignored, because on NFS a folder cannot be removed while someone reads a file in it.
     """
     for path in (run / FOLDER).glob(".step_*.partial"):
         if path.is_symlink():  # The user has moved the checkpoint itself elsewhere, and there it stays.
@@ -141,17 +151,17 @@ def clear_unpublished(run: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def describe(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> None:
-    """Write all that a checkpoint holds beside its tensors."""
+def write_description(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> None:
+    """Write checkpoint.json and the tokenizer, which are all that a checkpoint holds beside its tensors."""
     tokenizer.save(folder)
     description = {key: value for key, value in asdict(checkpoint).items() if key != "path"}
     write_json(folder / DESCRIPTION, {"format": FORMAT, "version": VERSION, **description})
 
 
 def publish(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-    """Complete the unpublished folder, whose tensors are durable, and make it appear by one rename."""
+    """Add the description to the hidden folder, and rename that atomically. Its tensors must be on disk already."""
     partial = unpublished(checkpoint.path)
-    describe(checkpoint, tokenizer, partial)
+    write_description(checkpoint, tokenizer, partial)
     if checkpoint.config.checkpoint.is_milestone(checkpoint.counters.step):
         (partial / KEEP).touch()
     sync(partial)

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from shardwright.errors import SharedError
-from shardwright.parallel.world import largest
+from shardwright.parallel.world import all_reduce_max
 from shardwright.progress import Progress, heartbeat
 from shardwright.training.balance import IMBALANCE
 from shardwright.training.closing import advice_after_divergence
@@ -28,7 +28,7 @@ MetricsRow = dict[str, Any]  # This is one line of metrics.jsonl.
 
 
 class _SharedStatus(NamedTuple):
-    """What any rank has noticed during a step. All ranks get the same, and so act on it after the same step."""
+    """The maximum over all ranks of what each has noticed during a step, so that all act on it after the same step."""
 
     stop: Stop | None
     background_save_has_ended: bool
@@ -88,10 +88,10 @@ class Loop:
         return self.stop is not None or self.counters.step == self.start.final_step
 
     def advance(self, progress: Progress) -> MetricsRow:
-        """Do one step and all that is due after it. Return the step's row of metrics."""
+        """Train one step, and then evaluate, log and save as far as these are due. Return the step's row of metrics."""
         counters = self.counters
 
-        # Train. A step that completes a spike is rolled back, so nothing of it is recorded.
+        # Train. Once a loss spike has lasted `train.spike_steps`, the run rolls back, so this step is not recorded.
         row = self.train_step()
         if self.divergence.has_sustained_spike:
             return row
@@ -100,7 +100,7 @@ class Loop:
         self._show_progress(progress, row)
 
         # Evaluate, and judge whether the run has failed.
-        failure = None
+        failure = None  # This is the start of an error message, to which "step N" is appended below.
         final_weights_are_good = False
         if row.get("skipped") == "nonfinite" and counters.nonfinite_in_a_row >= self.config.train.max_nonfinite_steps:
             failure = f"the loss or the gradient was not finite in {counters.nonfinite_in_a_row} steps in a row, up to"
@@ -108,9 +108,9 @@ class Loop:
             row |= self.evaluator.evaluate(step)
         if is_last and not failure:
             failure, final_weights_are_good = self._judge_final_weights(row)
-        heartbeat.set()
+        heartbeat.set()  # This tells the watchdog that the rank does not hang.
 
-        # Agree with the other ranks on whether to stop. A stop saves, so it waits for a finite step.
+        # Agree with the other ranks on whether to stop. Stopping saves a checkpoint, so it waits for a finite step.
         status = self._share_status()
         can_stop = not counters.nonfinite_in_a_row and step < self.start.final_step
         self.stop = status.stop if can_stop else None
@@ -174,7 +174,7 @@ class Loop:
         return row | {"tokens": self.counters.tokens}
 
     def give_up(self, cause: str) -> SharedError:
-        """Save the last weights, since they may have been misjudged, and return the error that ends the run."""
+        """Return the error that ends a diverged run. First save its weights, in case that verdict is wrong."""
         path = self.saver.save_diverged()
         advice = advice_after_divergence(self.start.folder, last_good_step=self.counters.proven)
         return SharedError(f"{cause}. Its last weights are in {path}. {advice}")
@@ -189,6 +189,7 @@ class Loop:
             counters.nonfinite_in_a_row = 0
             self.divergence.observe(step, result.loss)
             self._warn_of_collapsed_routers(row)
+            # A healthy loss shows that the weights of the newest checkpoint work, so a rollback may return to it.
             if self.divergence.latest_healthy_step == step and not counters.spiking:
                 self.saver.mark_newest_as_good()
         else:
@@ -218,7 +219,7 @@ class Loop:
             self.folder.add_metrics({"step": 0, "loss": None, "grad_norm": None, "tokens": 0} | metrics)
 
     def _show_progress(self, progress: Progress, row: MetricsRow) -> None:
-        """Update the leader's progress display, and status.json whenever that prints a line."""
+        """Update the leader's progress display. Whenever the display prints a line, also update status.json."""
         if self.folder is None:
             return
         step = row["step"]
@@ -245,7 +246,8 @@ class Loop:
     def _share_status(self) -> _SharedStatus:
         """Combine what the ranks have noticed, with one all-reduce."""
         noticed = [self.stop_conditions.poll(), self.saver.background_save_has_ended, self.usage.peak_gigabytes()]
-        stop_index, save_has_ended, peak_gigabytes = largest(noticed, self.trainer.world.device)
+        # A reason to stop travels as its index in `STOPS`, so the highest index wins.
+        stop_index, save_has_ended, peak_gigabytes = all_reduce_max(noticed, self.trainer.world.device)
         return _SharedStatus(STOPS[int(stop_index)], bool(save_has_ended), peak_gigabytes)
 
     def _is_checkpoint_due(self, row: MetricsRow) -> bool:
