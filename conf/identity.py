@@ -18,7 +18,6 @@ _RESULT_SECTIONS = (
     "seed",
     "recipe",
     "recipe_options",
-    "companions",
     "init_from",
     "resume_from",
     "model",
@@ -102,12 +101,28 @@ def changes(saved: Config, current: Config) -> dict[str, str]:
     """Return the keys that differ between two configs and change results, each with a description of the change."""
     old = flat_settings(saved)
     new = flat_settings(current)
-    descriptions = {}
+    descriptions = _changed_companions(saved, current)
+    companion_sources = [companion.source for companion in current.companions or ()]
     for key in new:
         if key not in old or old[key] == new[key] or key in _PATH_KEYS:
             continue
+        if _section_of(key) == "recipe_options" and new[key] in companion_sources:
+            continue  # A companion's files may move too.
         if _changes_results(key, current) or key in ("train.steps", "train.precision"):
             descriptions[key] = describe_change(key, old[key], new[key])
+    return descriptions
+
+
+def _changed_companions(saved: Config, current: Config) -> dict[str, str]:
+    earlier = {companion.name: companion for companion in saved.companions or ()}
+    descriptions = {}
+    for companion in current.companions or ():
+        old = earlier.get(companion.name, companion)
+        if old.digest != companion.digest:
+            descriptions[f"companions.{old.name}"] = (
+                f"the recipe's {old.name} at {companion.path} has other weights than the run has used, which were "
+                f"at {old.path}"
+            )
     return descriptions
 
 

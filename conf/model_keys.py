@@ -19,6 +19,9 @@ class SpecTransform:
     recipe: str
     options: dict[str, Any] | None = None
 
+    def __repr__(self) -> str:
+        return f"the transform of recipe={self.recipe} with the options {self.options or {}}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelKeys:

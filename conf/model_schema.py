@@ -107,7 +107,11 @@ class Companion:
     """A frozen model that a recipe brings beside the trained one, with the checkpoint that has its weights."""
 
     name: str
+    source: str
+    """What the recipe has named, such as a run folder or a Hugging Face name."""
     path: str
+    digest: str
+    """A run knows its companion by this digest of the weights, since their files may move."""
     model: ModelConfig
 
 

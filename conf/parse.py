@@ -129,7 +129,8 @@ def _parse_section(schema: Any, values: Mapping[str, Any], prefix: str, root: An
             continue
         value = values.get(name, field.default)
         if value is MISSING or str(value).partition(" ")[0] == REQUIRED:
-            problems.append(f"{key} has no value; add {key}=... to the command")
+            plus = "+" if "options." in key else ""  # Hydra needs it for a key that no config file has.
+            problems.append(f"{key} has no value; add {plus}{key}=... to the command")
             continue
         annotation = _annotations_of(schema)[name]
         try:

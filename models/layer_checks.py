@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardwright.conf.advice import nearest_divisors, spell, without_effect
 from shardwright.conf.model_schema import (
+    LAYER_OPTIONS,
     OPTIONS_BY_SCALING,
     ROTARY_OPTIONS,
     SCALING_OPTIONS,
@@ -17,6 +18,9 @@ from shardwright.models.norm_kinds import LayerNorm
 from shardwright.models.pattern import ignored_keys, neutral_values, with_entry
 from shardwright.models.spec import LayerSpec, ModelSpec
 from shardwright.registry import ATTENTIONS, NORMS, ClassRegistry
+
+# A pattern's entries may all set these, since the model's own values are required or have rules of their own.
+_KEYS_OF_THE_WHOLE_MODEL = ("attention", "options", "num_attention_heads", "position_embedding_type")
 
 
 class _Findings(NamedTuple):
@@ -36,9 +40,10 @@ def layer_problems(spec: ModelSpec, layout: ParallelConfig) -> Iterator[str]:
         problems = list(ignored_key_problems(keys, ATTENTIONS))
         by_entry.append(_Findings(f"entry {number} of model.layer_pattern", keys, problems))
     yield from _merged(model, by_entry)
-    if len(by_entry) > 1:
-        for entry_findings in by_entry:
-            yield from _unshared_key_problems(entry_findings.keys)
+    if len(by_entry) > 1 or model.transforms:
+        for layer in spec.distinct_mixers():
+            yield from _unshared_key_problems(model, layer)
+    yield from _overridden_key_problems(model)
 
     by_kind = []
     for layer in spec.distinct_mixers():
@@ -85,18 +90,27 @@ def ignored_key_problems(model: ModelConfig, registry: ClassRegistry) -> Iterato
         yield f"model.{key} has no effect with {cause}; set model.{key}={spell(neutral_values(key)[0])}"
 
 
-def _unshared_key_problems(keys: ModelConfig) -> Iterator[str]:
+def _overridden_key_problems(model: ModelConfig) -> Iterator[str]:
+    """Refuse the model's own value of a key for which every entry of the pattern has another."""
+    for key in LAYER_OPTIONS if model.layer_pattern else ():
+        is_overridden = all(
+            entry.get(key, getattr(model, key)) != getattr(model, key) for entry in model.pattern_entries
+        )
+        if is_overridden and key not in _KEYS_OF_THE_WHOLE_MODEL:
+            yield from without_effect(model, f"model.{key}", "a model.layer_pattern whose entries all set it")
+
+
+def _unshared_key_problems(model: ModelConfig, layer: LayerSpec) -> Iterator[str]:
     """Refuse the keys that must act in every layer, and not only in some."""
-    ignored = ignored_keys(keys, ATTENTIONS)
-    if "reset_attention_mask" in ignored:
+    if model.reset_attention_mask and "reset_attention_mask" not in layer.mixer.keys:
         yield (
-            f"the mixer {keys.attention} does not keep documents apart, so they would see each other through its "
+            f"the mixer {layer.mixer_name} does not keep documents apart, so they would see each other through its "
             "layers; set model.reset_attention_mask=false"
         )
-    if "position_embedding_type" in ignored and keys.has_learned_attention_bias:
+    if "position_embedding_type" not in layer.mixer.keys and model.has_learned_attention_bias:
         yield (
-            f"every layer must train the {keys.position_embedding_type} position bias, and the mixer {keys.attention} "
-            "has none; use model.position_embedding_type=rope"
+            f"every layer must train the {model.position_embedding_type} position bias, and the mixer "
+            f"{layer.mixer_name} has none; use model.position_embedding_type=rope"
         )
 
 
@@ -108,7 +122,7 @@ def _layout_problems(layer: LayerSpec, layout: ParallelConfig) -> Iterator[str]:
     for name in in_use:
         if in_use[name] and name not in supported:
             yield (
-                f"the mixer {layer.model.attention} does not support parallel.{name}; set parallel.{name}="
+                f"the mixer {layer.mixer_name} does not support parallel.{name}; set parallel.{name}="
                 f"{spell(getattr(ParallelConfig, name))}, and use {others} or parallel.data"
             )
 

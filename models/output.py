@@ -81,10 +81,13 @@ class Prediction(NamedTuple):
         """Return this context rank's slice of a micro-batch's `[seq, batch]` values, which goes with `labels`."""
         return local_chunk(values, self.context_group)
 
-    def log(self, name: str, total: Tensor) -> None:
-        """Add `total` to one of the recipe's `metrics`. It is summed and divided as the loss is."""
+    def log(self, name: str, total: Tensor | float) -> None:
+        """Add the sum of `total` to one of the recipe's `metrics`. It is summed and divided as the loss is."""
         key = RECIPE_METRICS + name
-        self.metrics[key] = self.metrics[key] + total.detach() if key in self.metrics else total.detach()
+        added = (
+            total.detach().sum() if isinstance(total, Tensor) else self.labels.new_full((), total, dtype=torch.float64)
+        )
+        self.metrics[key] = self.metrics[key] + added if key in self.metrics else added
 
     def scores(self) -> Tensor:
         """Return `[batch, 2]` in fp64: the log-probability of a sample's labels, and how many are not the top token."""

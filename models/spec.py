@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import shardwright.models.builtin  # noqa: F401
+from shardwright.conf.model_keys import SpecTransform
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.errors import UserError
 from shardwright.models.architecture import Architecture
@@ -59,6 +60,12 @@ class LayerSpec:
     @property
     def norms(self) -> NormPlacement:
         return NORM_PLACEMENTS[self.model.transformer_block_type]
+
+    @property
+    def mixer_name(self) -> str:
+        """The name of the mixer in messages. One that a transform has put here need not be registered."""
+        kind = type(self.mixer)
+        return next((name for name, registered in ATTENTIONS.items() if registered is kind), kind.__name__)
 
     @property
     def logged_number(self) -> int:
@@ -134,12 +141,19 @@ def model_spec(model: ModelConfig) -> ModelSpec:
         encoder_layers=_encoder_layers(model) if retrieval_layers else (),
     )
     for transform in model.transforms or ():
-        spec = RECIPES.build(transform.recipe, transform.options or {}).transform_spec(spec)
-        if spec.model != model or [layer.number for layer in spec.layers] != list(range(model.num_layers)):
-            raise UserError(
-                f"recipe={transform.recipe} may change what each layer is, but not `spec.model` or the layers' numbers"
-            )
+        spec = _transformed(spec, transform)
     return spec
+
+
+def _transformed(spec: ModelSpec, transform: SpecTransform) -> ModelSpec:
+    recipe = f"recipe={transform.recipe}"
+    result: ModelSpec = RECIPES.build(transform.recipe, transform.options or {}).transform_spec(spec)
+    if result.model != spec.model or [layer.number for layer in result.layers] != list(range(len(spec.layers))):
+        raise UserError(f"{recipe} may change what each layer is, but not `spec.model` or the layers' numbers")
+    for old, new in zip(spec.layers, result.layers, strict=True):
+        if new.model.attention != old.model.attention and new.mixer == old.mixer:
+            raise UserError(f"{recipe} sets the key `attention` of layer {new.number}, and must set its `mixer` too")
+    return result
 
 
 def _decoder_layers(model: ModelConfig, retrieval_layers: list[int]) -> tuple[LayerSpec, ...]:

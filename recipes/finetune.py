@@ -45,9 +45,10 @@ class Finetune(Recipe):
         spec = model_spec(config.model)
         if not spec.architecture.supports_packed_examples:
             yield f"recipe=finetune cannot train model.arch={config.model.arch}; `convert --base` gives a transformer"
-        for layer in spec.distinct_mixers():
+        companions = [model_spec(companion.model) for companion in config.companions or ()]
+        for layer in (layer for model in (spec, *companions) for layer in model.distinct_mixers()):
             if "reset_attention_mask" not in layer.mixer.keys:
-                yield f"recipe=finetune packs examples, and the mixer {layer.model.attention} has no document masks"
+                yield f"recipe=finetune packs examples, and the mixer {layer.mixer_name} has no document masks"
         yield from without_effect(config.data, "data.text_field", "recipe=finetune")
         yield from without_effect(config.model, "model.reset_attention_mask", "recipe=finetune, which masks examples")
 

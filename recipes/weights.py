@@ -58,4 +58,5 @@ def load_weights(world: World, pieces: list[Piece], path: Path) -> None:
     if is_foreign(path):
         world.on_all_ranks(lambda: fill(pieces, read_tensors(path)))
     else:
-        state.load(world, path, {"weight": pieces})
+        advice = "Copy it again. If your recipe adds that tensor to the model, draw it in its `first_weights`."
+        state.load(world, path, {"weight": pieces}, advice)

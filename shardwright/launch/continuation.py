@@ -1,15 +1,17 @@
 """Comparing a command with the checkpoint that it continues: which changes are refused, and which are announced."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 from shardwright.conf.advice import spell
 from shardwright.conf.identity import changes, flat_settings, rounding_changes
-from shardwright.conf.model_schema import TRAINING_OPTIONS, TUNABLE_OPTIONS
+from shardwright.conf.model_schema import TRAINING_OPTIONS, TUNABLE_OPTIONS, ModelConfig
 from shardwright.conf.schema import DEFAULT_PRECISIONS, Config, with_sizes
 from shardwright.conf.stages import STAGED_KEYS, stage_changes, stage_of
 from shardwright.data.blend import Blend
 from shardwright.errors import UserError, refuse
 from shardwright.launch.validation import makes_same_sources, refuse_trained_validation
+from shardwright.models.spec import LayerSpec, model_spec
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.stored.migrations.resuming import stored_device
 from shardwright.training.start import Start, data_identity
@@ -22,7 +24,7 @@ def check_state_fits(start: Start, ended_stage: Config | None) -> None:
     checkpoint = start.continued
     assert checkpoint is not None
     changed = changes(checkpoint.config, _config_at_checkpoint(start, ended_stage))
-    _refuse_other_shape(checkpoint, changed)
+    _refuse_other_shape(checkpoint, start.config, changed)
     _refuse_missing_optimizer_state(checkpoint, start.config, changed)
 
 
@@ -57,10 +59,18 @@ def _config_at_checkpoint(start: Start, ended_stage: Config | None) -> Config:
     return with_sizes(ended_stage or start.config, model.vocab_size, model.max_position_embeddings)
 
 
-def _refuse_other_shape(checkpoint: Checkpoint, changed: dict[str, str]) -> None:
+def _refuse_other_shape(checkpoint: Checkpoint, config: Config, changed: dict[str, str]) -> None:
     free_keys = {f"model.{name}" for name in (*TRAINING_OPTIONS, *TUNABLE_OPTIONS)}
+    saved = checkpoint.config.model
+    if "model.transforms" in changed and _layers(saved) == _layers(replace(saved, transforms=config.model.transforms)):
+        free_keys.add("model.transforms")  # The recipe's changed options do not concern its transform.
     problems = [text for key, text in changed.items() if key.startswith("model.") and key not in free_keys]
     refuse(f"the weights of {checkpoint.path} do not fit this model", problems)
+
+
+def _layers(model: ModelConfig) -> list[LayerSpec]:
+    """Return a model's layers, without the record of how they came about."""
+    return [replace(layer, model=replace(layer.model, transforms=None)) for layer in model_spec(model).all_layers]
 
 
 def _refuse_missing_optimizer_state(checkpoint: Checkpoint, config: Config, changed: Collection[str]) -> None:

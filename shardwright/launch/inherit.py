@@ -24,7 +24,10 @@ from shardwright.training.start import run_folder
 
 def resolve_models(config: Config, given: Collection[str]) -> Config:
     """Fill in the model that the run takes from a checkpoint, and what its recipe makes of it or adds to it."""
-    return with_recipe_models(_inherit_model(config, given))
+    if "companions" in given:
+        raise UserError("a run fills in `companions` by itself, from its recipe's `companions()`. Leave the key out.")
+    is_continued = bool(config.resume_from or list_checkpoints(run_folder(config)))
+    return with_recipe_models(_inherit_model(config, given), is_continued)
 
 
 def _inherit_model(config: Config, given: Collection[str]) -> Config:

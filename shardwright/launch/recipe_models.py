@@ -1,4 +1,7 @@
-"""Writing into a config the models that its recipe makes: the transformed one, and the frozen companions."""
+"""Filling in the config's `model.transforms` and `companions`.
+
+A companion is a frozen model whose predictions the loss needs, such as a teacher.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,6 +9,7 @@ from dataclasses import replace
 from shardwright.conf.model_keys import SpecTransform
 from shardwright.conf.model_schema import Companion, ModelConfig
 from shardwright.conf.schema import Config
+from shardwright.convert.digest import weights_digest
 from shardwright.convert.find import find_weights
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer
 from shardwright.errors import UserError
@@ -14,16 +18,21 @@ from shardwright.models.spec import model_spec
 from shardwright.registry import RECIPES, choice_problems, require_plugins
 
 
-def with_recipe_models(config: Config) -> Config:
-    """Fill in `model.transforms` and `companions`. A run stores both, so its checkpoints say what was trained."""
+def with_recipe_models(config: Config, is_continued: bool) -> Config:
+    """Fill in `model.transforms` and `companions`. A run stores both, so its checkpoints say what was trained.
+
+    `is_continued` tells whether the run resumes or forks a checkpoint, whose last transform is then the run's own.
+    """
     if choice_problems(config, RECIPES):  # The config's check reports them, together with all other problems.
         return config
     recipe = RECIPES.of(config)
     model = config.model
     if recipe.transforms_spec:
-        # The model of `init_from` keeps the transforms of other recipes.
-        inherited = [transform for transform in model.transforms or () if transform.recipe != config.recipe]
+        # The model of `init_from` keeps its transforms, and the same one is not applied twice in a row.
+        inherited = list(model.transforms or ())
         transform = SpecTransform(recipe=config.recipe, options=config.recipe_options)
+        if inherited and (inherited[-1] == transform or (is_continued and inherited[-1].recipe == config.recipe)):
+            inherited.pop()
         model = replace(model, transforms=[*inherited, transform])
     companions = [_companion(name, source, config) for name, source in recipe.companions().items()]
     return replace(config, model=model, companions=companions or None)
@@ -38,14 +47,15 @@ def _companion(name: str, source: str, config: Config) -> Companion:
         mtp_num_layers=0,
         mtp_loss_scaling_factor=ModelConfig.mtp_loss_scaling_factor,
     )
-    return Companion(name=name, path=str(checkpoint.path), model=model)
+    digest = weights_digest(checkpoint.path)
+    return Companion(name=name, source=source, path=str(checkpoint.path), digest=digest, model=model)
 
 
 def companion_problems(config: Config) -> Iterator[str]:
     """Yield the reasons why a companion cannot run beside the trained model."""
     for companion in config.companions or ():
         model = companion.model
-        # A dense companion has no use for the expert ranks, which are data ranks to it.
+        # A dense companion has no experts, so it treats the expert-parallel ranks as data-parallel ranks.
         layout = config.parallel if model.has_experts else replace(config.parallel, expert=1)
         problems = list(model_problems(model, layout))
         if model_spec(model).retrieval_layers:
@@ -65,3 +75,8 @@ def check_companion_tokenizers(config: Config, tokenizer: Tokenizer) -> None:
             raise UserError(f"the recipe's {name} has no tokenizer.json. Copy the model's into {path}.")
         if find_weights(path).load_tokenizer().digest != tokenizer.digest:
             raise UserError(f"the recipe's {name} has another tokenizer than the run. Set data.tokenizer={path}.")
+        if companion.model.vocab_size != config.model.vocab_size:
+            raise UserError(
+                f"the recipe's {name} has logits for {companion.model.vocab_size} tokens, and the run's model for "
+                f"{config.model.vocab_size}. Set model.vocab_size={companion.model.vocab_size}."
+            )

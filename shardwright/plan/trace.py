@@ -156,6 +156,8 @@ def _one_stage(config: Config) -> Config:
 
 def _with_fewest_layers(model: ModelConfig) -> ModelConfig:
     """Keep the first layers, up to where each kind has occurred."""
+    if model.transforms:  # A transform may name layers by their numbers.
+        return model
     kinds = kinds_of(model)
     count = 1 + max(kinds)
     if model.mtp_num_layers:  # Its layers are like the last one, so that must stay of the same kind.
@@ -183,10 +185,12 @@ def _trace(model: LanguageModel, companions: dict[str, LanguageModel], config: C
     recorder = Recorder(Place(EMBEDDING, False))
     _mark_parts(model, recorder, is_compiled=config.train.compile is not False)
     with meta_kernels():
+        with Recorder(Place(EMBEDDING, False)):  # Its record is not used. It keeps new tensors on the meta device.
+            predictions = {name: _prediction_of(companion, batch) for name, companion in companions.items()}
         options = PassOptions(
             result=RECIPES.of(config).loss,
             dropout_seeds=batch.tokens[0] if model.spec.has_dropout else None,
-            companions={name: _prediction_of(companion, batch) for name, companion in companions.items()},
+            companions=predictions,
         )
         with recorder:
             with FusedRmsNorm(recorder):

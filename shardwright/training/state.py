@@ -11,6 +11,8 @@ from shardwright.stored.checkpoint import Checkpoint, clear_unpublished, prune, 
 from shardwright.training import tensor_store
 from shardwright.training.run_folder import RunFolder
 
+_ADVICE = "Copy it again, or move it away to go on from the one before."
+
 
 def save(world: World, state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
     """Write `checkpoint` into its run folder, and only then remove the oldest checkpoints."""
@@ -37,11 +39,9 @@ def save(world: World, state: tensor_store.State, checkpoint: Checkpoint, tokeni
     as_leader(lambda: prune(run, checkpoint.config.checkpoint.keep, checkpoint.counters.proven))
 
 
-def load(world: World, path: Path, state: tensor_store.State) -> None:
+def load(world: World, path: Path, state: tensor_store.State, advice: str = _ADVICE) -> None:
     """Fill `state` in place from the checkpoint at `path`, which may have been saved on any layout."""
     try:
         world.on_all_ranks(lambda: tensor_store.load(path, state))
     except UserError as error:
-        raise shared_error(
-            f"could not load {path}: {error}. Copy it again, or move it away to go on from the one before.", error
-        ) from None
+        raise shared_error(f"could not load {path}: {error}. {advice}", error) from None

@@ -9,8 +9,8 @@ from shardwright.conf.schema import ParallelConfig
 from shardwright.conf.stages import describe_stage, stage_ends
 from shardwright.data.dataset import Source
 from shardwright.data.tokenizer import Tokenizer
-from shardwright.models.kinds import AttentionKind, MixerKind
-from shardwright.models.spec import model_spec
+from shardwright.models.kinds import AttentionKind
+from shardwright.models.spec import LayerSpec, model_spec
 from shardwright.models.stages import stage_layers
 from shardwright.progress import quantity
 from shardwright.registry import ARCHITECTURES
@@ -60,9 +60,9 @@ def _model_lines(model: ModelConfig, parameters: int, tokenizer: Tokenizer) -> I
     if model.layer_pattern or model.transforms:
         for first in spec.distinct_mixers():
             count = sum(layer.mixes_like(first) for layer in spec.layers)
-            yield f"        {count} layer(s) like layer {first.number}: {_describe_mixer(first.mixer, first.model)}"
+            yield f"        {count} layer(s) like layer {first.number}: {_describe_mixer(first, first.model)}"
     else:
-        yield f"        {_describe_mixer(spec.layers[0].mixer, model)}"
+        yield f"        {_describe_mixer(spec.layers[0], model)}"
     if model.mtp_num_layers:
         yield f"        MTP with {model.mtp_num_layers} layer(s), whose loss counts {model.mtp_loss_scaling_factor:g} ×"
     if spec.moe_layers:
@@ -135,9 +135,9 @@ def _describe_validation(sources: list[Source]) -> str:
     return text or "none"
 
 
-def _describe_mixer(mixer: MixerKind, model: ModelConfig) -> str:
-    if not isinstance(mixer, AttentionKind):
-        return f"the mixer {model.attention}"
+def _describe_mixer(layer: LayerSpec, model: ModelConfig) -> str:
+    if not isinstance(layer.mixer, AttentionKind):
+        return f"the mixer {layer.mixer_name}"
     return f"{_describe_attention(model)}; {_describe_positions(model)}"
 
 

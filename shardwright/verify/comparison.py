@@ -73,7 +73,11 @@ def print_changes(requested: Config, config: Config) -> None:
     """Print the keys in which the config that is compared differs from the user's."""
     before = flatten(asdict(requested))
     after = flatten(asdict(config))
-    print("Changed ", *(f"{key}={spell(value)}" for key, value in after.items() if value != before[key]), flush=True)
+    changed = [key for key in after if after[key] != before[key]]
+    texts = [
+        "(and the companions likewise)" if key == "companions" else f"{key}={spell(after[key])}" for key in changed
+    ]
+    print("Changed ", *texts, flush=True)
 
 
 def report(

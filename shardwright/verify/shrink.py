@@ -145,11 +145,9 @@ def _with_real_heads(small: ModelConfig, real: ModelConfig) -> ModelConfig:
 
 def _shrink_model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:
     """Return the smallest model that has the same options and kinds of layer, and that `layout` can split."""
-    pattern = _one_of_each_kind(model)
-    stages = layout.pipeline * layout.virtual_pipeline
-    was_uneven = model.num_layers % stages > 0
-    layers = round_up(max(stages, 2) + was_uneven, len(pattern) or 1)
-    retrieval_layers = sorted({(layers - 1) // 2, layers - 1}) if model_spec(model).retrieval_layers else None
+    pattern = [_without_heads(entry) for entry in model.pattern_entries]
+    # A recipe's transform may name layers by their numbers, so its model keeps them all.
+    depth: dict[str, Any] = {"layer_pattern": pattern or None} if model.transforms else _fewest_layers(model, layout)
     heads = 2 * layout.tensor * layout.context
     head_size = 16 if model.rotary_percentage == 1 else model.head_size
     is_grouped = model.query_groups < model.num_attention_heads
@@ -157,11 +155,7 @@ def _shrink_model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:
     expert_groups = 2 if model.moe_groups > 1 and experts % 2 == 0 else 1
     return replace(
         model,
-        num_layers=layers,
-        layer_pattern=pattern or None,
-        global_layer_every=model.global_layer_every and 2,
-        layer_type="encoder",
-        dec_cross_attention=retrieval_layers,
+        **depth,
         hidden_size=heads * head_size,
         num_attention_heads=heads,
         num_query_groups=layout.tensor if is_grouped else None,
@@ -172,18 +166,37 @@ def _shrink_model(model: ModelConfig, layout: ParallelConfig) -> ModelConfig:
         moe_top_k=min(model.moe_top_k, 4, experts // expert_groups),
         moe_groups=expert_groups,
         moe_top_groups=1,
-        moe_frequency=min(model.moe_frequency, 2),
-        moe_dense_layers=model.moe_dense_layers and 1,
         vocab_size=min(model.vocab_size or _VOCABULARY, _VOCABULARY),
         max_position_embeddings=None,
     )
+
+
+def _fewest_layers(model: ModelConfig, layout: ParallelConfig) -> dict[str, Any]:
+    """Return the keys that leave a layer of each kind, and one for each pipeline stage."""
+    pattern = _one_of_each_kind(model)
+    stages = layout.pipeline * layout.virtual_pipeline
+    was_uneven = model.num_layers % stages > 0
+    layers = round_up(max(stages, 2) + was_uneven, len(pattern) or 1)
+    return {
+        "num_layers": layers,
+        "layer_pattern": pattern or None,
+        "global_layer_every": model.global_layer_every and 2,
+        "layer_type": "encoder",
+        "dec_cross_attention": sorted({(layers - 1) // 2, layers - 1}) if model_spec(model).retrieval_layers else None,
+        "moe_frequency": min(model.moe_frequency, 2),
+        "moe_dense_layers": model.moe_dense_layers and 1,
+    }
+
+
+def _without_heads(entry: PatternEntry) -> PatternEntry:
+    return {key: value for key, value in entry.items() if key not in _HEAD_KEYS}
 
 
 def _one_of_each_kind(model: ModelConfig) -> list[str | PatternEntry]:
     """Return the pattern without repeats. Its layers all get the heads of the shrunk model."""
     entries: list[str | PatternEntry] = []
     for entry in one_period(model) if model.layer_pattern else ():
-        small = {key: value for key, value in entry.items() if key not in _HEAD_KEYS}
+        small = _without_heads(entry)
         if small not in entries:
             entries.append(small)
     return entries

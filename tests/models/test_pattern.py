@@ -114,6 +114,11 @@ def test_a_key_of_the_whole_model_need_act_in_only_one_kind_of_layer():
         ("[gqa,mamba]", [], "in entry 2 of model.layer_pattern, model.attention must be gqa or mla, not 'mamba'"),
         ("[{attention:[a]}]", [], "in entry 1 of model.layer_pattern, model.attention must be text"),
         ("[{hidden_size:8}]", [], "a layer cannot have its own hidden_size; it may set repeat, attention, options"),
+        (
+            "[{rotary_base:5},{rotary_base:6}]",
+            ["model.rotary_base=7"],
+            "model.rotary_base has no effect with a model.l",
+        ),
         ("[{repeat:0}]", [], "repeat must be a whole number (at least 1), not 0"),
         ("[{options:3}]", [], "options must be a mapping"),
         (

@@ -8,6 +8,7 @@ from shardwright.data.batch import IGNORED
 from shardwright.models.attention import SelfAttention
 from shardwright.models.kinds import Gqa
 from shardwright.parallel.layers import split_rows
+from shardwright.recipes.finetune import Finetune
 from shardwright.recipes.pretrain import Recipe
 from shardwright.registry import RECIPES
 
@@ -91,3 +92,33 @@ class Adapt(Recipe):
 class Shorten(Recipe):
     def transform_spec(self, spec):
         return replace(spec, layers=spec.layers[:1])
+
+
+@RECIPES.register("window")
+class Window(Recipe):
+    layer: int = 0
+    weight: float = 1.0
+
+    def transform_spec(self, spec):
+        layers = list(spec.layers)
+        layers[self.layer] = replace(layers[self.layer], model=replace(layers[self.layer].model, sliding_window=3))
+        return replace(spec, layers=tuple(layers))
+
+    def loss(self, prediction, batch):
+        return self.weight * prediction.cross_entropy()
+
+
+class Leaky(Gqa):
+    keys = tuple(key for key in Gqa.keys if key != "reset_attention_mask")
+
+
+@RECIPES.register("leaky")
+class WithLeakyMixer(Recipe):
+    def transform_spec(self, spec):
+        return replace(spec, layers=(replace(spec.layers[0], mixer=Leaky()), *spec.layers[1:]))
+
+
+@RECIPES.register("taught_chat")
+class TaughtChat(Finetune):
+    def companions(self):
+        return {"teacher": "teacher"}

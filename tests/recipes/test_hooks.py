@@ -15,7 +15,7 @@ from shardwright.launch.machine import fit_to_machine
 from shardwright.plan.command import completed
 from shardwright.plan.search import estimate
 from shardwright.plan.trace import Traces
-from shardwright.tools import batch, convert, generate, verify
+from shardwright.tools import batch, convert, generate, plan, verify
 from tests.launch.test_plan import H100S, composed
 from tests.support import FOUR_LAYERS, FOUR_MICRO_BATCHES, assert_tensors_agree, column, stored_tensors
 
@@ -79,6 +79,7 @@ def test_a_companion_is_verified_and_planned(trained, call):
     assert taught.memory.weights - alone.memory.weights == sum(2 * p.numel() for p in model_in("teacher").parameters())
     assert taught.memory.optimizer == alone.memory.optimizer
     assert taught.timing.seconds > alone.timing.seconds
+    assert call(plan.main, "+exp=tiny", PLUGIN, "recipe=taught", "model.vocab_size=300", "--gpus=2").code == 0
 
 
 def test_a_companion_that_does_not_fit_or_has_changed_is_refused(train, trained):
@@ -87,9 +88,13 @@ def test_a_companion_that_does_not_fit_or_has_changed_is_refused(train, trained)
     assert re.search(r"for the recipe's teacher \(.*\), parallel.pipeline=8 leaves a stage without a layer", error)
     assert "has another tokenizer than the run" in train("run", *TAUGHT, "model.vocab_size=280", ok=False).err
     train("run", *TAUGHT, "train.stop_at=2")
-    shutil.rmtree("teacher")
-    train("teacher", *TEACHER, "train.steps=2")
-    assert "companions was" in train("run", *TAUGHT, ok=False).err
+    shutil.move("teacher", "moved")
+    train("teacher", *TEACHER, "seed=7")  # It has the same path, shape and step.
+    assert "has other weights than the run has used" in train("run", *TAUGHT, ok=False).err
+    train("run", *TAUGHT, "+recipe_options.teacher=moved")
+    padded = "data.tokenizer=moved/checkpoints/step_00000001", "model.vocab_size=512"
+    assert "and the run's model for 512. Set model.vocab_size=" in train("other", *TAUGHT, *padded, ok=False).err
+    assert "fills in `companions` by itself" in train("other", "+companions=null", ok=False).err
 
 
 def test_a_denominator_leaves_the_auxiliary_losses_as_they_are(train):
@@ -103,6 +108,24 @@ def test_a_denominator_leaves_the_auxiliary_losses_as_they_are(train):
 def test_mistakes_in_a_recipe_are_named(train):
     assert "which the recipe's `metrics` must list" in train("run", PLUGIN, "recipe=undeclared", ok=False).err
     assert "may change what each layer is, but not" in train("other", PLUGIN, "recipe=shorten", ok=False).err
+
+
+def test_a_transform_of_a_late_layer_is_verified_and_planned(call):
+    late = "+exp=llama_1b", PLUGIN, "recipe=adapt", "+recipe_options.layer=9"
+    result = call(verify.main, *late)
+    assert (result.code, result.err) == (0, "")
+    assert "num_layers" not in result.out
+    assert call(plan.main, *late, "--gpus=1").code == 0
+
+
+def test_a_mixer_from_a_transform_must_keep_documents_apart(train, trained):
+    leaky = PLUGIN, "recipe=leaky"
+    error = train("run", *leaky, "model.reset_attention_mask=true", ok=False).err
+    assert "the mixer Leaky does not keep documents apart" in error
+    train("teacher", *leaky, "train.steps=1")
+    trained("base", SHARP)
+    error = train("run", PLUGIN, "recipe=taught_chat", "init_from=base", ok=False).err
+    assert "the mixer Leaky has no document masks" in error
 
 
 def test_a_transformed_model_trains_resumes_and_opens_as_it_was_trained(train, trained, call, forget):
@@ -121,6 +144,11 @@ def test_a_transformed_model_trains_resumes_and_opens_as_it_was_trained(train, t
     train("next", PLUGIN, "init_from=run", "optim.lr=0", "train.steps=1")
     assert column("next", "val_loss") == pytest.approx(column("run", "val_loss")[-1:], rel=1e-6)
     assert [layer.model.sliding_window for layer in model_in("next").spec.layers] == [None, 2]
+    train("again", PLUGIN, "init_from=run", "recipe=window", "+recipe_options.layer=0", "train.steps=1")
+    train("twice", PLUGIN, "init_from=again", "recipe=window", "+recipe_options.layer=1", "train.stop_at=1")
+    changed_weight = "+recipe_options.weight=0.5", "run.allow_changes=true"
+    train("twice", PLUGIN, "init_from=again", "recipe=window", "+recipe_options.layer=1", *changed_weight)
+    assert [layer.model.sliding_window for layer in model_in("twice").spec.layers] == [3, 3]
     assert "model.transforms" in call(convert.main, "run", "out", "--to=hf").err
     forget()
     assert "needs a plugin for recipe=adapt" in call(generate.main, "next").err
