@@ -89,7 +89,7 @@ def test_ctrl_c_leaves_nothing_and_says_so(original, refused, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(to_shardwright, "describe", interrupt)
+    monkeypatch.setattr(to_shardwright, "write_description", interrupt)
     assert refused(original("llama")).endswith("Interrupted. Nothing was written to new/out.ckpt.\n")
 
 
