@@ -50,19 +50,18 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = self.weight.dtype if self.is_low_precision else x.dtype
-        return self.normalize(x.to(dtype), *self._gain_and_bias(dtype), self.epsilon).to(x.dtype)
+        gain = self._gain(buffered(self.weight), dtype)
+        bias = None if self.bias is None else buffered(self.bias).to(dtype)
+        return self.normalize(x.to(dtype), gain, bias, self.epsilon).to(x.dtype)
 
     def by_expert(self, x: Tensor, for_each_row: Callable[[Tensor], Tensor]) -> Tensor:
         """Normalise rows that belong to several experts. `for_each_row` selects each row's part of a parameter."""
-        gain, bias = self._gain_and_bias(x.dtype)
-        return normalize(x, for_each_row(gain), None if bias is None else for_each_row(bias), self.epsilon)
+        gain = for_each_row(self._gain(self.weight, x.dtype))
+        bias = None if self.bias is None else for_each_row(self.bias.to(x.dtype))
+        return normalize(x, gain, bias, self.epsilon)
 
-    def _gain_and_bias(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        gain = buffered(self.weight).to(dtype)
-        bias = None if self.bias is None else buffered(self.bias).to(dtype)
-        if self.gain_offset:
-            gain = gain + self.gain_offset
-        return gain, bias
+    def _gain(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.to(dtype) + self.gain_offset if self.gain_offset else weight.to(dtype)
 
 
 def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, group: Group = None) -> Tensor:

@@ -7,6 +7,7 @@ it. A weight without a buffer, as outside a `Pipeline`, gets its gradient in the
 A buffer is fp32, or fp64 for the exact sums of `train.deterministic`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,5 +66,32 @@ class _AddGradientToBuffer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.buffer.add_(addend(ctx.buffer, grad))
+        add_to_buffer(ctx.buffer, grad)
         return None, None
+
+
+def add_to_buffer(buffer: Tensor, *gradients: Tensor) -> None:
+    """Add gradients to a buffer. Compiled, this makes one pass over the buffer for all of them."""
+    for gradient in gradients:
+        buffer.add_(addend(buffer, gradient))
+
+
+def buffered_views(parameter: Tensor, count: int, add: Callable[..., None]) -> tuple[Tensor, ...]:
+    """Do as `buffered` for several uses in separate graphs. `add` is `add_to_buffer`, and gets all their gradients."""
+    buffer = buffer_of(parameter)
+    return (parameter,) * count if buffer is None else _AddGradientsToBuffer.apply(parameter, buffer, count, add)
+
+
+class _AddGradientsToBuffer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, parameter: Tensor, buffer: Tensor, count: int, add: Callable[..., None]
+    ) -> tuple[Tensor, ...]:
+        ctx.buffer = buffer
+        ctx.add = add
+        return tuple(parameter.view_as(parameter) for _ in range(count))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
+        ctx.add(ctx.buffer, *gradients)
+        return None, None, None, None

@@ -1,7 +1,7 @@
 """What the planner's trace and the rehearsal share. Both run a rank's real code on tensors that hold no values."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -15,7 +15,8 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardwright.models.ffn.moe import dispatch
+from shardwright.models.ffn.moe.dispatch import AllToAllDispatcher
+from shardwright.models.ffn.moe.loads import Loads, even_loads
 
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm")
 
@@ -88,12 +89,11 @@ def fake_default_group(world_size: int) -> Iterator[None]:
 @contextmanager
 def evenly_loaded_experts() -> Iterator[None]:
     """Have every expert rank get an equal share of the tokens. Without values, all their counts would be zero."""
-    sizes_on_host = dispatch.sizes_on_host
+    loads_on_host = AllToAllDispatcher.loads_on_host
 
-    def even(leaving: Tensor, arriving: Tensor, most: int) -> tuple[list[int], list[int]]:
-        ranks = len(sizes_on_host(leaving, arriving, most)[0])
-        shares = [(most + rank) // ranks for rank in range(ranks)]
-        return shares, shares
+    def even(dispatcher: AllToAllDispatcher, wait_for_counts: Callable[[], Tensor], tokens: int) -> Loads:
+        loads_on_host(dispatcher, wait_for_counts, tokens)
+        return even_loads(dispatcher.model, dispatcher.ranks, tokens)
 
-    with patch.object(dispatch, "sizes_on_host", even):
+    with patch.object(AllToAllDispatcher, "loads_on_host", even):
         yield

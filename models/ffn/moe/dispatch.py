@@ -1,108 +1,172 @@
-"""Dispatching tokens to their experts and combining the results, within one rank or through an all-to-all.
+"""Taking tokens to their experts and combining the results, on one rank or under expert parallelism.
 
 megatron-core's dispatcher selects rows by boolean masks, and the host would wait for the device at each of those.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.kernels.dropout import fork
+from shardwright.conf.model_schema import ModelConfig
+from shardwright.models.compiling import compiled_if
+from shardwright.models.ffn.moe.exchange import Dispatch, Return, Route
+from shardwright.models.ffn.moe.experts import NOT_CHOSEN, Experts, ExpertWeights
+from shardwright.models.ffn.moe.loads import CHUNKS, Loads, even_loads
+from shardwright.models.ffn.moe.permutation import Permutation, permutation_of
 from shardwright.parallel.collectives import all_to_all
-from shardwright.parallel.groups import Group
-from shardwright.parallel.mcore import tensor_parallel
-
-# This takes rows sorted by expert, the number of rows of each local expert, and the rows' dropout seeds if any.
-RunExperts = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+from shardwright.parallel.gradients import add_to_buffer, buffered, buffered_views
 
 
-def dispatch_and_combine(
-    x: Tensor, chosen: Tensor, weights: Tensor, top_k: int, experts: RunExperts, group: Group, seeds: Tensor | None
-) -> Tensor:
-    """Return, for each token of `[tokens, hidden]`, the weighted sum of its chosen experts' outputs.
+class LocalDispatcher:
+    """Runs the experts where a rank has all of them. No shape depends on the choices, so it stays in the block's graph."""
 
-    `chosen` and `weights` are `[tokens, experts]`. The ranks of `group` hold the experts in their order. A token with
-    fewer choices than `top_k` gets rows of weight zero, so that within one rank no shape depends on the choices.
-    """
-    expert_count = chosen.shape[1]
-    expert_ids = chosen.to(weights.dtype).topk(top_k).indices
-    top_weights = (weights * chosen).gather(1, expert_ids)
-    if group is not None:  # Rows of weight zero are sorted last, and are not sent.
-        expert_ids = expert_ids.where(chosen.gather(1, expert_ids), expert_count)
-    order, inverse_order = _sort_order(expert_ids.flatten())
-    rows_per_expert = (expert_ids.view(-1, 1) == torch.arange(expert_count, device=x.device)).sum(0)
+    def __init__(self, experts: Experts) -> None:
+        self.experts = experts
 
-    rows = _Permute.apply(x, order // top_k, inverse_order)
-    if seeds is not None:
-        seeds = fork(seeds[:, None], expert_ids).flatten()[order]
-    if group is None:
-        outputs = experts(rows, rows_per_expert, seeds)
-    else:
-        outputs = _run_on_expert_ranks(rows, rows_per_expert, seeds, experts, group)
-    outputs = _Permute.apply(outputs, inverse_order, order).unflatten(0, top_weights.shape)
-    return (outputs * top_weights[..., None]).sum(1).to(x.dtype)
+    def start(self, x: Tensor, gates: Tensor, dropout_seeds: Tensor | None) -> Tensor:
+        """Compute the weighted sum of each token's experts. The arguments are those of `Experts`."""
+        experts = self.experts
+        weights = ExpertWeights(buffered(experts.fc1.weight), buffered(experts.fc2.weight))
+        row_numbers = torch.arange(len(x) * experts.top_k, device=x.device)
+        return experts(x, gates, row_numbers, weights, dropout_seeds)
+
+    def finish(self, started: Tensor) -> Tensor:
+        return started
 
 
-@torch.compiler.disable  # Its shapes depend on the choices.
-def _run_on_expert_ranks(
-    rows: Tensor, rows_per_expert: Tensor, seeds: Tensor | None, experts: RunExperts, group: dist.ProcessGroup
-) -> Tensor:
-    """Send the rows to the ranks that hold their experts, run the experts there, and fetch the outputs."""
-    arriving = all_to_all(rows_per_expert, group).view(group.size(), -1)  # The shape is `[ranks, local experts]`.
-    sent, received = sizes_on_host(rows_per_expert.view_as(arriving), arriving, len(rows))
-    unsent = len(rows) - sum(sent)
-    rows = tensor_parallel.all_to_all(group, rows[: sum(sent)] if unsent else rows, received, sent)
-    if seeds is not None:
-        seeds = tensor_parallel.all_to_all(group, seeds[: sum(sent)], received, sent)
+class _Packed(NamedTuple):
+    """A row for each pair of a token and a rank with any of its experts, sorted by chunk and then by rank."""
 
-    local_experts = arriving.shape[1]
-    if local_experts == 1:
-        outputs = experts(rows, arriving.sum(0), seeds)
-    else:  # The rows have arrived rank by rank, and must be sorted by expert again.
-        expert_ids = torch.arange(arriving.numel(), device=rows.device) % local_experts
-        order, inverse_order = _sort_order(expert_ids.repeat_interleave(arriving.flatten(), output_size=len(rows)))
-        rows = _Permute.apply(rows, order, inverse_order)
-        outputs = experts(rows, arriving.sum(0), None if seeds is None else seeds[order])
-        outputs = _Permute.apply(outputs, inverse_order, order)
-
-    outputs = tensor_parallel.all_to_all(group, outputs, sent, received)
-    return F.pad(outputs, (0, 0, 0, unsent)) if unsent else outputs
+    permutation: Permutation
+    x: Tensor
+    gates: Tensor
+    """The gates of the experts on the row's rank."""
+    dropout_seeds: Tensor | None
 
 
-def sizes_on_host(leaving: Tensor, arriving: Tensor, most: int) -> tuple[list[int], list[int]]:
-    """Return how many of at `most` rows go to each rank, and come from each. This is a dispatch's one host sync."""
-    sent, received = torch.stack([leaving, arriving]).sum(2).tolist()
-    assert sum(sent) <= most
-    return sent, received
+class _Started(NamedTuple):
+    permutation: Permutation
+    outputs: Return
 
 
-def _sort_order(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the permutation that sorts `values`, and its inverse."""
-    order = values.argsort(stable=True)
-    return order, torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=values.device))
+class AllToAllDispatcher:
+    """Runs experts that the ranks of `group` hold in their order.
 
-
-class _Permute(torch.autograd.Function):
-    """Compute `x[rows]`, where `destinations` says where the copies of each row of `x` went.
-
-    The gradient is then a gather in a fixed order. Autograd's own would be a scatter, which on a GPU adds rows in any
-    order, and in 16 bits rounds after each.
+    A token goes once to each rank that has any of its experts, and comes back as their weighted sum. The all-to-alls
+    lie outside the block's graph, since their sizes depend on the choices. The experts have a graph of their own, which
+    takes any load.
     """
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor, destinations: Tensor) -> Tensor:
-        ctx.save_for_backward(destinations)
-        ctx.copies = len(rows) // len(x) if len(x) else 1
-        return x.index_select(0, rows)
+    def __init__(self, experts: Experts, model: ModelConfig, group: dist.ProcessGroup, is_compiled: bool) -> None:
+        self.experts = experts
+        self.model = model
+        self.group = group
+        self.ranks = group.size()
+        self.latest_load = (0, 0)
+        """The rows that this rank's experts got in the latest pass, and those that even loads would have given them."""
+        self._compiled_pack = compiled_if(is_compiled, self._pack)
+        self._compiled_experts = compiled_if(is_compiled, experts.forward)
+        self._compiled_add_to_buffer = compiled_if(is_compiled, add_to_buffer)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (destinations,) = ctx.saved_tensors
-        grad = grad.index_select(0, destinations)
-        if ctx.copies > 1:
-            grad = grad.unflatten(0, (-1, ctx.copies)).sum(1)
-        return grad, None, None
+    def start(self, x: Tensor, gates: Tensor, dropout_seeds: Tensor | None) -> _Started:
+        """Run the experts of all ranks on `[tokens, hidden]`, and start to fetch their outputs.
+
+        `gates` is `[tokens, experts]`. Whatever is computed before `finish` overlaps the last all-to-all.
+        """
+        choices = self._choices_by_destination(gates)
+        leaving = torch.stack([(choices > 0).sum(0), choices.sum(0)], -1).transpose(0, 1)
+        counts = torch.stack([leaving, all_to_all(leaving, self.group)])
+        return self._exchange_and_compute(x, gates, dropout_seeds, choices, counts)
+
+    def finish(self, started: _Started) -> Tensor:
+        """Return the weighted sum of each token's experts."""
+        rows = _arrived(started.outputs)
+        return started.permutation.combine(rows)
+
+    def _choices_by_destination(self, gates: Tensor) -> Tensor:
+        """Count each token's experts on each rank, as `[tokens, chunks, ranks]`. A token is in one of the chunks."""
+        by_rank = (gates != NOT_CHOSEN).unflatten(1, (self.ranks, -1)).sum(2)
+        chunk_of_token = torch.arange(len(gates), device=gates.device) % CHUNKS
+        is_in_chunk = chunk_of_token[:, None] == torch.arange(CHUNKS, device=gates.device)
+        return by_rank[:, None] * is_in_chunk[..., None]
+
+    @torch.compiler.disable
+    def _exchange_and_compute(
+        self, x: Tensor, gates: Tensor, dropout_seeds: Tensor | None, choices: Tensor, counts: Tensor
+    ) -> _Started:
+        # The GPU packs the rows while the host waits for their counts.
+        wait_for_counts = _copy_to_host(counts)
+        packed = self._compiled_pack(x, gates, dropout_seeds, choices)
+        loads = self.loads_on_host(wait_for_counts, len(x))
+        even = even_loads(self.model, self.ranks, len(x))
+        self.latest_load = sum(loads.expert_rows), sum(even.expert_rows)
+
+        route = Route(self.group, loads.sent, loads.received, len(packed.x))
+        seeds = None if packed.dropout_seeds is None else Dispatch(route, packed.dropout_seeds)
+        inputs = Dispatch(route, packed.x, packed.gates)
+        # These views come after the dispatch, so that adding up their gradients overlaps its backward pass.
+        fc1_views = buffered_views(self.experts.fc1.weight, CHUNKS, self._compiled_add_to_buffer)
+        fc2_views = buffered_views(self.experts.fc2.weight, CHUNKS, self._compiled_add_to_buffer)
+        outputs = Return(route)
+        for chunk in range(CHUNKS):
+            chunk_seeds = None if seeds is None else seeds.arrived(chunk)[0]
+            row_numbers = torch.arange(loads.expert_rows[chunk], device=x.device)
+            chunk_x, chunk_gates = inputs.arrived(chunk)
+            experts = self._experts_for(
+                [chunk_x, chunk_gates, chunk_seeds], row_numbers, sum(even.received[0]), even.expert_rows[0]
+            )
+            weights = ExpertWeights(fc1_views[chunk], fc2_views[chunk])
+            outputs.send(chunk, experts(chunk_x, chunk_gates, row_numbers, weights, chunk_seeds))
+        return _Started(packed.permutation, outputs)
+
+    def _pack(self, x: Tensor, gates: Tensor, dropout_seeds: Tensor | None, choices: Tensor) -> _Packed:
+        most_copies = min(self.experts.top_k, self.ranks)
+        row_numbers = torch.arange(len(x) * most_copies, device=x.device)
+        rows = permutation_of(choices.flatten(1) > 0, most_copies, row_numbers)
+        gates_by_destination = gates.unflatten(1, (self.ranks, -1)).repeat(1, CHUNKS, 1)
+        seeds = None if dropout_seeds is None else dropout_seeds[rows.token_of_row]
+        return _Packed(rows, rows.permute(x), rows.permute_pairs(gates_by_destination), seeds)
+
+    def loads_on_host(self, wait_for_counts: Callable[[], Tensor], tokens: int) -> Loads:
+        """Read the counts of a pass over this many tokens. This is a dispatch's one host sync."""
+        # The shape is `[leaving or arriving, chunks, ranks, tokens or choices]`.
+        leaving, arriving = wait_for_counts().transpose(1, 2)
+        return Loads(leaving[..., 0].tolist(), arriving[..., 0].tolist(), arriving[..., 1].sum(1).tolist())
+
+    def _experts_for(
+        self, by_token: list[Tensor | None], row_numbers: Tensor, usual_tokens: int, usual_rows: int
+    ) -> Callable[..., Tensor]:
+        """Return the function that runs the experts on these inputs, and tell the compiler that their lengths vary.
+
+        Its kernels are chosen for the usual lengths. If they were chosen for the first that it sees, a resumed run
+        could get other kernels, which round differently.
+        """
+        tensors = [tensor for tensor in by_token if tensor is not None]
+        if len(tensors[0]) < 2:  # The compiler would make further graphs for the lengths 0 and 1.
+            return self.experts.forward
+        for tensor in tensors:
+            torch._dynamo.mark_dynamic(tensor, 0, hint_override=max(usual_tokens, 2))
+        torch._dynamo.mark_dynamic(row_numbers, 0, hint_override=max(usual_rows, 2))
+        return self._compiled_experts
+
+
+@torch.compiler.disable
+def _arrived(outputs: Return) -> Tensor:
+    return outputs.arrived()
+
+
+def _copy_to_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start to copy a tensor, and return a function that waits for the copy, but not for the kernels after it."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy = tensor.to("cpu", non_blocking=True)
+    is_copied = torch.cuda.current_stream().record_event()
+
+    def wait() -> Tensor:
+        is_copied.synchronize()
+        return copy
+
+    return wait

@@ -5,29 +5,27 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.kernels.dropout import dropout_mask
+from shardwright.kernels.dropout import dropout_mask, fork
 from shardwright.kernels.table import kernel_options_of, stand_in, target
 from shardwright.models.compiling import fused_if
 from shardwright.models.ffn.dense import activation_of
 from shardwright.models.ffn.moe.expert_matmul import expert_matmul
+from shardwright.models.ffn.moe.permutation import Permutation, permutation_of
 from shardwright.models.norms import Norm
-from shardwright.parallel.gradients import buffered
+from shardwright.parallel.groups import expert_group, rank_in, size_of
 from shardwright.parallel.layers import expert_rows
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices, Normal
 
+# A token's gate for an expert is the weight of that expert's output, which is never negative, or else this.
+NOT_CHOSEN = -1.0
 
-class ExpertLoads(NamedTuple):
-    """How many rows each of this rank's experts has, and the number of all rows."""
 
-    rows_per_expert: Tensor
-    rows: int
+class ExpertWeights(NamedTuple):
+    """Views of the experts' two weights, through which one call's gradients reach the gradient buffers."""
 
-    def for_each_row(self, vectors: Tensor) -> Tensor:
-        """Expand the experts' concatenated vectors, such as their biases, to a matrix with each row's own."""
-        # This goes through fp32, since a GPU would add up the rows' gradients one by one in 16 bits.
-        by_expert = vectors.float().view(len(self.rows_per_expert), -1)
-        return by_expert.repeat_interleave(self.rows_per_expert, 0, output_size=self.rows).to(vectors.dtype)
+    fc1: Tensor
+    fc2: Tensor
 
 
 class Experts(nn.Module):
@@ -36,10 +34,13 @@ class Experts(nn.Module):
     def __init__(self, config: ModelParallelConfig, model: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        self.top_k = model.moe_top_k
         self.dropout = model.moe_dropout
         activation = activation_of(model)
         self.activate = fused_if(activation.is_fused, activation.apply)
         experts = model.num_moe_experts
+        self.count = experts // size_of(expert_group(config))
+        self.first_expert = self.count * rank_in(expert_group(config))
         width = model.expert_width
         fc1_matrices = Matrices((width,) * activation.parts, experts=experts)
         fc2_matrices = Matrices((model.hidden_size,), experts=experts)
@@ -48,19 +49,43 @@ class Experts(nn.Module):
         self.norm = Norm(config, model, experts * width, expert_rows) if is_normformer else None
         self.fc2 = GroupedLinear(config, fc2_matrices, width, model.bias, is_projection=True)
 
-    def forward(self, x: Tensor, rows_per_expert: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
-        """Map `[rows, hidden]` to the same shape. There is a dropout seed for each row, or no dropout."""
-        loads = ExpertLoads(rows_per_expert, len(x))
-        x = self.activate(self.fc1(x, loads))
+    def forward(
+        self, x: Tensor, gates: Tensor, row_numbers: Tensor, weights: ExpertWeights, dropout_seeds: Tensor | None = None
+    ) -> Tensor:
+        """Return, for each token of `[tokens, hidden]`, the weighted sum of the outputs of its experts on this rank.
+
+        `gates` is `[tokens, this rank's experts]`. `row_numbers` is an `arange` that is at least as long as the number
+        of choices among them. There is a dropout seed for each token, or no dropout.
+        """
+        is_chosen = gates != NOT_CHOSEN
+        rows = permutation_of(is_chosen, self.top_k, row_numbers)
+        gate = rows.permute_pairs(gates[..., None])
+
+        y = self.fc1(rows.permute(x), weights.fc1, rows.rows_per_destination)
+        if self.fc1.bias is not None:
+            y = y + _of_each_row(self.fc1.bias, rows)
+        y = self.activate(y)
         if dropout_seeds is not None:
-            x = dropout_mask(self.dropout, dropout_seeds, x.shape[1]).apply(x)
+            row_seeds = fork(dropout_seeds[rows.token_of_row], self.first_expert + rows.destination_of_row)
+            y = dropout_mask(self.dropout, row_seeds, y.shape[1]).apply(y)
         if self.norm is not None:
-            x = self.norm.by_expert(x, loads.for_each_row)
-        return self.fc2(x, loads)
+            y = self.norm.by_expert(y, lambda vectors: _of_each_row(vectors, rows))
+        # The gate is applied before the second matmul, so that the backward pass does not need that matmul's output.
+        y = self.fc2((y * gate).to(x.dtype), weights.fc2, rows.rows_per_destination)
+        if self.fc2.bias is not None:
+            y = (y + gate * _of_each_row(self.fc2.bias, rows)).to(x.dtype)
+        return rows.combine(y)
+
+
+def _of_each_row(vectors: Tensor, rows: Permutation) -> Tensor:
+    """Expand the experts' concatenated vectors, such as their biases, to a matrix with each row's own."""
+    # This goes through fp32, since a GPU would add up the rows' gradients one by one in 16 bits.
+    by_expert = vectors.float().view(len(rows.rows_per_destination), -1)
+    return by_expert.index_select(0, rows.destination_of_row).to(vectors.dtype)
 
 
 class GroupedLinear(nn.Module):
-    """A linear layer with a matrix for each of this rank's experts."""
+    """A linear layer with a matrix for each of this rank's experts. Its caller adds the bias."""
 
     def __init__(
         self, config: ModelParallelConfig, matrices: Matrices, inputs: int, bias: bool, is_projection: bool = False
@@ -71,9 +96,9 @@ class GroupedLinear(nn.Module):
         self.weight = expert_rows(config, rows, inputs, init=Normal(is_projection), matrices=matrices)
         self.bias = expert_rows(config, rows, init=0) if bias else None
 
-    def forward(self, x: Tensor, loads: ExpertLoads) -> Tensor:
-        weights = buffered(self.weight).unflatten(0, (len(loads.rows_per_expert), -1))
+    def forward(self, x: Tensor, weight: Tensor, rows_per_expert: Tensor) -> Tensor:
+        """Multiply `[rows, inputs]`, sorted by expert, by `weight`, which is a view of this layer's own."""
+        matrices = weight.unflatten(0, (len(rows_per_expert), -1))
         at = target(self.kernel_options, x.device, x.dtype)
-        matmul = stand_in(expert_matmul, "experts", at, weights.shape[1:], len(x))
-        y = matmul(x, weights, loads.rows_per_expert)
-        return y if self.bias is None else y + loads.for_each_row(self.bias)
+        matmul = stand_in(expert_matmul, "experts", at, matrices.shape[1:], len(x))
+        return matmul(x, matrices, rows_per_expert)

@@ -1,14 +1,17 @@
 """A mixture of experts in the place of an MLP."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.kernels.table import kernel_options_of
 from shardwright.models.context import LayerContext
 from shardwright.models.ffn.dense import build_mlp
-from shardwright.models.ffn.moe.dispatch import dispatch_and_combine
-from shardwright.models.ffn.moe.experts import Experts
+from shardwright.models.ffn.moe.dispatch import AllToAllDispatcher, LocalDispatcher
+from shardwright.models.ffn.moe.experts import NOT_CHOSEN, Experts
 from shardwright.models.ffn.moe.router import Router
 from shardwright.parallel.collectives import split, unsplit
 from shardwright.parallel.groups import context_group, expert_group, local_chunk, sequence_group, tensor_group
@@ -33,7 +36,10 @@ class MoE(nn.Module):
         self.experts = Experts(config, model)
         shared_width = model.moe_shared_experts * model.expert_width
         self.shared = build_mlp(config, model, shared_width, model.moe_dropout) if shared_width else None
-        self.expert_group = expert_group(config)
+        group = expert_group(config)
+        self.dispatcher: Any = LocalDispatcher(self.experts)
+        if group is not None:
+            self.dispatcher = AllToAllDispatcher(self.experts, model, group, kernel_options_of(config).compile)
         # Without sequence parallelism, the tensor ranks all arrive with the same tokens.
         self.group_with_same_tokens = None if config.sequence_parallel else tensor_group(config)
         self.sequence_slice = slice_number(context_group(config), sequence_group(config))
@@ -54,14 +60,14 @@ class MoE(nn.Module):
         context.auxiliary.statistics.update(routing.statistics)
         if self.training and self.model.has_balancing_loss:
             context.auxiliary.losses.append(routing.loss)
-        y = dispatch_and_combine(
-            tokens, routing.chosen, routing.weights, self.model.moe_top_k, self.experts, self.expert_group, row_seeds
-        )
+        started = self.dispatcher.start(tokens, routing.weights.where(routing.chosen, NOT_CHOSEN), row_seeds)
+        shared = None if self.shared is None else self.shared(x, fork_seeds(seeds, _SHARED_EXPERTS))
+        y = self.dispatcher.finish(started)
 
         if self.group_with_same_tokens:
             y = unsplit(y, self.group_with_same_tokens)[:count]
         y = y.view_as(x)
-        return y if self.shared is None else y + self.shared(x, fork_seeds(seeds, _SHARED_EXPERTS))
+        return y if shared is None else y + shared
 
     def _share_out(
         self, tokens: Tensor, is_routed: Tensor | None, seeds: Tensor | None

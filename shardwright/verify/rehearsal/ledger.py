@@ -37,7 +37,7 @@ from shardwright.verify.rehearsal.timeline import (
 # These functions of megatron-core's schedules run a micro-batch.
 _PASSES = {"forward_step", "backward_step"}
 # These functions of ours cannot avoid waiting for the GPU. Before Hopper, PyTorch's grouped matmul cannot either.
-_MUST_WAIT = {"sizes_on_host", "cuts_on_host", "sinkhorn"}
+_MUST_WAIT = {"loads_on_host", "cuts_on_host", "sinkhorn"}
 # These touch only some rows of their first argument.
 _INDEXING = {"embedding", "index", "index_select", "gather", "index_add", "index_put", "scatter", "scatter_add"}
 # These do not read their first argument.
