@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-EXTRAS := fp8,gguf,parquet,retrieval,s3,tensorboard,transformers,dev
+EXTRAS := gguf,parquet,retrieval,s3,tensorboard,transformers,dev
 
 # megatron-core's release follows Python's, so `test-versions` needs a second environment. That one has the oldest
 # release of every dependency that pyproject.toml allows.

@@ -58,10 +58,11 @@ class Kernel(NamedTuple):
     operation: Operation
     name: str
     function: Callable[..., Any]
-    applies: Callable[
-        ..., bool
-    ]  # It is called with a `Target` and the operation's facts, as they are given to `choose`.
-    is_optional: bool = False  # It comes from a package that the user installs, so a run checks it before step 1.
+    applies: Callable[..., bool]
+    """It is called with a `Target` and the operation's facts, as they are given to `choose`."""
+    is_optional: bool = False
+    """The user asks for it, by a setting or by installing a package, so a run checks it before step 1."""
+    is_fp8: bool = False
 
 
 def _persistent_norm_applies(at: Target, model: ModelConfig, size: int) -> bool:
@@ -89,11 +90,17 @@ def _grouped_matmul_applies(at: Target, widths: tuple[int, int], rows: int) -> b
     return suits_inputs and (at.gpu is None or at.is_gpu_from(8))
 
 
+def _fp8_grouped_matmul_applies(at: Target, widths: tuple[int, int], rows: int) -> bool:
+    return at.fp8 and _grouped_matmul_applies(at, widths, rows) and widths[0] % 16 == 0 and widths[1] % 16 == 0
+
+
 def _cublas_accumulation_applies(at: Target) -> bool:
     if at.dtype == torch.bfloat16:
         return at.is_gpu_from(8)
     return at.dtype == torch.float16 and at.gpu is not None
 
+
+_fp8_kernel = partial(Kernel, is_optional=True, is_fp8=True)
 
 # Of an operation's entries, the first that applies is used.
 TABLE = (
@@ -103,13 +110,19 @@ TABLE = (
     Kernel("attention", "flex attention", flex.attention, _flex_applies),
     Kernel("attention", "SDPA", native.attention, _plain_sdpa_applies),
     Kernel("attention", "SDPA with a dense mask", native.masked_attention, _sdpa_applies),
-    Kernel("linear", "torchao's fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None, is_optional=True),
-    Kernel(
-        "linear",
-        "torchao's fp8 matmul (emulated)",
-        partial(fp8.linear, emulate=True),
-        lambda at: at.fp8,
-        is_optional=True,
+    _fp8_kernel("linear", "fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None),
+    _fp8_kernel("linear", "fp8 matmul (emulated)", partial(fp8.linear, emulate=True), lambda at: at.fp8),
+    _fp8_kernel(
+        "experts",
+        "fp8 grouped matmul",
+        fp8.grouped_matmul,
+        lambda at, widths, rows: at.gpu == (9, 0) and _fp8_grouped_matmul_applies(at, widths, rows),
+    ),
+    _fp8_kernel(
+        "experts",
+        "fp8 grouped matmul (emulated)",
+        partial(fp8.grouped_matmul, emulate=True),
+        lambda at, widths, rows: at.gpu is None and _fp8_grouped_matmul_applies(at, widths, rows),
     ),
     Kernel(
         "experts",

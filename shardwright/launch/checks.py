@@ -193,7 +193,7 @@ def _fp8_problems(config: Config) -> Iterator[str]:
     if config.train.precision != "fp8":
         return
     if config.train.kernels == "apex":
-        yield "train.precision=fp8 multiplies with torchao; set train.kernels=torch"
+        yield "train.precision=fp8 cannot use Apex's kernels; set train.kernels=torch"
     for name, size, ranks in dict.fromkeys(_matmul_sizes(config)):
         unit = _FP8_MULTIPLE * ranks
         if size % unit:

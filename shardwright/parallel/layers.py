@@ -16,6 +16,7 @@ from shardwright.errors import UserError
 from shardwright.kernels.table import choose, kernel_options_of, target
 from shardwright.parallel.buffered_linear import buffered_linear
 from shardwright.parallel.collectives import all_gather, all_reduce, all_reduce_both_ways, reduce_scatter, sum_gradients
+from shardwright.parallel.fp8_weights import MatmulLayer
 from shardwright.parallel.gradients import buffer_of, buffered
 from shardwright.parallel.groups import Group, expert_group, is_standalone, rank_in, size_of, tensor_group
 from shardwright.parallel.mcore import ModelParallelConfig, mark, tensor_parallel
@@ -35,6 +36,7 @@ def replicated(config: ModelParallelConfig, *shape: int, partial_use: bool = Fal
     if config.sequence_parallel and not is_standalone(config):
         mark(parameter, sequence_parallel=True)  # megatron-core then sums the ranks' gradients, once a step.
     elif group and (config.sequence_parallel or partial_use):
+        # The hook's input is the gradient, so it is the forward all-reduce that sums it.
         parameter.register_hook(partial(all_reduce_both_ways, group=group))
     elif group:
         info_of(parameter).is_computed_alike = True
@@ -92,10 +94,9 @@ class ReplicatedLinear(nn.Module):
         return F.linear(x, buffered(self.weight))
 
 
-class _SplitLinear(nn.Module):
+class _SplitLinear(MatmulLayer):
     """The weight and the matmul that column-parallel and row-parallel layers have in common."""
 
-    weight: Tensor
     bias: Tensor | None
 
     def __init__(self, config: ModelParallelConfig, outputs: int, inputs: int, split_dim: int) -> None:
@@ -108,6 +109,9 @@ class _SplitLinear(nn.Module):
         # megatron-core's own optimizers read these attributes.
         tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, split_dim, 1)
 
+    def fp8_matrices(self) -> Tensor | None:
+        return self.weight if self.kernel_options.fp8 else None
+
     def _matmul(self, x: Tensor, bias: Tensor | None, group: Group = None) -> Tensor:
         """Multiply by this rank's weight. Each rank of `group` has all of `x`, or with sequence parallelism a slice."""
         kernel = choose("linear", target(self.kernel_options, x.device, x.dtype))
@@ -118,7 +122,7 @@ class _SplitLinear(nn.Module):
         x = all_gather(x, group) if self.sequence_parallel else sum_gradients(x, group)
         if kernel is None:
             return F.linear(x, self.weight, bias)
-        y = kernel.function(x, buffered(self.weight))
+        y = self.with_fp8_cast(kernel.function)(x, buffered(self.weight))
         return y if bias is None else y + bias
 
 

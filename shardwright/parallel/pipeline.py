@@ -8,9 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwright.data.batch import IGNORED, Batch
+from shardwright.kernels.table import kernel_options_of
 from shardwright.parallel import mcore
 from shardwright.parallel.ddp import DDP
 from shardwright.parallel.exact_sums import finish_exact_sum
+from shardwright.parallel.fp8_weights import Fp8Weights
 from shardwright.parallel.fsdp import FullySharded
 from shardwright.parallel.groups import context_group, local_chunk, pipeline_group, tensor_group
 from shardwright.parallel.parameter_all_gather import ParameterAllGather
@@ -31,6 +33,8 @@ class Pipeline:
         is_fsdp = world.layout.shard == "full"
         self.wrapped: list[Any] = [FullySharded(stage, world) if is_fsdp else DDP(stage, world) for stage in stages]
         self.parameter_all_gather = ParameterAllGather([] if is_fsdp else self.wrapped)
+        # FSDP has a whole weight only while it is in use, and keeping its cast would take that memory again.
+        self._fp8_weights = Fp8Weights([] if is_fsdp else stages, kernel_options_of(self.config).compile)
 
         trained = [part for wrapper in self.wrapped for part in wrapper.slices() if part.gradient is not None]
         self._exact_sums = [part.exact for part in trained if part.exact is not None]
@@ -89,6 +93,7 @@ class Pipeline:
             if stage.training != is_training:
                 stage.train(is_training)
         self.parameter_all_gather.begin()
+        self._fp8_weights.begin()
         # With multithreading, a GPU's backward pass would run, and be compiled, in a thread that the watchdog misses.
         with torch.set_grad_enabled(is_training), torch.autograd.set_multithreading_enabled(False):
             outputs = mcore.get_forward_backward_func()(
@@ -100,6 +105,7 @@ class Pipeline:
                 micro_batch_size=micro_batch_size,
                 forward_only=not is_training,
             )
+        self._fp8_weights.finish()
         self.parameter_all_gather.finish()
         return outputs
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from shardwright.models.ffn.moe.dispatch import AllToAllDispatcher
 from shardwright.models.ffn.moe.loads import Loads, even_loads
 
-_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm")
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm")
 
 
 class OperatorMode(TorchDispatchMode):

@@ -49,6 +49,10 @@ def _linear(function: Any, is_definition: bool, x: Tensor, weight: Tensor) -> Te
     return function(x, weight)
 
 
+def _experts(function: Any, is_definition: bool, x: Tensor, weights: Tensor) -> Tensor:
+    return function(x, weights, torch.tensor([3, 0, 21, 0], device=x.device))
+
+
 def _weight_gradient(function: Any, is_definition: bool, grad: Tensor, x: Tensor) -> Tensor:
     """Accumulate into a buffer whose values lie below the last bit of a 16-bit sum, which would lose them."""
     total = torch.full((64 + 48 * 32,), 2.0**-12, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
@@ -72,29 +76,35 @@ NORMS = Case({"x": (6, 2, 1024), "gain": (1024,), "bias": (1024,)}, _both_norms)
 ACCUMULATION = Case({"grad": (40, 48), "x": (40, 32)}, _weight_gradient, roundings=0)
 # e5m2 rounds by up to an eighth.
 _FP8 = Case({"x": (16, 2, 32), "weight": (48, 32)}, _linear, (torch.bfloat16,), format_error=2**-3)
+EXPERTS = Case({"x": (24, 32), "weights": (4, 48, 32)}, _experts, (torch.bfloat16,))
+_FP8_EXPERTS = EXPERTS._replace(format_error=2**-4)  # e4m3 rounds by up to a sixteenth.
 OPTIONAL_CASES = {
     "Apex's persistent norm": NORMS._replace(call=_layer_norm),
     "Apex's fused norm": NORMS,
-    "torchao's fp8 matmul": _FP8,
-    "torchao's fp8 matmul (emulated)": _FP8,
+    "fp8 matmul": _FP8,
+    "fp8 matmul (emulated)": _FP8,
+    "fp8 grouped matmul": _FP8_EXPERTS,
+    "fp8 grouped matmul (emulated)": _FP8_EXPERTS,
     "Apex's gradient accumulation": ACCUMULATION,
     "Apex's FusedAdam": Case({"weight": (50,), "grads": (3, 50)}, _optimizer, (torch.float32,)),
 }
 
 
 def check_optional_kernels(config: Config, device: torch.device) -> None:
-    """Refuse the run if a kernel from Apex, torchao or the like fails on `device`, or gives other values."""
+    """Refuse the run if an optional kernel fails on `device`, or gives other values."""
     at = target_of(config, device)
     for _, kernel in kernels_in_use(config, at):
         if kernel and kernel.is_optional:
             case = OPTIONAL_CASES[kernel.name]
             dtype = at.dtype if at.dtype in case.dtypes else case.dtypes[0]
             if problem := _problem_of(kernel, case, dtype, device):
-                setting = "train.precision=bf16" if at.fp8 else "train.kernels=torch"
-                raise UserError(
-                    f"on {device} of {socket.gethostname()}, {kernel.name} {problem}. Install a build of it for this "
-                    f"device and torch {torch.__version__}, or set {setting}."
-                )
+                raise UserError(f"on {device} of {socket.gethostname()}, {kernel.name} {problem}. {_remedy(kernel)}")
+
+
+def _remedy(kernel: Kernel) -> str:
+    if kernel.is_fp8:
+        return f"Use another torch than {torch.__version__}, or set train.precision=bf16."
+    return f"Install a build of it for this device and torch {torch.__version__}, or set train.kernels=torch."
 
 
 def _problem_of(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.device) -> str | None:

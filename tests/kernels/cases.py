@@ -5,7 +5,7 @@ import torch
 from shardwright.kernels import flex
 from shardwright.kernels.dropout import dropout_mask
 from shardwright.kernels.table import TABLE
-from shardwright.training.kernel_check import ACCUMULATION, NORMS, OPTIONAL_CASES, Case, errors_of, results_of
+from shardwright.training.kernel_check import ACCUMULATION, EXPERTS, NORMS, OPTIONAL_CASES, Case, errors_of, results_of
 
 KERNELS = {kernel.name: kernel for kernel in TABLE}
 BOTH = torch.float32, torch.bfloat16
@@ -45,15 +45,10 @@ def attention_by_rule(function, is_definition, query, key, value, by_distance, s
     return torch.stack([function(query, key, value, mask, 0.1, dropout, sinks + 2) for dropout in dropouts])
 
 
-def experts(function, is_definition, x, weights):
-    return function(x, weights, torch.tensor([3, 0, 21, 0], device=x.device))
-
-
 def heads(batch, length):
     return {"query": (batch, 4, length, 64), "key": (batch, 2, length, 64), "value": (batch, 2, length, 64)}
 
 
-EXPERTS = Case({"x": (24, 32), "weights": (4, 48, 32)}, experts, (torch.bfloat16,))
 CASES = OPTIONAL_CASES | {
     "PyTorch's norm": NORMS,
     "flex attention": Case(heads(1, 265) | {"by_distance": (4, 265), "sinks": (4,)}, attention_by_rule, BOTH),

@@ -6,12 +6,13 @@ from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels.dropout import dropout_mask, fork
-from shardwright.kernels.table import kernel_options_of, stand_in, target
+from shardwright.kernels.table import Kernel, choose, kernel_options_of, target
 from shardwright.models.compiling import fused_if
 from shardwright.models.ffn.dense import activation_of
 from shardwright.models.ffn.moe.expert_matmul import expert_matmul
 from shardwright.models.ffn.moe.permutation import Permutation, permutation_of
 from shardwright.models.norms import Norm
+from shardwright.parallel.fp8_weights import MatmulLayer
 from shardwright.parallel.groups import expert_group, rank_in, size_of
 from shardwright.parallel.layers import expert_rows
 from shardwright.parallel.mcore import ModelParallelConfig
@@ -84,7 +85,7 @@ def _of_each_row(vectors: Tensor, rows: Permutation) -> Tensor:
     return by_expert.index_select(0, rows.destination_of_row).to(vectors.dtype)
 
 
-class GroupedLinear(nn.Module):
+class GroupedLinear(MatmulLayer):
     """A linear layer with a matrix for each of this rank's experts. Its caller adds the bias."""
 
     def __init__(
@@ -92,13 +93,20 @@ class GroupedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.kernel_options = kernel_options_of(config)
+        self.matrix_shape = sum(matrices.parts), inputs
         rows = matrices.experts * sum(matrices.parts)
         self.weight = expert_rows(config, rows, inputs, init=Normal(is_projection), matrices=matrices)
         self.bias = expert_rows(config, rows, init=0) if bias else None
 
     def forward(self, x: Tensor, weight: Tensor, rows_per_expert: Tensor) -> Tensor:
         """Multiply `[rows, inputs]`, sorted by expert, by `weight`, which is a view of this layer's own."""
-        matrices = weight.unflatten(0, (len(rows_per_expert), -1))
-        at = target(self.kernel_options, x.device, x.dtype)
-        matmul = stand_in(expert_matmul, "experts", at, matrices.shape[1:], len(x))
-        return matmul(x, matrices, rows_per_expert)
+        kernel = self._kernel(x, len(x))
+        matmul = expert_matmul if kernel is None else self.with_fp8_cast(kernel.function)
+        return matmul(x, weight.view(-1, *self.matrix_shape), rows_per_expert)
+
+    def fp8_matrices(self) -> Tensor | None:
+        kernel = self._kernel(self.weight, rows=1)
+        return self.weight.view(-1, *self.matrix_shape) if kernel is not None and kernel.is_fp8 else None
+
+    def _kernel(self, like: Tensor, rows: int) -> Kernel | None:
+        return choose("experts", target(self.kernel_options, like.device, like.dtype), self.matrix_shape, rows)

@@ -39,6 +39,13 @@ def _wide_addmm(self: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: fl
     return torch.addmm(self, mat1.to(out.dtype), mat2.to(out.dtype), beta=beta, alpha=alpha, out=out)
 
 
+def _scaled_grouped_mm(self: Tensor, mat2: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, **_: Any) -> Tensor:
+    """Multiply each expert's fp8 rows by its fp8 matrix, with a factor for each row and each column of the result."""
+    rows = (self.float() * scale_a[:, None]).tensor_split(offs[:-1].tolist())
+    matrices = mat2.float() * scale_b[:, None]
+    return torch.cat([part @ matrix for part, matrix in zip(rows, matrices, strict=True)])
+
+
 def _in_fp32(operator: Any) -> Callable[..., Any]:
     """Wrap an operator to run in fp32. Its CUDA kernel keeps fp32 statistics, and its CPU form would not."""
     return lambda **arguments: operator(**tree_map_only(Tensor, Tensor.float, arguments))
@@ -101,6 +108,7 @@ def _attention_backward(
 # Each takes its operator's arguments by name, and returns the leading results. The others are seeds and sizes.
 _OUR_FORMS: dict[Any, Callable[..., Any]] = {
     aten.addmm.dtype_out: _wide_addmm,
+    aten._scaled_grouped_mm.default: _scaled_grouped_mm,
     aten.native_layer_norm.default: _in_fp32(aten.native_layer_norm.default),
     aten.native_layer_norm_backward.default: _in_fp32(aten.native_layer_norm_backward.default),
     aten._scaled_dot_product_cudnn_attention.default: _attention,

@@ -179,7 +179,8 @@ class Ledger(KernelMode):
     def _note_triton(self, kernel: Any, args: Any) -> None:
         """Add a kernel that the compiler has generated. Only flex attention's have a block mask."""
         if "arg_KV_NUM_BLKS" not in kernel.fn.arg_names:
-            size = kernel.inductor_meta.get("kernel_num_gb", 0) * 1e9
+            # Inductor counts a tensor again for each index at which the kernel reads it, which the cache makes free.
+            size = min(kernel.inductor_meta.get("kernel_num_gb", 0) * 1e9, _bytes_of_arguments(kernel, args))
             self._note("other", kernel.inductor_meta["kernel_name"], 1, size)
             return
         arguments = dict(zip(kernel.fn.arg_names, args, strict=False))
@@ -261,6 +262,13 @@ def _bytes_moved(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) 
     elif _OVERWRITING.fullmatch(name):
         read = read[len(tensors_in(args[:1])) :]
     return sum(map(_size, read + written))
+
+
+def _bytes_of_arguments(kernel: Any, args: Any) -> int:
+    """Return the bytes that a generated kernel moves if it reads or writes each of its tensors once, and whole."""
+    arguments = zip(kernel.fn.arg_names, args, strict=False)
+    tensors = [(name, value) for name, value in arguments if isinstance(value, Tensor)]
+    return sum(_size(tensor) * (2 if name.startswith("in_out_") else 1) for name, tensor in tensors)
 
 
 def _stream() -> int | None:
