@@ -148,9 +148,9 @@ class TrainConfig:
     precision: Literal["fp32", "bf16", "fp16", "fp8"] | None = None
     """The precision of the forward and backward passes. The default is `bf16` on a GPU and `fp32` on a CPU. See
     docs/training.md#precision."""
-    kernels: Literal["torch", "apex"] = "torch"
-    """`apex` uses NVIDIA Apex's fused norms, Adam and gradient accumulation. It needs a GPU. See
-    docs/kernels.md#apex."""
+    kernels: Literal["torch", "apex", "flash4"] = "torch"
+    """`apex` uses NVIDIA Apex's fused norms, Adam and gradient accumulation, and `flash4` uses FlashAttention 4 for
+    windows and document masks. Both need a GPU. See docs/kernels.md."""
     compile: bool | None = None
     """Apply `torch.compile` to each block and the loss. By default it is on with a GPU. On a CPU it needs a C++
     compiler."""

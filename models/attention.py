@@ -84,7 +84,7 @@ class Attention(nn.Module):
         """Normalise queries and keys of the shape `[seq, batch, ..., size]`."""
         if not self.model.qk_layernorm_across_heads:
             return self.query_norm(query), self.key_norm(key)
-        return self.query_norm(query.flatten(2)).view(query.shape), self.key_norm(key.flatten(2)).view(key.shape)
+        return self.query_norm(query, dims=query.ndim - 2), self.key_norm(key, dims=key.ndim - 2)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, context: LayerContext, sinks: Tensor | None = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.kernels import flex
+from shardwright.kernels import flash4, flex
 from shardwright.kernels.table import MaskType, Target, choose, kernel_options_of, target
 from shardwright.models.position_bias import PositionBias
 from shardwright.parallel.mcore import ModelParallelConfig
@@ -71,9 +71,12 @@ def self_attention_mask(
     fits_with_cache = kind == "plain" and not has_dropout and (cached == 0 or query_length == 1)
     if padding_mask is not None or (cached_length is not None and not fits_with_cache):
         kind = "dense"
-    kernel = _choose_kernel(target(kernel_options_of(position_bias.config), device, dtype), model, kind, has_dropout)
-    if kernel is flex.attention:
-        block_mask = flex.block_mask(query_length, 0 if is_causal else 1 - window, window - 1, documents, device)
+    at = target(kernel_options_of(position_bias.config), device, dtype)
+    kernel = _choose_kernel(at, model, kind, has_dropout)
+    if kernel in (flex.attention, flash4.attention):
+        nearest = 0 if is_causal else 1 - window
+        query_tile = flash4.query_tile(at.gpu) if kernel is flash4.attention else flex.TILE
+        block_mask = flex.block_mask(query_length, nearest, window - 1, documents, device, query_tile)
         return AttentionMask(kernel, flex.Tiles(block_mask, bias))
     if kernel is not None and kind == "plain":
         return AttentionMask(kernel, is_causal and query_length > 1)

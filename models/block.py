@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwright.kernels.table import kernel_options_of
-from shardwright.models.compiling import compiled_if, fused_if
+from shardwright.models.compiling import compiled_if, fused_if, recomputing_pointwise_if
 from shardwright.models.context import LayerContext
 from shardwright.models.cross_attention import CrossAttention
 from shardwright.models.norms import build_norm
@@ -60,7 +60,8 @@ class Block(nn.Module):
 
         self.hidden_dropout = Dropout(model.hidden_dropout, slice_number(context_group(config), sequence_group(config)))
         self.dropout = fused_if(model.bias_dropout_add_fusion, self.hidden_dropout.forward)
-        self._compiled = compiled_if(kernel_options_of(config).compile, self.compute)
+        compiled = compiled_if(kernel_options_of(config).compile, self.compute)
+        self._compiled = recomputing_pointwise_if(model.activations_checkpoint_granularity == "pointwise", compiled)
 
     def forward(self, x: Tensor, context: LayerContext, memory: Any = None) -> tuple[Tensor, Any]:
         """Run `compute`, as one compiled graph unless the pass records activation statistics."""

@@ -7,6 +7,13 @@ import torch
 import torch._functorch.config
 
 _MOST_GRAPHS = 64
+# By default, the compiler recomputes a value in the backward pass only where that is free. Without these rules it
+# recomputes whatever saves memory, but still only pointwise operators, gathers and reductions.
+_RECOMPUTE_POINTWISE = {
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+    "ban_recompute_materialized_backward": False,
+}
 
 
 def compiled_if(is_wanted: bool, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,6 +30,11 @@ def compiled_if(is_wanted: bool, function: Callable[..., Any]) -> Callable[..., 
     # micro-batch, so that a resumed run has other masks.
     torch._functorch.config.graphsafe_rng_functionalization = False
     return torch.compile(function, dynamic=False)
+
+
+def recomputing_pointwise_if(is_wanted: bool, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have the graphs that are compiled during a call of `function` recompute their cheap values."""
+    return torch._functorch.config.patch(_RECOMPUTE_POINTWISE)(function) if is_wanted else function
 
 
 def fused_if(is_wanted: bool, function: Callable[..., Any]) -> Callable[..., Any]:

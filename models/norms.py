@@ -40,6 +40,7 @@ class Norm(nn.Module):
     ) -> None:
         super().__init__()
         kind = NORMS.of(model)
+        self.group = group
         self.epsilon = model.layernorm_epsilon
         self.gain_offset = kind.gain_offset
         self.is_low_precision = kind.is_low_precision
@@ -48,11 +49,16 @@ class Norm(nn.Module):
         at = target(kernel_options_of(config), self.weight.device, self.weight.dtype)
         self.normalize = partial(normalize, group=group) if group else stand_in(normalize, "norm", at, model, size)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, dims: int = 1) -> Tensor:
+        """Normalise the features in the last `dims` dimensions. Flattening those would copy a strided tensor."""
         dtype = self.weight.dtype if self.is_low_precision else x.dtype
         gain = self._gain(buffered(self.weight), dtype)
         bias = None if self.bias is None else buffered(self.bias).to(dtype)
-        return self.normalize(x.to(dtype), gain, bias, self.epsilon).to(x.dtype)
+        if dims == 1:
+            return self.normalize(x.to(dtype), gain, bias, self.epsilon).to(x.dtype)
+        gain = gain.view(x.shape[-dims:])
+        bias = None if bias is None else bias.view_as(gain)
+        return normalize(x.to(dtype), gain, bias, self.epsilon, self.group, dims).to(x.dtype)
 
     def by_expert(self, x: Tensor, for_each_row: Callable[[Tensor], Tensor]) -> Tensor:
         """Normalise rows that belong to several experts. `for_each_row` selects each row's part of a parameter."""
@@ -64,11 +70,13 @@ class Norm(nn.Module):
         return weight.to(dtype) + self.gain_offset if self.gain_offset else weight.to(dtype)
 
 
-def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, group: Group = None) -> Tensor:
-    """Compute layer norm by its definition, or RMSNorm if there is no `bias`."""
+def normalize(
+    x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, group: Group = None, dims: int = 1
+) -> Tensor:
+    """Compute layer norm over the last `dims` dimensions by its definition, or RMSNorm if there is no `bias`."""
 
     def mean(values: Tensor) -> Tensor:
-        local_mean = values.mean(-1, keepdim=True)
+        local_mean = values.mean(tuple(range(-dims, 0)), keepdim=True)
         return all_reduce_both_ways(local_mean, group) / group.size() if group else local_mean
 
     y = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -92,25 +92,30 @@ def _compiled() -> Callable[..., Any]:
     return torch.compile(flex_attention)
 
 
-def block_mask(length: int, nearest: int, farthest: int, documents: Tensor | None, device: torch.device) -> BlockMask:
+def block_mask(
+    length: int, nearest: int, farthest: int, documents: Tensor | None, device: torch.device, query_tile: int = TILE
+) -> BlockMask:
     """Build the mask in which a query sees the keys from `nearest` to `farthest` positions before it.
 
     `documents` has the `[seq, batch]` ids of the tokens' documents, and then a query sees only its own document.
     Nothing here has the size of all scores, and the host does not wait for the device.
     """
-    starts = torch.arange(0, length, TILE, device=device)
+    query_starts = torch.arange(0, length, query_tile, device=device)[None, :, None]
+    key_starts = torch.arange(0, length, TILE, device=device)
     # These have a value for each tile, as `[1, query tiles, key tiles]`.
-    min_distance = starts[None, :, None] - starts - (TILE - 1)
-    max_distance = starts[None, :, None] - starts + (TILE - 1)
-    is_unpadded = starts + TILE <= length
+    min_distance = query_starts - key_starts - (TILE - 1)
+    max_distance = query_starts - key_starts + (query_tile - 1)
+    is_unpadded = (query_starts + query_tile <= length) & (key_starts + TILE <= length)
     any_visible = (max_distance >= nearest) & (min_distance <= farthest)
-    all_visible = (min_distance >= nearest) & (max_distance <= farthest) & is_unpadded[:, None] & is_unpadded
+    all_visible = (min_distance >= nearest) & (max_distance <= farthest) & is_unpadded
     ids = None if documents is None else documents.T.contiguous()
     if ids is not None:
-        padded = torch.cat([ids, ids[:, -1:].expand(-1, -length % TILE)], 1)
-        first, last = padded.unflatten(1, (-1, TILE)).aminmax(dim=2)
-        any_visible = any_visible & (first[:, :, None] <= last[:, None]) & (last[:, :, None] >= first[:, None])
-        all_visible = all_visible & (first[:, :, None] == last[:, None]) & (last[:, :, None] == first[:, None])
+        key_ids = _id_range_of_tiles(ids, TILE)
+        query_ids = key_ids if query_tile == TILE else _id_range_of_tiles(ids, query_tile)
+        first_key, last_key = (bound[:, None] for bound in key_ids)
+        first_query, last_query = (bound[:, :, None] for bound in query_ids)
+        any_visible = any_visible & (first_query <= last_key) & (last_query >= first_key)
+        all_visible = all_visible & (first_query == last_key) & (last_query == first_key)
 
     def visible(sample: Tensor, _: Tensor, q: Tensor, k: Tensor) -> Tensor:
         is_near = (q - k >= nearest) & (q - k <= farthest)
@@ -118,7 +123,13 @@ def block_mask(length: int, nearest: int, farthest: int, documents: Tensor | Non
 
     partial_tiles = _counts_and_indices(any_visible & ~all_visible)
     full_tiles = _counts_and_indices(all_visible)
-    return BlockMask.from_kv_blocks(*partial_tiles, *full_tiles, TILE, visible, (length, length))
+    return BlockMask.from_kv_blocks(*partial_tiles, *full_tiles, (query_tile, TILE), visible, (length, length))
+
+
+def _id_range_of_tiles(ids: Tensor, tile: int) -> tuple[Tensor, Tensor]:
+    """Return the smallest and the largest of the `[batch, seq]` document ids in each tile."""
+    padded = torch.cat([ids, ids[:, -1:].expand(-1, -ids.shape[1] % tile)], 1)
+    return padded.unflatten(1, (-1, tile)).aminmax(dim=2)
 
 
 def _counts_and_indices(tiles: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.kernels import apex, flex, fp8, native
+from shardwright.kernels import apex, flash4, flex, fp8, native
 
 Operation = Literal["norm", "attention", "linear", "experts", "weight gradient", "optimizer"]
 # A mask is plain if it has nothing but causality, a rule if it follows from distances and documents, a learned rule if
@@ -36,6 +36,7 @@ class KernelOptions(NamedTuple):
     compile: bool = False
     exact: bool = False  # `train.deterministic`, which gives the same bits on any number of ranks
     gpu: tuple[int, int] | None = None  # the compute capability that the planner assumes for its meta tensors
+    flash4: bool = False
 
 
 class Target(NamedTuple):
@@ -46,6 +47,7 @@ class Target(NamedTuple):
     apex: bool = False
     fp8: bool = False
     exact: bool = False
+    flash4: bool = False
 
     def is_gpu_from(self, major: int) -> bool:
         """Tell whether this is a GPU with at least that major compute capability."""
@@ -67,6 +69,15 @@ class Kernel(NamedTuple):
 
 def _persistent_norm_applies(at: Target, model: ModelConfig, size: int) -> bool:
     return model.persist_layer_norm and apex.has_persistent_norm(size)
+
+
+def _flash4_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
+    # Its backward pass adds up the queries' gradients in any order.
+    suits_run = at.flash4 and not at.exact and at.dtype in (torch.bfloat16, torch.float16)
+    is_hopper_or_blackwell = at.is_gpu_from(9) and not at.is_gpu_from(11)
+    suits_heads = model.attention == "gqa" and model.head_size in flash4.HEAD_SIZES
+    only_masks = mask == "rule" and not (dropout or model.has_attention_bias or model.attention_sinks)
+    return suits_run and is_hopper_or_blackwell and suits_heads and only_masks and model.has_fused_attention
 
 
 def _flex_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
@@ -107,6 +118,7 @@ TABLE = (
     Kernel("norm", "Apex's persistent norm", apex.persistent_norm, _persistent_norm_applies, is_optional=True),
     Kernel("norm", "Apex's fused norm", apex.fused_norm, lambda at, model, size: at.apex, is_optional=True),
     Kernel("norm", "PyTorch's norm", native.norm, lambda at, model, size: not model.onnx_safe),
+    Kernel("attention", "FlashAttention 4", flash4.attention, _flash4_applies, is_optional=True),
     Kernel("attention", "flex attention", flex.attention, _flex_applies),
     Kernel("attention", "SDPA", native.attention, _plain_sdpa_applies),
     Kernel("attention", "SDPA with a dense mask", native.masked_attention, _sdpa_applies),
@@ -165,4 +177,4 @@ def kernel_options_of(config: object) -> KernelOptions:
 def target(kernel_options: KernelOptions, device: torch.device, dtype: torch.dtype) -> Target:
     """Describe where an operation on tensors of this device and dtype runs."""
     gpu = torch.cuda.get_device_capability(device) if device.type == "cuda" else kernel_options.gpu
-    return Target(gpu, dtype, kernel_options.apex, kernel_options.fp8, kernel_options.exact)
+    return Target(gpu, dtype, kernel_options.apex, kernel_options.fp8, kernel_options.exact, kernel_options.flash4)

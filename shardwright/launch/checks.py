@@ -75,6 +75,12 @@ def _factory_problems(config: Config) -> Iterator[str]:
         yield "a run takes model.sequence_parallel from parallel.sequence; set that, and leave this one null"
     if train.kernels != "apex":
         yield from without_effect(model, "model.persist_layer_norm", f"train.kernels={train.kernels}")
+    if (
+        model.activations_checkpoint_granularity == "pointwise"
+        and train.compile is False
+        and config.run.device != "cpu"
+    ):
+        yield "model.activations_checkpoint_granularity=pointwise is the compiler's work; leave train.compile=false out"
     if train.kernels != "torch" and model.onnx_safe:
         yield "model.onnx_safe allows plain operators only; set train.kernels=torch"
 

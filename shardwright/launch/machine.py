@@ -61,11 +61,15 @@ def check_device(config: Config, gpus: int) -> None:
 
 
 def check_kernels(config: Config, on_gpus: bool) -> None:
-    """Refuse Apex or fp8 where the package or the device is missing."""
+    """Refuse Apex, FlashAttention 4 or fp8 where the package or the device is missing."""
     if config.train.kernels == "apex":
         from shardwright.kernels import apex
 
         apex.require(on_gpus)
+    if config.train.kernels == "flash4":
+        from shardwright.kernels import flash4
+
+        flash4.require(on_gpus)
     if config.train.precision == "fp8":
         from shardwright.kernels import fp8
 

@@ -2,11 +2,12 @@
 
 Uncompiled, each lives until PyTorch frees it. A compiled part stores only what goes into or comes out of a kernel that
 the compiler cannot fuse, what leaves the part, and reductions. It computes all else again from those, where needed.
+With pointwise recomputation, it does that in the backward pass even for what goes into such a kernel.
 """
 
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from shardwright.plan.operators import OperatorMode, is_collective, is_matmul, n
 # The compiler fuses neither these operators, nor matmuls and collectives.
 _UNFUSED = {"sort", "topk", "cumsum", "scatter", "index_put", "index_add", "repeat_interleave"}
 _REDUCTION_RATIO = 8  # A result that is this many times smaller than an input counts as a reduction.
+# The expert dispatch runs outside the compiler, and compiles the code of these modules by itself.
+_COMPILED_APART = ("shardwright.models.ffn.moe.experts", "shardwright.models.ffn.moe.permutation")
 _META = torch.device("meta")
 
 
@@ -37,6 +40,8 @@ class Storage:
     made: int
     is_stored: bool  # False if a compiled kernel would keep it in registers
     sources: list["Storage"] = field(default_factory=list)  # what it is computed from
+    is_cheap: bool = False  # True if a compiled kernel computes it, and only its own part reads it
+    uses: list[int] = field(default_factory=list)
     last_used: int = 0
     freed: int = sys.maxsize
 
@@ -70,17 +75,25 @@ class Recorder(OperatorMode):
             self._record(operator, place, tensors_in(args, kwargs), tensors_in(result))
         return result
 
-    def stored(self) -> list[tuple[Storage, int]]:
-        """Return each storage that takes memory, with the last time at which it does."""
+    def lifetimes(self, backward_start: int, recomputes_pointwise: bool) -> Iterator[tuple[Storage, int, int]]:
+        """Yield the first and the last time of each period in which a storage takes memory."""
         for storage in reversed(self._storages):
-            if not storage.is_stored:  # It is computed again where it is used, so its sources must live until then.
+            is_recomputed = recomputes_pointwise and storage.is_cheap and storage.made < backward_start
+            if is_recomputed or not storage.is_stored:  # Its sources must live until it is computed again.
                 for source in storage.sources:
                     source.last_used = max(source.last_used, storage.last_used)
-        return [
-            (storage, storage.last_used if storage.place.is_compiled else max(storage.last_used, storage.freed))
-            for storage in self._storages
-            if storage.is_stored
-        ]
+            if not storage.is_stored:
+                continue
+            if is_recomputed:
+                forward_uses = [time for time in storage.uses if time < backward_start]
+                backward_uses = storage.uses[len(forward_uses) :]
+                yield storage, storage.made, max(forward_uses, default=storage.made)
+                if backward_uses:
+                    yield storage, backward_uses[0], backward_uses[-1]
+            elif storage.place.is_compiled:
+                yield storage, storage.made, storage.last_used
+            else:
+                yield storage, storage.made, max(storage.last_used, storage.freed)
 
     @property
     def _now(self) -> int:
@@ -92,12 +105,15 @@ class Recorder(OperatorMode):
         is_fused = place.is_compiled and _can_be_fused(operator)
         for storage in read:
             storage.last_used = self._now
+            storage.uses.append(self._now)
+            storage.is_cheap &= storage.place == place
             storage.is_stored |= not is_fused or storage.place.part != place.part
         largest_input = max((tensor.numel() for tensor in inputs), default=0)
         for tensor in outputs:
             is_reduction = _REDUCTION_RATIO * tensor.numel() <= largest_input
             written = self._storage_of(tensor, place, not is_fused or is_reduction, inputs)
             if written is not None:
+                written.is_cheap = is_fused and not is_reduction
                 written.sources += [source for source in read if source is not written]
 
     def _storage_of(self, tensor: Tensor, place: Place, is_stored: bool, inputs: list[Tensor]) -> Storage | None:
@@ -135,6 +151,8 @@ def _is_kept_from_the_compiler() -> bool:
         module = frame.f_globals["__name__"]
         if is_in_model and module == "torch._dynamo.eval_frame":
             return True
+        if module in _COMPILED_APART:
+            return False
         is_in_model |= not module.startswith(("torch.", "shardwright.plan."))
         frame = frame.f_back
     return False

@@ -198,6 +198,8 @@ class Search:
         models = [_with_recomputation(model, None)]
         if not model.has_fused_attention:  # A fused kernel keeps no scores anyway.
             models.append(_with_recomputation(model, "selective"))
+        elif self.config.train.compile is not False:
+            models.append(_with_recomputation(model, "pointwise"))
         for count in sorted({layers * eighths // 8 for eighths in (1, 2, 4, 6)} - {0}):
             models.append(_with_recomputation(model, "full", layers_per_stage=count))
         return [*models, _with_recomputation(model, "full")]
@@ -238,7 +240,9 @@ class Search:
 
 
 def _with_recomputation(
-    model: ModelConfig, granularity: Literal["selective", "full"] | None, layers_per_stage: int | None = None
+    model: ModelConfig,
+    granularity: Literal["pointwise", "selective", "full"] | None,
+    layers_per_stage: int | None = None,
 ) -> ModelConfig:
     return replace(
         model,

@@ -18,6 +18,7 @@ from shardwright.registry import OPTIMIZERS
 from shardwright.training.building import requested_kernels
 
 _FP32 = 4  # bytes
+_FP8_CASTS = 2  # A step keeps a byte of each weight for the forward pass, and one for the backward pass.
 
 
 class StateBytes(NamedTuple):
@@ -96,6 +97,10 @@ class StateCounter:
         kept = sum(bucket.shard_size if self._is_fsdp else bucket.size for bucket in trained_buckets)
         weights = kept * (_FP32 if self._is_fsdp else element)
         weights += sum(bucket.shard_size for bucket in buckets if bucket.is_frozen) * element
+
+        if not self._is_fsdp:
+            parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
+            weights += _FP8_CASTS * sum(parameter.size for parameter in parameters if parameter.is_fp8)
 
         masters = rule_state = 0
         trained = []

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardwright.kernels.table import Target
 from shardwright.models.ffn.kinds import mlp_flops
+from shardwright.models.ffn.moe.loads import CHUNKS, ranks_per_token
 from shardwright.models.flops import layer_flops, mtp_flops
 from shardwright.models.kinds import AttentionKind
 from shardwright.models.spec import LayerSpec
@@ -19,6 +20,8 @@ from shardwright.training.kernels_in_use import attention_kernel
 # Each pass moves this many times the bytes that a layer saves. fp8 adds casts, and the search for each largest value.
 _MEMORY_TRIPS = 2
 _FP8_MEMORY_TRIPS = 3.5
+# Pointwise recomputation saves about two thirds of the bytes, and writes the rest again.
+_POINTWISE_TRIPS = 1.7
 # It is assumed that this share of FSDP's collectives slows the passes down, however long those are.
 _NEVER_HIDDEN = 0.25
 
@@ -84,7 +87,10 @@ def _forward_seconds(sizes: Sizes, layer: LayerSpec, cluster: Cluster) -> tuple[
     expert_flops = mlp_flops(model, model.moe_top_k * model.expert_width) if layer.feed_forward.is_moe else 0
     linear_flops = layer_flops(sizes.spec, layer, sizes.config) - attention_flops - expert_flops
     linear_bytes = 1 if sizes.config.train.precision == "fp8" else sizes.element
-    matmuls = cluster.rates.matmul(linear_flops, linear_bytes) + cluster.rates.matmul(expert_flops, sizes.element)
+    # On Hopper, two of the experts' three matmuls run in fp8.
+    expert_bytes = [linear_bytes if cluster.device.capability == (9, 0) else sizes.element] * 2 + [sizes.element]
+    matmuls = cluster.rates.matmul(linear_flops, linear_bytes)
+    matmuls += sum(cluster.rates.matmul(expert_flops / 3, element) for element in expert_bytes)
     tokens = sizes.tokens / sizes.layout.tensor
     return tokens * matmuls, tokens * _attention_seconds(sizes, layer, attention_flops, cluster)
 
@@ -115,6 +121,8 @@ def _micro_batch_cost(
     layout = sizes.layout
     trips = _FP8_MEMORY_TRIPS if sizes.config.train.precision == "fp8" else _MEMORY_TRIPS
     is_selective = model.activations_checkpoint_granularity == "selective"
+    if model.activations_checkpoint_granularity == "pointwise":
+        trips *= _POINTWISE_TRIPS
     layers = Counter(kind for stage in rank.stages for kind in stage.layers)
     recomputed = Counter(kind for stage in rank.stages for group in sizes.recomputed(stage)[0] for kind in group)
 
@@ -148,12 +156,13 @@ def _micro_batch_cost(
         moved_bytes += 4 * trained + 3 * rank.state.gradients
 
     stream = sizes.tokens * model.hidden_size * sizes.element
-    dispatched = stream * model.moe_top_k / layout.tensor
+    dispatched = stream * ranks_per_token(model, layout.expert) / layout.tensor
+    expert = cluster.all_to_all(dispatched, layout.expert, 1).times(2 * moe_passes)
     sends = sum(2 - stage.is_first - stage.is_last for stage in rank.stages)
     collectives = {
         "tensor": cluster.gather(stream, layout.tensor, 1).times(2 * all_reduces),
         "context": context,
-        "expert": cluster.all_to_all(dispatched, layout.expert, 1).times(2 * moe_passes),
+        "expert": expert._replace(seconds=expert.seconds / CHUNKS),  # The other chunks overlap the experts' matmuls.
         "pipeline": cluster.send(sizes.between_stages).times(sends),
     }
     # The rows of an all-to-all are reordered before and after it.

@@ -22,6 +22,7 @@ from shardwright.models.pattern import one_period
 from shardwright.models.spec import model_spec
 from shardwright.optim.groups import frozen_names
 from shardwright.parallel.cpu import run_megatron_on_cpu
+from shardwright.parallel.fp8_weights import fp8_layers
 from shardwright.parallel.gradients import give_buffer
 from shardwright.parallel.layers import is_expert
 from shardwright.parallel.mcore import parallel_state
@@ -47,6 +48,7 @@ class Parameter(NamedTuple):
     name: str
     size: int
     is_expert: bool
+    is_fp8: bool  # A step keeps its cast to fp8, unless FSDP shards it.
     declared: Declaration
 
 
@@ -111,13 +113,13 @@ class Traces:
         if key not in self._parameters:
             small = _one_stage(replace(config, parallel=layout))
             with _fake_ranks(small.parallel):
-                named_parameters = self._build(small).named_parameters()
-                self._parameters[key] = [_describe(name, parameter) for name, parameter in named_parameters]
+                self._parameters[key] = _parameters_of(self._build(small))
         return self._parameters[key]
 
     def _build(self, config: Config) -> LanguageModel:
-        # Apex and the compiler both need tensors with values.
-        kernel_options = requested_kernels(config.train)._replace(apex=False, compile=False, gpu=self._gpu)
+        # Apex, FlashAttention 4 and the compiler all need tensors with values.
+        requested = requested_kernels(config.train)
+        kernel_options = requested._replace(apex=False, flash4=False, compile=False, gpu=self._gpu)
         megatron = megatron_config_for(config, config.parallel, kernel_options)
         with torch.device("meta"):
             return LanguageModel(megatron, config.model, end_id=0)
@@ -135,16 +137,20 @@ def _fake_ranks(layout: ParallelConfig) -> Iterator[None]:
             parallel_state.destroy_model_parallel()
 
 
-def _describe(name: str, parameter: Tensor) -> Parameter:
-    return Parameter(name, parameter.numel(), is_expert(parameter), declaration_of(parameter))
+def _parameters_of(model: LanguageModel) -> list[Parameter]:
+    in_fp8 = {layer.weight for layer in fp8_layers(model)}
+    return [
+        Parameter(name, parameter.numel(), is_expert(parameter), parameter in in_fp8, declaration_of(parameter))
+        for name, parameter in model.named_parameters()
+    ]
 
 
 def _one_stage(config: Config) -> Config:
     """Cut a config down to one pipeline stage without full recomputation, and to the fewest layers and replicas."""
-    is_selective = config.model.activations_checkpoint_granularity == "selective"
+    granularity = config.model.activations_checkpoint_granularity
     model = replace(
         _with_fewest_layers(config.model),
-        activations_checkpoint_granularity="selective" if is_selective else None,
+        activations_checkpoint_granularity=None if granularity == "full" else granularity,
         activations_checkpoint_method=None,
         activations_checkpoint_num_layers=None,
         persist_layer_norm=False,
@@ -197,7 +203,8 @@ def _trace(model: LanguageModel, companions: dict[str, LanguageModel], config: C
                 loss = model(batch, options)
             backward_start = len(recorder.parts)
             loss.backward()
-    return _uses_by_part(recorder, backward_start)
+    recomputes_pointwise = config.model.activations_checkpoint_granularity == "pointwise"
+    return _uses_by_part(recorder, backward_start, recomputes_pointwise)
 
 
 def _prediction_of(companion: LanguageModel, batch: Batch[Tensor]) -> Prediction:
@@ -218,15 +225,15 @@ def _mark_parts(model: LanguageModel, recorder: Recorder, is_compiled: bool) -> 
         module.register_forward_hook(enter(LOSS, is_graph=False))
 
 
-def _uses_by_part(recorder: Recorder, backward_start: int) -> dict[Hashable, Use]:
+def _uses_by_part(recorder: Recorder, backward_start: int, recomputes_pointwise: bool) -> dict[Hashable, Use]:
     """Add up the recorded storages. Times count the recorded operators, and the backward pass has the later ones."""
     end_of_trace = len(recorder.parts)
     saved = dict.fromkeys(recorder.parts, 0)
     change_at = [0] * (end_of_trace + 1)
-    for storage, freed in recorder.stored():
-        change_at[storage.made] += storage.size
+    for storage, made, freed in recorder.lifetimes(backward_start, recomputes_pointwise):
+        change_at[made] += storage.size
         change_at[min(freed + 1, end_of_trace)] -= storage.size
-        if storage.made < backward_start <= freed:
+        if made < backward_start <= freed:
             saved[storage.place.part] += storage.size
     saved_before = dict(zip(saved, itertools.accumulate(saved.values(), initial=0), strict=False))
     peaks = dict(saved)

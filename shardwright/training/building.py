@@ -24,6 +24,7 @@ def requested_kernels(train: TrainConfig) -> KernelOptions:
         apex=train.kernels == "apex",
         fp8=train.precision == "fp8",
         compile=bool(train.compile),
+        flash4=train.kernels == "flash4",
         exact=train.deterministic,
     )
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
-from shardwright.kernels.table import Kernel, Operation
+from shardwright.kernels import flash4, flex
+from shardwright.kernels.table import Kernel, KernelOptions, Operation, target
 from shardwright.models import attention, norms
 from shardwright.models.ffn.moe import expert_matmul
 from shardwright.parallel import gradients
@@ -43,6 +44,21 @@ def _layer_norm(function: Any, is_definition: bool, x: Tensor, gain: Tensor, bia
 
 def _both_norms(function: Any, is_definition: bool, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
     return torch.stack([function(x + 1, gain, bias, 0.1), function(x + 1, gain, None, 0.1)])
+
+
+def _masked_attention(function: Any, is_definition: bool, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attend within a window and two documents, so that there are whole, partial and hidden tiles."""
+    length = query.shape[2]
+    window = 500
+    places = torch.arange(length, device=query.device)
+    documents = (places[:, None] >= 700).int()
+    if is_definition:
+        distance = places[:, None] - places
+        is_visible = (distance >= 0) & (distance < window) & (documents == documents.T)
+        return function(query, key, value, query.new_zeros(()).where(is_visible, -torch.inf), 0.1, None)
+    query_tile = flash4.query_tile(target(KernelOptions(), query.device, query.dtype).gpu)
+    mask = torch.compiler.disable(flex.block_mask)(length, 0, window - 1, documents, query.device, query_tile)
+    return function(query, key, value, flex.Tiles(mask, None), 0.1, None)
 
 
 def _linear(function: Any, is_definition: bool, x: Tensor, weight: Tensor) -> Tensor:
@@ -78,9 +94,15 @@ ACCUMULATION = Case({"grad": (40, 48), "x": (40, 32)}, _weight_gradient, roundin
 _FP8 = Case({"x": (16, 2, 32), "weight": (48, 32)}, _linear, (torch.bfloat16,), format_error=2**-3)
 EXPERTS = Case({"x": (24, 32), "weights": (4, 48, 32)}, _experts, (torch.bfloat16,))
 _FP8_EXPERTS = EXPERTS._replace(format_error=2**-4)  # e4m3 rounds by up to a sixteenth.
+_GROUPED_HEADS: dict[str, tuple[int, ...]] = {
+    "query": (1, 4, 1024, 128),
+    "key": (1, 2, 1024, 128),
+    "value": (1, 2, 1024, 128),
+}
 OPTIONAL_CASES = {
     "Apex's persistent norm": NORMS._replace(call=_layer_norm),
     "Apex's fused norm": NORMS,
+    "FlashAttention 4": Case(_GROUPED_HEADS, _masked_attention, (torch.bfloat16, torch.float16)),
     "fp8 matmul": _FP8,
     "fp8 matmul (emulated)": _FP8,
     "fp8 grouped matmul": _FP8_EXPERTS,

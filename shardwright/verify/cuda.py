@@ -47,8 +47,9 @@ def _compare(requested: Config, shrunken: Config, gpus: int, device: str) -> Non
     precision = shrunken.train.precision or DEFAULT_PRECISIONS["gpu"]
     config = comparable(requested, shrunken, precision, is_compiled=True)
     on_gpus = gpus >= shrunken.parallel.world_size
-    if config.train.kernels == "apex" and not on_gpus:
-        raise UserError("Apex's kernels cannot be emulated. Run this on GPUs, or set train.kernels=torch.")
+    if config.train.kernels != "torch" and not on_gpus:
+        library = "Apex" if config.train.kernels == "apex" else "FlashAttention 4"
+        raise UserError(f"{library}'s kernels cannot be emulated. Run this on GPUs, or set train.kernels=torch.")
     check_kernels(config, on_gpus)
     layout = describe_layout(config.parallel, "GPU" if on_gpus else f"emulated {device}")
     print(f"Layout   {layout}; {precision}{', compiled' if config.train.compile else ''}")

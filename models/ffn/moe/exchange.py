@@ -132,7 +132,9 @@ class _Mirrored(torch.autograd.Function):
     """Calls one function on some tensors, and another on their results' gradients."""
 
     @staticmethod
-    def forward(ctx: Any, forward: Callable[..., Tensors], backward: Callable[..., Tensors], *inputs: Tensor) -> Tensors:
+    def forward(
+        ctx: Any, forward: Callable[..., Tensors], backward: Callable[..., Tensors], *inputs: Tensor
+    ) -> Tensors:
         ctx.mirror = backward
         return forward(*inputs)
 

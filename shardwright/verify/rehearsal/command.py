@@ -36,6 +36,9 @@ def rehearse(requested: Config, given: Collection[str], cluster: Cluster) -> Non
         raise UserError("a rehearsal plays each rank in turn, in one process. Run it without torchrun or srun.")
     requested = resolve_models(requested, given)
     check(requested)
+    if requested.train.kernels == "flash4":
+        print("Note     the mock cannot run FlashAttention 4, so flex attention stands in for it")
+        requested = replace(requested, train=replace(requested.train, kernels="torch"))
     requested = completed(requested, cluster)
     config = fit_to_machine(requested, cluster.per_node, cluster.gpus)
     train = config.train
