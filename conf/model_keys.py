@@ -273,8 +273,8 @@ class ModelKeys:
     """Is added to the layer's number in `model.apply_query_key_layer_scaling`."""
     activations_checkpoint_granularity: Literal["pointwise", "selective", "full"] | None = None
     """Activation checkpointing, also called recomputation or gradient checkpointing. `full` recomputes whole layers in
-    the backward pass, and `selective` only the core attention. `pointwise` has the compiler recompute norms, activations
-    and the like, but no matmul or collective. Dropout masks stay the same."""
+    the backward pass, and `selective` only the core attention. `pointwise` has the compiler recompute norms,
+    activations and the like, but no matmul or collective. Dropout masks stay the same."""
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
     """With `full` activation checkpointing, `uniform` (the default) recomputes all layers in groups. `block` recomputes
     only the first layers of each pipeline stage."""

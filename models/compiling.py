@@ -7,6 +7,9 @@ import torch
 import torch._functorch.config
 
 _MOST_GRAPHS = 64
+# Inductor stores a value that has several uses once it exceeds these limits. At its defaults, that happens to the fp32
+# gradient between RoPE and QK-norm.
+_FUSE_MORE: dict[str, Any] = {"realize_reads_threshold": 8, "realize_opcount_threshold": 60}
 # By default, the compiler recomputes a value in the backward pass only where that is free. Without these rules it
 # recomputes whatever saves memory, but still only pointwise operators, gathers and reductions.
 _RECOMPUTE_POINTWISE = {
@@ -29,7 +32,7 @@ def compiled_if(is_wanted: bool, function: Callable[..., Any]) -> Callable[..., 
     # Otherwise a plugin's recomputed dropout on a GPU draws from generators that are seeded once, and not for each
     # micro-batch, so that a resumed run has other masks.
     torch._functorch.config.graphsafe_rng_functionalization = False
-    return torch.compile(function, dynamic=False)
+    return torch.compile(function, dynamic=False, options=_FUSE_MORE)
 
 
 def recomputing_pointwise_if(is_wanted: bool, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -79,6 +79,24 @@ class _IdleExpertsGetZeros(torch.autograd.Function):
         return grad.where(ctx.saved_tensors[0][:, None, None] > 0, 0), None
 
 
+def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute `x @ weight.T` from 16-bit operands into fp32. The backward pass is that of a 16-bit linear layer."""
+    return _WideLinear.apply(x, weight.to(x.dtype))
+
+
+class _WideLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        grad = grad.to(x.dtype)
+        return grad @ weight, grad.T @ x
+
+
 def add_matmul(buffer: Tensor, a: Tensor, b: Tensor) -> None:
     """Compute `buffer += a @ b` in one cuBLAS call, from 16-bit operands into an fp32 buffer."""
     torch.addmm(buffer, a, b, out_dtype=buffer.dtype, out=buffer)

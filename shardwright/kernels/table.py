@@ -6,6 +6,7 @@
 | attention | `models.attention.explicit_attention` |
 | linear | `torch.nn.functional.linear` |
 | experts | `models.ffn.moe.expert_matmul.expert_matmul` |
+| router | `models.ffn.moe.router.router_logits` |
 | weight gradient | `parallel.gradients.add_matmul` |
 | optimizer | `torch.optim.AdamW` |
 
@@ -22,7 +23,7 @@ import torch
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels import apex, flash4, flex, fp8, native
 
-Operation = Literal["norm", "attention", "linear", "experts", "weight gradient", "optimizer"]
+Operation = Literal["norm", "attention", "linear", "experts", "router", "weight gradient", "optimizer"]
 # A mask is plain if it has nothing but causality, a rule if it follows from distances and documents, a learned rule if
 # it also has a trained bias, and dense in any other case.
 MaskType = Literal["plain", "rule", "learned rule", "dense"]
@@ -143,6 +144,12 @@ TABLE = (
         lambda at, widths, rows: at.gpu == (9, 0) and _grouped_matmul_applies(at, widths, rows),
     ),
     Kernel("experts", "grouped matmul (idle experts masked)", native.masked_grouped_matmul, _grouped_matmul_applies),
+    Kernel(
+        "router",
+        "cuBLAS router logits",
+        native.wide_linear,
+        lambda at: at.dtype == torch.bfloat16 and at.is_gpu_from(8),
+    ),
     Kernel("weight gradient", "Apex's gradient accumulation", apex.add_matmul, lambda at: at.apex, is_optional=True),
     Kernel("weight gradient", "cuBLAS gradient accumulation", native.add_matmul, _cublas_accumulation_applies),
     Kernel("optimizer", "Apex's FusedAdam", apex.fused_adamw, lambda at: at.apex and not at.exact, is_optional=True),

@@ -1,8 +1,13 @@
 """The load balance of MoE layers over a step: its metrics, and the update of the routers' expert biases."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from shardwright.models.ffn.moe.router import AUX_LOSS, DROPPED, TOKENS_PER_EXPERT, Z_LOSS, Router
+import torch
+
+from shardwright.models.ffn.moe.dispatch import AllToAllDispatcher
+from shardwright.models.ffn.moe.layer import MoE
+from shardwright.models.ffn.moe.router import AUX_LOSS, DROPPED, TOKENS_PER_EXPERT, Z_LOSS
 from shardwright.models.language_model import LanguageModel
 from shardwright.models.spec import ModelSpec
 from shardwright.models.statistics import StepStatistics
@@ -18,11 +23,11 @@ class Balance:
         layers = spec.layers + spec.mtp_layers
         self._layers = {layer.logged_number: layer.model for layer in layers if layer.feed_forward.is_moe}
         blocks = [block for stage in stages for decoder in stage.decoders() for block in decoder.blocks()]
-        self._local_routers = {
+        self._local_layers = {
             block.spec.logged_number: module
             for block in blocks
             for module in block.mlp.modules()
-            if isinstance(module, Router)
+            if isinstance(module, MoE)
         }
 
     def statistic_sizes(self) -> dict[str, int]:
@@ -56,5 +61,25 @@ class Balance:
 
     def update_biases(self, statistics: StepStatistics) -> None:
         """Update the expert biases of this rank's routers, from statistics that have been all-reduced."""
-        for number, router in self._local_routers.items():
-            router.rebalance(statistics[f"{TOKENS_PER_EXPERT}/{number}"])
+        for number, layer in self._local_layers.items():
+            layer.router.rebalance(statistics[f"{TOKENS_PER_EXPERT}/{number}"])
+
+    @contextmanager
+    def explaining_out_of_memory(self) -> Iterator[None]:
+        """Add to an out-of-memory error which layer has loaded this rank's experts most, wherever the error occurs."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            loads = {
+                number: layer.dispatcher.latest_load
+                for number, layer in self._local_layers.items()
+                if isinstance(layer.dispatcher, AllToAllDispatcher)
+            }
+            number = max(loads, key=lambda number: loads[number].rows, default=None)
+            if number is not None and loads[number].rows > loads[number].even_rows:
+                rows, even_rows = loads[number]
+                error.add_note(
+                    f"In MoE layer {number}, this rank's experts got {rows:,} rows in a micro-batch, which is "
+                    f"{rows / max(even_rows, 1):.1f} times an even load. A smaller parallel.expert evens that out."
+                )
+            raise

@@ -15,7 +15,7 @@ from shardwright.errors import UserError
 from shardwright.kernels import flash4, flex
 from shardwright.kernels.table import Kernel, KernelOptions, Operation, target
 from shardwright.models import attention, norms
-from shardwright.models.ffn.moe import expert_matmul
+from shardwright.models.ffn.moe import expert_matmul, router
 from shardwright.parallel import gradients
 from shardwright.training.kernels_in_use import kernels_in_use, target_of
 
@@ -186,6 +186,7 @@ def _definition_of(operation: Operation) -> Callable[..., Any]:
         "attention": attention.explicit_attention,
         "linear": F.linear,
         "experts": expert_matmul.expert_matmul,
+        "router": router.router_logits,
         "weight gradient": gradients.add_matmul,
         "optimizer": partial(torch.optim.AdamW, fused=True),
     }

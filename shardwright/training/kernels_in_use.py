@@ -38,6 +38,7 @@ def kernels_in_use(config: Config, at: Target) -> list[tuple[Operation, Kernel |
     if model.has_experts:
         widths = model.hidden_size, model.expert_width
         kernels.append(("experts", choose("experts", at, widths, config.train.seq_length)))
+        kernels.append(("router", choose("router", at)))
     kernels.append(("weight gradient", choose("weight gradient", at)))
     kernels.append(("optimizer", choose("optimizer", at)))
     return kernels

@@ -132,7 +132,8 @@ class Trainer:
             self.statistics.clear()
             self.pipeline.zero_gradients()
             loss_factor = loss_scale * weights.labels_per_denominator
-            losses = self.pipeline.run(batch, options, (self.config.seed, step), loss_factor)
+            with self.balance.explaining_out_of_memory():
+                losses = self.pipeline.run(batch, options, (self.config.seed, step), loss_factor)
             self.pipeline.finish_gradients(loss_scale)
             result = self._all_reduce_result(batch, losses, weights.denominator)
             if result.is_finite or not math.isfinite(result.loss):  # The scale cannot be to blame for the loss.

@@ -24,10 +24,14 @@ ONE_STAGE = "parallel.pipeline=1 train.seq_length=128"
     [
         pytest.param("+exp=tiny_retro", "SDPA", id="RETRO"),
         pytest.param("+exp=llama_1b", "flex attention", id="documents", marks=pytest.mark.newest),
-        pytest.param(f"+exp=tiny {WINDOW}", "flex attention", id="window"),
+        pytest.param(
+            f"+exp=tiny {WINDOW} model.activations_checkpoint_granularity=pointwise", "flex attention", id="window"
+        ),
         pytest.param("+exp=gpt2_124m train.seq_length=128", "SDPA", id="dense"),
         pytest.param("+exp=tiny_moe", "grouped matmul", id="MoE"),
-        pytest.param("+exp=tiny train.precision=fp8", "torchao's fp8 matmul,", id="fp8", marks=pytest.mark.newest),
+        pytest.param(
+            "+exp=tiny_moe train.precision=fp8", "fp8 matmul, fp8 grouped matmul,", id="fp8", marks=pytest.mark.newest
+        ),
         pytest.param("+exp=tiny parallel.data=2 parallel.shard=full optim.name=muon", "Muon", id="FSDP"),
         pytest.param(
             f"+exp=qwen3_30b {ONE_STAGE}", "grouped matmul", id="expert parallelism", marks=pytest.mark.newest
@@ -53,7 +57,7 @@ def with_whole_tiles_across_documents():
     """Only the list of tiles is wrong. The mask that partial tiles ask is sound."""
     sound = flex.block_mask
 
-    def block_mask(length, nearest, farthest, documents, device):
+    def block_mask(length, nearest, farthest, documents, device, query_tile):
         mask = sound(length, nearest, farthest, None, device)
         mask.mask_mod = sound(length, nearest, farthest, documents, device).mask_mod
         return mask

@@ -6,6 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwright.kernels import flex
 from shardwright.kernels.flex import TILE
+from shardwright.models.ffn.moe.experts import ExpertWeights
 from shardwright.models.scope import KeyValueCache
 from shardwright.training.profiling import profiled, trace_path
 from tests.gpu.support import COMPILING, assert_close, needs
@@ -68,7 +69,9 @@ def test_an_idle_expert_gets_a_gradient_of_zero_from_the_grouped_product(device)
     experts = build(MIXTRAL | {"num_layers": 1, "precision": "bf16"}).to(device).layers[0].mlp.experts
     torch.full((1 << 18,), torch.nan, device=device)  # so that the allocator's free memory is not zero
     x = torch.randn(8, 32, device=device, dtype=torch.bfloat16)
-    experts(x, torch.tensor([3, 0, 5, 0], device=device)).square().sum().backward()
+    gates = torch.tensor([[1.0, -1, -1, -1]] * 3 + [[-1, -1, 1, -1]] * 5, device=device)
+    weights = ExpertWeights(experts.fc1.weight, experts.fc2.weight)
+    experts(x, gates, torch.arange(8, device=device), weights).square().sum().backward()
     for weight in experts.parameters():
         assert [bool(part.any()) for part in weight.grad.chunk(4)] == [True, False, True, False]
 

@@ -9,10 +9,13 @@ from tests.gpu.support import needs
 from tests.kernels.cases import CASES, COMPILED, assert_matches_its_definition
 
 pytestmark = pytest.mark.gpu
-ONLY_ON_A_GPU = ("flex attention", "cuBLAS gradient accumulation")
+ONLY_ON_A_GPU = ("flex attention", "fp8 grouped matmul", "cuBLAS router logits", "cuBLAS gradient accumulation")
 OLDEST_GPU = {
     "flex attention": (8, 0),
-    "torchao's fp8 matmul": (8, 9),
+    "fp8 matmul": (8, 9),
+    "fp8 grouped matmul": (9, 0),
+    "FlashAttention 4": (9, 0),
+    "cuBLAS router logits": (8, 0),
     "grouped matmul": (8, 0),
     "grouped matmul (idle experts masked)": (8, 0),
     "Apex's gradient accumulation": (8, 0),
@@ -36,6 +39,12 @@ def test_a_kernel_gives_its_definitions_values_and_gradients(kernel, dtype, comp
         pytest.skip("needs NVIDIA Apex")
     if device.type == "cpu" and kernel in ONLY_ON_A_GPU:
         pytest.skip("needs a GPU")
-    if kernel == "grouped matmul" and device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+    if kernel == "FlashAttention 4" and (device.type == "cpu" or not find_spec("cutlass")):
+        pytest.skip("needs the flash4 extra")
+    if (
+        kernel in ("grouped matmul", "fp8 grouped matmul")
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability() != (9, 0)
+    ):
         pytest.skip("the table has it for Hopper only")
     assert_matches_its_definition(kernel, dtype, device, compiled)

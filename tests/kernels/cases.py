@@ -56,6 +56,9 @@ CASES = OPTIONAL_CASES | {
     "SDPA with a dense mask": Case(heads(2, 64) | {"bias": (1, 4, 64, 64), "sinks": (4,)}, masked_attention, BOTH),
     "grouped matmul": EXPERTS,
     "grouped matmul (idle experts masked)": EXPERTS,
+    "cuBLAS router logits": Case(
+        {"x": (24, 32), "weight": (8, 32)}, lambda function, _, x, weight: function(x, weight), (torch.bfloat16,)
+    ),
     "cuBLAS gradient accumulation": ACCUMULATION._replace(dtypes=(torch.bfloat16, torch.float16)),
 }
 # The others run outside compiled graphs, or inside an operator.

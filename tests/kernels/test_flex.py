@@ -72,12 +72,12 @@ def test_flex_attention_drops_what_the_definition_drops(options, monkeypatch):
     assert_tensors_agree(results(), explicit)
 
 
-def spread(counts, columns, length):
+def spread(counts, columns, length, tile):
     """Turn lists of tiles into a mask of `[batch, rows, columns]` elements."""
     tiles = torch.zeros_like(columns).scatter(
-        -1, columns.long(), (torch.arange(counts.shape[-1]) < counts[..., None]).int()
+        -1, columns.long(), (torch.arange(columns.shape[-1]) < counts[..., None]).int()
     )
-    return tiles[:, 0].repeat_interleave(TILE, 1).repeat_interleave(TILE, 2)[:, :length, :length].bool()
+    return tiles[:, 0].repeat_interleave(tile[0], 1).repeat_interleave(tile[1], 2)[:, :length, :length].bool()
 
 
 def documents_of(length):
@@ -88,20 +88,26 @@ def documents_of(length):
 
 @pytest.mark.parametrize("length", [5, 5 * TILE, 5 * TILE + 1])
 @pytest.mark.parametrize("window", [1, 2, TILE + 1, TILE + 2, 2 * TILE - 1, 2 * TILE, 9999])
-@pytest.mark.parametrize(("is_causal", "has_documents"), [(True, True), (True, False), (False, True)])
-def test_the_tiles_cover_what_is_visible_and_nothing_else(length, window, is_causal, has_documents):
+@pytest.mark.parametrize(
+    ("is_causal", "has_documents", "query_tile"),
+    [(True, True, TILE), (True, False, TILE), (False, True, TILE), (True, True, 2 * TILE)],
+)
+def test_the_tiles_cover_what_is_visible_and_nothing_else(length, window, is_causal, has_documents, query_tile):
     documents, places = documents_of(length) if has_documents else None, torch.arange(length)
     expected = torch.ones(1, length, length, dtype=torch.bool).triu(1 - window).tril(0 if is_causal else window - 1)
     if has_documents:
         expected = expected & (documents.T[:, :, None] == documents.T[:, None])
-    mask = flex.block_mask(length, 0 if is_causal else 1 - window, window - 1, documents, CPU)
+    mask = flex.block_mask(length, 0 if is_causal else 1 - window, window - 1, documents, CPU, query_tile)
+    tile = query_tile, TILE
     asked = mask.mask_mod(torch.arange(len(expected))[:, None, None], None, places[:, None], places)
-    part = spread(mask.kv_num_blocks, mask.kv_indices, length)
-    full = spread(mask.full_kv_num_blocks, mask.full_kv_indices, length)
+    part = spread(mask.kv_num_blocks, mask.kv_indices, length, tile)
+    full = spread(mask.full_kv_num_blocks, mask.full_kv_indices, length, tile)
     assert not (part & full).any()  # the kernel would count those keys twice
     assert torch.equal(full | (part & asked), expected)
-    assert torch.equal(spread(mask.q_num_blocks, mask.q_indices, length).mT, part)  # the backward pass's lists
-    assert torch.equal(spread(mask.full_q_num_blocks, mask.full_q_indices, length).mT, full)
+    assert torch.equal(
+        spread(mask.q_num_blocks, mask.q_indices, length, tile[::-1]).mT, part
+    )  # the backward pass's lists
+    assert torch.equal(spread(mask.full_q_num_blocks, mask.full_q_indices, length, tile[::-1]).mT, full)
 
 
 def test_hidden_tiles_are_passed_over_and_no_dense_mask_is_made():

@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from shardwright.errors import UserError
 from shardwright.kernels import fp8, table
 from shardwright.launch.checks import check
+from shardwright.launch.local import run_ranks
 from shardwright.parallel import layers
 from shardwright.parallel.config import changed
 from shardwright.parallel.mcore import ModelParallelConfig
-from tests.observe import assert_parity, observe
-from tests.options import name
+from shardwright.verify.parity import randomised_trainer, snapshot
+from tests.observe import assemble, assert_parity, observe, share_of_batch
+from tests.options import MIXTRAL, name
 from tests.support import GPT2, LLAMA, assert_identical, assert_tensors_agree, column, small_config, stored_tensors
 
 FP8 = {"precision": "fp8"}
@@ -54,6 +56,60 @@ def test_a_layer_multiplies_operands_that_are_rounded_to_8_bits():
         assert_tensors_agree({key: ours}, {key: oracle})
 
 
+def test_a_layer_gives_the_bits_of_torchaos():
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear import Float8Linear
+
+    torch.manual_seed(0)
+    theirs = Float8Linear(32, 48, bias=False, dtype=torch.bfloat16, config=Float8LinearConfig(emulate=True))
+    x, grad = torch.randn(16, 32).bfloat16().requires_grad_(), torch.randn(16, 48).bfloat16()
+    results = [
+        dict(zip("xwy", (*torch.autograd.grad(y, (x, theirs.weight), grad), y), strict=True))
+        for y in (fp8.linear(x, theirs.weight, emulate=True), theirs(x))
+    ]
+    assert_identical(*results)
+
+
+def test_experts_multiply_rows_and_matrices_that_are_rounded_to_8_bits():
+    torch.manual_seed(0)
+    counts = [3, 0, 21]
+    # Each row and each expert has a magnitude of its own, which one scale for all would round away.
+    x, grad = ((torch.randn(24, size) * (4 * torch.randn(24, 1)).exp()).bfloat16() for size in (32, 48))
+    weights = (torch.randn(3, 48, 32) * torch.tensor([1e-6, 1, 1])[:, None, None]).bfloat16().requires_grad_()
+    y = fp8.grouped_matmul(x.requires_grad_(), weights, torch.tensor(counts), emulate=True)
+    y.backward(grad)
+    x8, grad8, weights8 = (torch.stack([rounded(part, *E4M3) for part in whole]) for whole in (x, grad, weights))
+    by_row = weights8.repeat_interleave(torch.tensor(counts), 0)
+    parts = zip(grad.double().split(counts), x.double().split(counts), strict=True)
+    for ours, oracle in [
+        (y, torch.einsum("ri,roi->ro", x8, by_row)),
+        (x.grad, torch.einsum("ro,roi->ri", grad8, by_row)),
+        (weights.grad.flatten(1), torch.stack([grads.T @ rows for grads, rows in parts]).flatten(1)),
+    ]:
+        assert ((ours - oracle).norm(dim=1) <= 2**-7 * oracle.norm(dim=1)).all()
+
+
+def casts_in_two_steps(world, config):
+    trainer = randomised_trainer(world, config)
+    cast, shapes = fp8._cast, []
+    fp8._cast = lambda x, *rest: shapes.append(tuple(x.shape)) or cast(x, *rest)
+    for step in (1, 2):
+        trainer.update(trainer.compute_gradients(step, share_of_batch(world, config, step)), 0.01)
+    return shapes.count((2, 96, 32)), snapshot(trainer.optimizer.pieces("weight"))
+
+
+def test_a_weight_is_cast_once_a_step_and_that_changes_no_bit():
+    """FSDP keeps no casts, and so is the reference."""
+    model, train = LLAMA | MIXTRAL | {"num_layers": 1}, FP8 | {"micro_batch_size": 1, "deterministic": True}
+    layout = {"data": 2, "expert": 2}
+    configs = [small_config(model, layout | {"shard": shard}, train) for shard in ("optimizer", "full")]
+    kept, recast = (
+        list(zip(*run_ranks(config.parallel, casts_in_two_steps, config), strict=True)) for config in configs
+    )
+    assert (kept[0], recast[0]) == ((2, 2), (16, 16))
+    assert_identical(assemble(kept[1]), assemble(recast[1]))
+
+
 def with_an_exact_product():
     table.TABLE = (table.Kernel("linear", "exact", F.linear, lambda at: True), *table.TABLE)
 
@@ -80,7 +136,7 @@ def test_a_step_follows_fp32_to_the_rounding_of_8_bits(layout, compiled):
 def test_a_run_resumes_exactly_and_not_in_another_precision(train):
     settings = ["train.precision=fp8", "model.num_layers=1", "train.steps=2"]
     settings += ["train.global_batch_size=2", "train.micro_batch_size=2"]
-    assert "torchao's fp8" in train("whole", *settings).out
+    assert "fp8 matmul (emulated)" in train("whole", *settings).out
     train("halves", *settings, "train.stop_at=1")
     assert "train.precision was fp8" in train("halves", *settings, "train.precision=bf16", ok=False).err
     train("halves", *settings)
@@ -102,26 +158,21 @@ def test_what_a_gpus_kernel_would_refuse_is_refused_first(model, layout, train, 
         check(small_config(LLAMA | model, layout, FP8 | train))
 
 
-def test_it_is_refused_on_an_older_gpu_and_without_torchao(monkeypatch):
+def test_it_is_refused_on_an_older_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA A100")
     with pytest.raises(UserError, match="this is a NVIDIA A100"):
         fp8.require(on_gpus=True)
-    monkeypatch.setattr(fp8, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match="`fp8` extra"):
-        fp8.require(on_gpus=False)
 
 
 def with_an_fp8_matmul_that_loses_the_weights_gradient_scale(world):
-    from shardwright.kernels import from_torchao
-
-    sound = from_torchao.matmul.apply
-    from_torchao.matmul = SimpleNamespace(apply=lambda x, weight, *rest: sound(x, 2 * weight - weight.detach(), *rest))
+    sound = fp8._Linear.apply
+    fp8._Linear = SimpleNamespace(apply=lambda x, weight, *rest: sound(x, 2 * weight - weight.detach(), *rest))
 
 
 def test_a_faulty_fp8_matmul_stops_the_run_before_step_1(train, tamper):
     tamper(with_an_fp8_matmul_that_loses_the_weights_gradient_scale)
     result = train("run", "train.precision=fp8", ok=False)
-    assert "torchao's fp8 matmul (emulated) differs from its definition: the gradient of weight" in result.err
+    assert "fp8 matmul (emulated) differs from its definition: the gradient of weight" in result.err
     assert "set train.precision=bf16" in result.err
     assert "step 1" not in result.out

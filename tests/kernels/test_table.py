@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright.errors import RankError
-from shardwright.kernels import flex, table
+from shardwright.kernels import flash4, flex, table
 from shardwright.kernels.table import TABLE, Target, choose
 from shardwright.launch.local import run_ranks
 from shardwright.models import attention, loss, norms, rope
@@ -19,6 +19,7 @@ from shardwright.models.ffn.moe import expert_matmul
 from shardwright.parallel import gradients
 from shardwright.training.kernel_check import OPTIONAL_CASES
 from shardwright.training.kernels_in_use import describe_kernels
+from shardwright.verify.emulation.cpu_forms import _OUR_FORMS
 from shardwright.verify.parity import randomised_trainer
 from tests.kernels.cases import CASES, KERNELS, assert_matches_its_definition, results
 from tests.kernels.test_apex import stand_in_modules
@@ -29,26 +30,36 @@ from tests.support import GPT2, LLAMA, ROOT, small_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 H100 = Target((9, 0), torch.bfloat16)
+FLASH = H100._replace(flash4=True)
+WIDE_HEADS = {"kv_channels": 128}
 
 
 class MixedAddmm(TorchDispatchMode):
-    """PyTorch has `addmm` with another dtype for the result only on a GPU."""
+    """PyTorch has `mm` and `addmm` with another dtype for the result only on a GPU."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.mm.dtype:
+            return (args[0].double() @ args[1].double()).to(args[2])
         if operator is not torch.ops.aten.addmm.dtype_out:
             return operator(*args, **(kwargs or {}))
         return kwargs["out"].copy_(args[0] + args[1].double() @ args[2].double())
 
 
+def scaled_grouped_mm(a, b, scale_a, scale_b, offs, out_dtype):
+    return _OUR_FORMS[torch.ops.aten._scaled_grouped_mm.default](a, b, scale_a, scale_b, offs).to(out_dtype)
+
+
 @pytest.fixture
 def libraries_of_a_gpu(monkeypatch):
     use_tiles_on_the_cpu(monkeypatch.setattr)
+    monkeypatch.setattr(flash4, "_compiled", flex._compiled)
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm)
     for key, module in stand_in_modules().items():
         monkeypatch.setitem(sys.modules, key, module)
 
 
 def check(kernel, dtype):
-    if kernel != "cuBLAS gradient accumulation":
+    if not kernel.startswith("cuBLAS"):
         return assert_matches_its_definition(kernel, dtype)
     with MixedAddmm():
         assert_matches_its_definition(kernel, dtype)
@@ -147,6 +158,14 @@ def test_nothing_but_the_table_asks_which_device_computes():
         (H100._replace(exact=True), {}, "learned rule", False, "SDPA with a dense mask"),
         (H100, {}, "rule", False, "flex attention"),
         (H100, {}, "learned rule", False, "flex attention"),
+        (FLASH, WIDE_HEADS, "rule", False, "FlashAttention 4"),
+        (FLASH._replace(gpu=(10, 0)), WIDE_HEADS, "rule", False, "FlashAttention 4"),
+        (FLASH, WIDE_HEADS, "plain", False, "SDPA"),
+        (FLASH, WIDE_HEADS, "rule", True, "flex attention"),
+        (FLASH, WIDE_HEADS | {"attention_sinks": True}, "rule", False, "flex attention"),
+        (FLASH, {}, "rule", False, "flex attention"),
+        (FLASH._replace(exact=True), WIDE_HEADS, "rule", False, "flex attention"),
+        (FLASH._replace(gpu=(8, 0)), WIDE_HEADS, "rule", False, "flex attention"),
         (H100, {}, "rule", True, "flex attention"),
         (H100, {}, "dense", False, "SDPA with a dense mask"),
         (H100._replace(gpu=(7, 5)), {}, "rule", False, "SDPA with a dense mask"),
@@ -178,7 +197,7 @@ def kernels_of_a_step(world, configs):
     called, pairs = set(), []
 
     def spied(kernel):
-        return kernel._replace(function=lambda *args: called.add(kernel.name) or kernel.function(*args))
+        return kernel._replace(function=lambda *args, **cast: called.add(kernel.name) or kernel.function(*args, **cast))
 
     table.TABLE = tuple(kernel if kernel.function is flex.attention else spied(kernel) for kernel in TABLE)
     for config in configs:

@@ -18,6 +18,7 @@ from shardwright.verify.mock import gpu as mock
         ("--cuda --rehearse +exp=tiny", "not allowed with argument --cuda"),
         ("--cuda +exp=llama_8b parallel.tensor=3", "parallel.tensor=3 must divide"),
         ("--cuda +exp=tiny train.precision=fp8 --device a100", "set train.precision=bf16"),
+        ("--cuda +exp=tiny train.kernels=flash4", "FlashAttention 4's kernels cannot be emulated"),
         ("--cuda +exp=tiny train.kernels=apex", "Apex's kernels cannot be emulated"),
     ],
 )

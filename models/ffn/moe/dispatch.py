@@ -18,10 +18,11 @@ from shardwright.models.ffn.moe.loads import CHUNKS, Loads, even_loads
 from shardwright.models.ffn.moe.permutation import Permutation, permutation_of
 from shardwright.parallel.collectives import all_to_all
 from shardwright.parallel.gradients import add_to_buffer, buffered, buffered_views
+from shardwright.parallel.host_copies import copy_to_host
 
 
 class LocalDispatcher:
-    """Runs the experts where a rank has all of them. No shape depends on the choices, so it stays in the block's graph."""
+    """Runs the experts where a rank has all of them. Its shapes are fixed, so it stays in the block's graph."""
 
     def __init__(self, experts: Experts) -> None:
         self.experts = experts
@@ -35,6 +36,13 @@ class LocalDispatcher:
 
     def finish(self, started: Tensor) -> Tensor:
         return started
+
+
+class ExpertLoad(NamedTuple):
+    """The rows that a rank's experts have got in a pass, and those that even loads would have given them."""
+
+    rows: int
+    even_rows: int
 
 
 class _Packed(NamedTuple):
@@ -65,8 +73,7 @@ class AllToAllDispatcher:
         self.model = model
         self.group = group
         self.ranks = group.size()
-        self.latest_load = (0, 0)
-        """The rows that this rank's experts got in the latest pass, and those that even loads would have given them."""
+        self.latest_load = ExpertLoad(rows=0, even_rows=0)
         self._compiled_pack = compiled_if(is_compiled, self._pack)
         self._compiled_experts = compiled_if(is_compiled, experts.forward)
         self._compiled_add_to_buffer = compiled_if(is_compiled, add_to_buffer)
@@ -98,11 +105,11 @@ class AllToAllDispatcher:
         self, x: Tensor, gates: Tensor, dropout_seeds: Tensor | None, choices: Tensor, counts: Tensor
     ) -> _Started:
         # The GPU packs the rows while the host waits for their counts.
-        wait_for_counts = _copy_to_host(counts)
+        wait_for_counts = copy_to_host(counts)
         packed = self._compiled_pack(x, gates, dropout_seeds, choices)
         loads = self.loads_on_host(wait_for_counts, len(x))
         even = even_loads(self.model, self.ranks, len(x))
-        self.latest_load = sum(loads.expert_rows), sum(even.expert_rows)
+        self.latest_load = ExpertLoad(sum(loads.expert_rows), sum(even.expert_rows))
 
         route = Route(self.group, loads.sent, loads.received, len(packed.x))
         seeds = None if packed.dropout_seeds is None else Dispatch(route, packed.dropout_seeds)
@@ -156,17 +163,3 @@ class AllToAllDispatcher:
 @torch.compiler.disable
 def _arrived(outputs: Return) -> Tensor:
     return outputs.arrived()
-
-
-def _copy_to_host(tensor: Tensor) -> Callable[[], Tensor]:
-    """Start to copy a tensor, and return a function that waits for the copy, but not for the kernels after it."""
-    if not tensor.is_cuda:
-        return lambda: tensor
-    copy = tensor.to("cpu", non_blocking=True)
-    is_copied = torch.cuda.current_stream().record_event()
-
-    def wait() -> Tensor:
-        is_copied.synchronize()
-        return copy
-
-    return wait

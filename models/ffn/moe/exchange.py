@@ -49,7 +49,7 @@ class Return:
 
     def __init__(self, route: Route) -> None:
         self._forward = _Homeward(route)
-        self._backward = _Outward(route)
+        self._backward = _Outward(route, is_reversed=True)  # The backward pass needs the last chunk first.
         self._links: list[Tensor] = []
 
     def send(self, chunk: int, rows: Tensor) -> None:
@@ -64,14 +64,17 @@ class Return:
 class _Outward:
     """The all-to-alls from buffers to the expert ranks, without autograd."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, is_reversed: bool = False) -> None:
         self._route = route
+        self._chunks = sorted(range(len(route.home_rows)), reverse=is_reversed)
         self._in_flight: dict[int, list[tuple[Tensor, dist.Work | None]]] = {}
 
     def start(self, *buffers: Tensor) -> Tensors:
         route = self._route
         buffers = tuple(buffer.contiguous() for buffer in buffers)
-        for chunk, (home, guests) in enumerate(zip(route.home_rows, route.guest_rows, strict=True)):
+        for chunk in self._chunks:
+            home = route.home_rows[chunk]
+            guests = route.guest_rows[chunk]
             self._in_flight[chunk] = []
             for buffer in buffers:
                 rows = buffer.new_empty(sum(guests), *buffer.shape[1:])

@@ -41,5 +41,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
 
 
 expert_matmul.register_autograd(_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
-expert_matmul.register_fake(lambda x, weights, counts: x.new_empty(len(x), weights.shape[1]))
+# `len(x)` would fix the number of rows in a compiled graph.
+expert_matmul.register_fake(lambda x, weights, counts: x.new_empty(x.shape[0], weights.shape[1]))
 _weight_gradient.register_fake(lambda grad, x, counts: x.new_empty(len(counts), grad.shape[1], x.shape[1]))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.kernels.table import kernel_options_of, stand_in, target
 from shardwright.models.ffn.moe.sinkhorn import sinkhorn
 from shardwright.parallel.collectives import all_gather_detached
 from shardwright.parallel.groups import local_chunk, micro_batch_group, tensor_rank
@@ -44,6 +45,7 @@ class Router(nn.Module):
     def __init__(self, config: ModelParallelConfig, model: ModelConfig) -> None:
         super().__init__()
         self.model = model
+        self.kernel_options = kernel_options_of(config)
         self.group = micro_batch_group(config)
         experts = model.num_moe_experts
         self.weight = replicated(config, experts, model.hidden_size, partial_use=True, matrices=None)
@@ -56,8 +58,10 @@ class Router(nn.Module):
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Routing:
         """Route this rank's `[tokens, hidden]`. Only the tokens at which `padding_mask` is true choose experts."""
         model = self.model
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            logits = F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float())
+        matmul = stand_in(router_logits, "router", target(self.kernel_options, x.device, x.dtype))
+        logits = matmul(x, self.weight)
+        if self.bias is not None:
+            logits = logits + self.bias
 
         # Every rank makes the choices for the whole micro-batch, and then keeps those of its own tokens.
         is_real = None if padding_mask is None else all_gather_detached(padding_mask.int(), self.group).bool()[:, None]
@@ -117,6 +121,12 @@ class Router(nn.Module):
         """Update DeepSeek-V3's expert bias after a step in which each expert was chosen that many times."""
         if self.expert_bias is not None and self.weight.requires_grad:
             self.expert_bias += self.model.moe_bias_update_rate * (choices.double().mean() - choices).sign()
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute `x @ weight.T` in fp32, since rounded logits would often tie."""
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        return F.linear(x.float(), weight.float())
 
 
 def _mask_of_largest(values: Tensor, count: int) -> Tensor:

@@ -108,6 +108,8 @@ def _attention_backward(
 # Each takes its operator's arguments by name, and returns the leading results. The others are seeds and sizes.
 _OUR_FORMS: dict[Any, Callable[..., Any]] = {
     aten.addmm.dtype_out: _wide_addmm,
+    aten.mm.dtype: lambda self, mat2, out_dtype: self.to(out_dtype) @ mat2.to(out_dtype),
+    aten.mm.dtype_out: lambda self, mat2, out_dtype, out: torch.mm(self.to(out_dtype), mat2.to(out_dtype), out=out),
     aten._scaled_grouped_mm.default: _scaled_grouped_mm,
     aten.native_layer_norm.default: _in_fp32(aten.native_layer_norm.default),
     aten.native_layer_norm_backward.default: _in_fp32(aten.native_layer_norm_backward.default),
