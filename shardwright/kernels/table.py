@@ -6,6 +6,7 @@
 | attention | `models.attention.explicit_attention` |
 | linear | `torch.nn.functional.linear` |
 | experts | `models.ffn.moe.expert_matmul.expert_matmul` |
+| router | `models.ffn.moe.router.router_logits` |
 | weight gradient | `parallel.gradients.add_matmul` |
 | optimizer | `torch.optim.AdamW` |
 
@@ -20,9 +21,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.kernels import apex, flex, fp8, native
+from shardwright.kernels import apex, flash4, flex, fp8, native
 
-Operation = Literal["norm", "attention", "linear", "experts", "weight gradient", "optimizer"]
+Operation = Literal["norm", "attention", "linear", "experts", "router", "weight gradient", "optimizer"]
 # A mask is plain if it has nothing but causality, a rule if it follows from distances and documents, a learned rule if
 # it also has a trained bias, and dense in any other case.
 MaskType = Literal["plain", "rule", "learned rule", "dense"]
@@ -36,6 +37,7 @@ class KernelOptions(NamedTuple):
     compile: bool = False
     exact: bool = False  # `train.deterministic`, which gives the same bits on any number of ranks
     gpu: tuple[int, int] | None = None  # the compute capability that the planner assumes for its meta tensors
+    flash4: bool = False
 
 
 class Target(NamedTuple):
@@ -46,6 +48,7 @@ class Target(NamedTuple):
     apex: bool = False
     fp8: bool = False
     exact: bool = False
+    flash4: bool = False
 
     def is_gpu_from(self, major: int) -> bool:
         """Tell whether this is a GPU with at least that major compute capability."""
@@ -58,14 +61,24 @@ class Kernel(NamedTuple):
     operation: Operation
     name: str
     function: Callable[..., Any]
-    applies: Callable[
-        ..., bool
-    ]  # It is called with a `Target` and the operation's facts, as they are given to `choose`.
-    is_optional: bool = False  # It comes from a package that the user installs, so a run checks it before step 1.
+    applies: Callable[..., bool]
+    """It is called with a `Target` and the operation's facts, as they are given to `choose`."""
+    is_optional: bool = False
+    """The user asks for it, by a setting or by installing a package, so a run checks it before step 1."""
+    is_fp8: bool = False
 
 
 def _persistent_norm_applies(at: Target, model: ModelConfig, size: int) -> bool:
     return model.persist_layer_norm and apex.has_persistent_norm(size)
+
+
+def _flash4_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
+    # Its backward pass adds up the queries' gradients in any order.
+    suits_run = at.flash4 and not at.exact and at.dtype in (torch.bfloat16, torch.float16)
+    is_hopper_or_blackwell = at.is_gpu_from(9) and not at.is_gpu_from(11)
+    suits_heads = model.attention == "gqa" and model.head_size in flash4.HEAD_SIZES
+    only_masks = mask == "rule" and not (dropout or model.has_attention_bias or model.attention_sinks)
+    return suits_run and is_hopper_or_blackwell and suits_heads and only_masks and model.has_fused_attention
 
 
 def _flex_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
@@ -89,27 +102,40 @@ def _grouped_matmul_applies(at: Target, widths: tuple[int, int], rows: int) -> b
     return suits_inputs and (at.gpu is None or at.is_gpu_from(8))
 
 
+def _fp8_grouped_matmul_applies(at: Target, widths: tuple[int, int], rows: int) -> bool:
+    return at.fp8 and _grouped_matmul_applies(at, widths, rows) and widths[0] % 16 == 0 and widths[1] % 16 == 0
+
+
 def _cublas_accumulation_applies(at: Target) -> bool:
     if at.dtype == torch.bfloat16:
         return at.is_gpu_from(8)
     return at.dtype == torch.float16 and at.gpu is not None
 
 
+_fp8_kernel = partial(Kernel, is_optional=True, is_fp8=True)
+
 # Of an operation's entries, the first that applies is used.
 TABLE = (
     Kernel("norm", "Apex's persistent norm", apex.persistent_norm, _persistent_norm_applies, is_optional=True),
     Kernel("norm", "Apex's fused norm", apex.fused_norm, lambda at, model, size: at.apex, is_optional=True),
     Kernel("norm", "PyTorch's norm", native.norm, lambda at, model, size: not model.onnx_safe),
+    Kernel("attention", "FlashAttention 4", flash4.attention, _flash4_applies, is_optional=True),
     Kernel("attention", "flex attention", flex.attention, _flex_applies),
     Kernel("attention", "SDPA", native.attention, _plain_sdpa_applies),
     Kernel("attention", "SDPA with a dense mask", native.masked_attention, _sdpa_applies),
-    Kernel("linear", "torchao's fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None, is_optional=True),
-    Kernel(
-        "linear",
-        "torchao's fp8 matmul (emulated)",
-        partial(fp8.linear, emulate=True),
-        lambda at: at.fp8,
-        is_optional=True,
+    _fp8_kernel("linear", "fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None),
+    _fp8_kernel("linear", "fp8 matmul (emulated)", partial(fp8.linear, emulate=True), lambda at: at.fp8),
+    _fp8_kernel(
+        "experts",
+        "fp8 grouped matmul",
+        fp8.grouped_matmul,
+        lambda at, widths, rows: at.gpu == (9, 0) and _fp8_grouped_matmul_applies(at, widths, rows),
+    ),
+    _fp8_kernel(
+        "experts",
+        "fp8 grouped matmul (emulated)",
+        partial(fp8.grouped_matmul, emulate=True),
+        lambda at, widths, rows: at.gpu is None and _fp8_grouped_matmul_applies(at, widths, rows),
     ),
     Kernel(
         "experts",
@@ -118,6 +144,12 @@ TABLE = (
         lambda at, widths, rows: at.gpu == (9, 0) and _grouped_matmul_applies(at, widths, rows),
     ),
     Kernel("experts", "grouped matmul (idle experts masked)", native.masked_grouped_matmul, _grouped_matmul_applies),
+    Kernel(
+        "router",
+        "cuBLAS router logits",
+        native.wide_linear,
+        lambda at: at.dtype == torch.bfloat16 and at.is_gpu_from(8),
+    ),
     Kernel("weight gradient", "Apex's gradient accumulation", apex.add_matmul, lambda at: at.apex, is_optional=True),
     Kernel("weight gradient", "cuBLAS gradient accumulation", native.add_matmul, _cublas_accumulation_applies),
     Kernel("optimizer", "Apex's FusedAdam", apex.fused_adamw, lambda at: at.apex and not at.exact, is_optional=True),
@@ -152,4 +184,4 @@ def kernel_options_of(config: object) -> KernelOptions:
 def target(kernel_options: KernelOptions, device: torch.device, dtype: torch.dtype) -> Target:
     """Describe where an operation on tensors of this device and dtype runs."""
     gpu = torch.cuda.get_device_capability(device) if device.type == "cuda" else kernel_options.gpu
-    return Target(gpu, dtype, kernel_options.apex, kernel_options.fp8, kernel_options.exact)
+    return Target(gpu, dtype, kernel_options.apex, kernel_options.fp8, kernel_options.exact, kernel_options.flash4)

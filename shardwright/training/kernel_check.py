@@ -12,9 +12,10 @@ from torch import Tensor
 
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
-from shardwright.kernels.table import Kernel, Operation
+from shardwright.kernels import flash4, flex
+from shardwright.kernels.table import Kernel, KernelOptions, Operation, target
 from shardwright.models import attention, norms
-from shardwright.models.ffn.moe import expert_matmul
+from shardwright.models.ffn.moe import expert_matmul, router
 from shardwright.parallel import gradients
 from shardwright.training.kernels_in_use import kernels_in_use, target_of
 
@@ -45,8 +46,27 @@ def _both_norms(function: Any, is_definition: bool, x: Tensor, gain: Tensor, bia
     return torch.stack([function(x + 1, gain, bias, 0.1), function(x + 1, gain, None, 0.1)])
 
 
+def _masked_attention(function: Any, is_definition: bool, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attend within a window and two documents, so that there are whole, partial and hidden tiles."""
+    length = query.shape[2]
+    window = 500
+    places = torch.arange(length, device=query.device)
+    documents = (places[:, None] >= 700).int()
+    if is_definition:
+        distance = places[:, None] - places
+        is_visible = (distance >= 0) & (distance < window) & (documents == documents.T)
+        return function(query, key, value, query.new_zeros(()).where(is_visible, -torch.inf), 0.1, None)
+    query_tile = flash4.query_tile(target(KernelOptions(), query.device, query.dtype).gpu)
+    mask = torch.compiler.disable(flex.block_mask)(length, 0, window - 1, documents, query.device, query_tile)
+    return function(query, key, value, flex.Tiles(mask, None), 0.1, None)
+
+
 def _linear(function: Any, is_definition: bool, x: Tensor, weight: Tensor) -> Tensor:
     return function(x, weight)
+
+
+def _experts(function: Any, is_definition: bool, x: Tensor, weights: Tensor) -> Tensor:
+    return function(x, weights, torch.tensor([3, 0, 21, 0], device=x.device))
 
 
 def _weight_gradient(function: Any, is_definition: bool, grad: Tensor, x: Tensor) -> Tensor:
@@ -72,29 +92,41 @@ NORMS = Case({"x": (6, 2, 1024), "gain": (1024,), "bias": (1024,)}, _both_norms)
 ACCUMULATION = Case({"grad": (40, 48), "x": (40, 32)}, _weight_gradient, roundings=0)
 # e5m2 rounds by up to an eighth.
 _FP8 = Case({"x": (16, 2, 32), "weight": (48, 32)}, _linear, (torch.bfloat16,), format_error=2**-3)
+EXPERTS = Case({"x": (24, 32), "weights": (4, 48, 32)}, _experts, (torch.bfloat16,))
+_FP8_EXPERTS = EXPERTS._replace(format_error=2**-4)  # e4m3 rounds by up to a sixteenth.
+_GROUPED_HEADS: dict[str, tuple[int, ...]] = {
+    "query": (1, 4, 1024, 128),
+    "key": (1, 2, 1024, 128),
+    "value": (1, 2, 1024, 128),
+}
 OPTIONAL_CASES = {
     "Apex's persistent norm": NORMS._replace(call=_layer_norm),
     "Apex's fused norm": NORMS,
-    "torchao's fp8 matmul": _FP8,
-    "torchao's fp8 matmul (emulated)": _FP8,
+    "FlashAttention 4": Case(_GROUPED_HEADS, _masked_attention, (torch.bfloat16, torch.float16)),
+    "fp8 matmul": _FP8,
+    "fp8 matmul (emulated)": _FP8,
+    "fp8 grouped matmul": _FP8_EXPERTS,
+    "fp8 grouped matmul (emulated)": _FP8_EXPERTS,
     "Apex's gradient accumulation": ACCUMULATION,
     "Apex's FusedAdam": Case({"weight": (50,), "grads": (3, 50)}, _optimizer, (torch.float32,)),
 }
 
 
 def check_optional_kernels(config: Config, device: torch.device) -> None:
-    """Refuse the run if a kernel from Apex, torchao or the like fails on `device`, or gives other values."""
+    """Refuse the run if an optional kernel fails on `device`, or gives other values."""
     at = target_of(config, device)
     for _, kernel in kernels_in_use(config, at):
         if kernel and kernel.is_optional:
             case = OPTIONAL_CASES[kernel.name]
             dtype = at.dtype if at.dtype in case.dtypes else case.dtypes[0]
             if problem := _problem_of(kernel, case, dtype, device):
-                setting = "train.precision=bf16" if at.fp8 else "train.kernels=torch"
-                raise UserError(
-                    f"on {device} of {socket.gethostname()}, {kernel.name} {problem}. Install a build of it for this "
-                    f"device and torch {torch.__version__}, or set {setting}."
-                )
+                raise UserError(f"on {device} of {socket.gethostname()}, {kernel.name} {problem}. {_remedy(kernel)}")
+
+
+def _remedy(kernel: Kernel) -> str:
+    if kernel.is_fp8:
+        return f"Use another torch than {torch.__version__}, or set train.precision=bf16."
+    return f"Install a build of it for this device and torch {torch.__version__}, or set train.kernels=torch."
 
 
 def _problem_of(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.device) -> str | None:
@@ -154,6 +186,7 @@ def _definition_of(operation: Operation) -> Callable[..., Any]:
         "attention": attention.explicit_attention,
         "linear": F.linear,
         "experts": expert_matmul.expert_matmul,
+        "router": router.router_logits,
         "weight gradient": gradients.add_matmul,
         "optimizer": partial(torch.optim.AdamW, fused=True),
     }
