@@ -33,6 +33,7 @@ class StageParameter(NamedTuple):
     is_frozen: bool
     is_shared_by_stages: bool
     declared: Declaration
+    is_fp8: bool
 
 
 class FsdpBucket(NamedTuple):
@@ -94,7 +95,12 @@ class StageParameters:
     def _split(self, parameter: "_UnsplitParameter") -> StageParameter:
         traced = self._traced[parameter.traced_name]
         return StageParameter(
-            traced.size, traced.is_expert, parameter.is_frozen, parameter.is_shared_by_stages, traced.declared
+            traced.size,
+            traced.is_expert,
+            parameter.is_frozen,
+            parameter.is_shared_by_stages,
+            traced.declared,
+            traced.is_fp8,
         )
 
 
