@@ -57,7 +57,8 @@ class ModelKeys:
     normalised and has no positions."""
     attention: str = "gqa"
     """The mixer. `gqa` is multi-head attention, or grouped-query attention (GQA) with `model.num_query_groups`. `mla`
-    is DeepSeek-V3's multi-head latent attention (MLA), which takes RoPE or no positions. A plugin can add others."""
+    is DeepSeek-V3's multi-head latent attention (MLA), which takes RoPE or no positions. `gated_delta_net` and `kda`
+    are linear attention (docs/hybrids.md). A plugin can add others."""
     layer_pattern: list[str | dict[str, Any]] | None = None
     """A list of kinds of layer, which repeats over the model's layers (docs/model.md). An entry is a mixer's name, or a
     mapping of the keys that differ in that kind of layer, such as `{attention:mla,options:{kv_lora_rank:32}}` or
@@ -110,6 +111,13 @@ class ModelKeys:
     """Multiply each head's output by a learned factor, which starts at 1."""
     attention_sinks: bool = False
     """Each head learns one more logit, which starts at 0. It takes part in the softmax, and has no value vector."""
+    attention_output_gate: bool = False
+    """Gated attention, as in Qwen3-Next: multiply each head's output by the sigmoid of one more projection."""
+    attn_logit_softcapping: Positive | None = None
+    """Soft-capping, as in Gemma 2: with c, an attention logit x becomes c·tanh(x/c), before any position bias."""
+    qk_clip: Positive | None = None
+    """QK-clip, which keeps attention stable under Muon. If a head's largest logit in a step is above this, its query
+    and key weights are then scaled down to match. Kimi K2 has 100. See docs/optimizers.md."""
     normalize_attention_scores: bool = True
     """Divide the attention logits by the square root of the head size."""
     query_pre_attn_scalar: Positive | None = None
@@ -185,6 +193,8 @@ class ModelKeys:
     """Tie the output layer to the word embedding."""
     output_bias: bool = False
     """Add a bias to the logits."""
+    final_logit_softcapping: Positive | None = None
+    """Soft-capping of the output layer: with c, a logit x becomes c·tanh(x/c)."""
     freeze_embedding: bool = False
     """The word and position embeddings, and therefore a tied output layer, get no gradient, weight decay or optimizer
     state. Only a new run with `init_from` can unfreeze them."""
@@ -226,8 +236,10 @@ class ModelKeys:
     moe_ffn_hidden_size: Count | None = None
     """The width of an expert. The default is `model.ffn_hidden_size`."""
     moe_shared_experts: Natural = 0
-    """The number of shared experts, which every token passes with weight 1. They are computed as one MLP of their joint
+    """The number of shared experts, which every token passes. They are computed as one MLP of their joint
     width."""
+    moe_shared_expert_gate: bool = False
+    """Weigh the shared experts' output by the sigmoid of a learned projection of the token, as in Qwen3-Next."""
     moe_dropout: Probability = 0.0
     """Replaces `model.ffn_dropout` inside the experts."""
     moe_capacity_factor: Positive | None = None

@@ -59,6 +59,11 @@ class ModelConfig(ModelKeys):
         return self.position_embedding_type in ("alibi", "relative", "kerple", "sandwich")
 
     @property
+    def needs_attention_logits(self) -> bool:
+        """Whether attention changes or reads its logits, which a kernel for plain masks does not allow."""
+        return bool(self.has_attention_bias or self.attention_sinks or self.attn_logit_softcapping or self.qk_clip)
+
+    @property
     def has_learned_attention_bias(self) -> bool:
         return self.position_embedding_type in ("relative", "kerple")
 
@@ -154,6 +159,8 @@ LAYER_OPTIONS = (
     "qk_layernorm_across_heads",
     "headscale",
     "attention_sinks",
+    "attention_output_gate",
+    "attn_logit_softcapping",
     "normalize_attention_scores",
     "query_pre_attn_scalar",
     "attention_dropout",
@@ -188,6 +195,7 @@ TRAINING_OPTIONS = (
     "attention_dropout",
     "ffn_dropout",
     "reset_attention_mask",
+    "qk_clip",
     "freeze_embedding",
     "fp32_residual_connection",
 )

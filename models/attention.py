@@ -5,10 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.kernels import flex
 from shardwright.kernels.dropout import DropoutMask, dropout_mask, fork
 from shardwright.kernels.native import repeat_kv
 from shardwright.models.attention_mask import AttentionMask
@@ -21,6 +23,8 @@ from shardwright.parallel.layers import ColumnLinear, RowLinear, replicated, spl
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices
 from shardwright.parallel.randomness import ATTENTION, DropoutSeeds, fork_seeds, slice_number, token_seeds
+
+LARGEST_LOGITS = "largest_logits"  # This names the step statistic that QK-clip reads.
 
 
 class Attention(nn.Module):
@@ -98,8 +102,22 @@ class Attention(nn.Module):
             context.activations.record_attention(
                 _heads_first(query), _heads_first(key), self.scale, self.model.sliding_window, context.documents
             )
+        if self.training and self.model.qk_clip:
+            context.auxiliary.statistics[LARGEST_LOGITS] = self._largest_logits(query, key, context.attention_mask)
         seeds = fork_seeds(context.dropout_seeds, ATTENTION)
         return self.core_attention(query, key, value, context.attention_mask, seeds, sinks)
+
+    def _largest_logits(self, query: Tensor, key: Tensor, mask: AttentionMask) -> Tensor:
+        """Return each head's largest logit between tokens that see each other, with zeros for other ranks' heads."""
+        find = flex.largest_logits if isinstance(mask.mask, flex.Tiles) else largest_logits
+        by_query = find(_heads_first(query.detach()), _heads_first(key.detach()), mask.mask, self.scale)
+        heads = query.shape[2]
+        first = self.head_slice * heads
+        return F.pad(by_query.amax((0, 2)), (first, self.model.num_attention_heads - first - heads))
+
+    def factors_on_rows(self, by_head: Tensor) -> dict[str, Tensor]:
+        """Return the factors on the whole rows of linear layers, by name, that scale each head's logits as given."""
+        raise NotImplementedError
 
     def core_attention(
         self,
@@ -112,6 +130,8 @@ class Attention(nn.Module):
     ) -> Tensor:
         """Run the kernel that `mask` was made for. The inputs and the result are `[seq, batch, heads, size]`."""
         kernel = mask.kernel or partial(explicit_attention, factor=self.layer_scaling, softmax=self.softmax)
+        if self.model.attn_logit_softcapping:
+            kernel = partial(kernel, softcap=self.model.attn_logit_softcapping)
         dropout = self._dropout_mask(query, len(key), dropout_seeds)
 
         def run_kernel(*inputs: Tensor) -> Tensor:
@@ -146,13 +166,14 @@ class SelfAttention(Attention):
     """Grouped-query self-attention.
 
     As in Megatron-LM, the rows of `qkv` go group by group: the query heads, the key and the value. A tensor rank has
-    whole groups.
+    whole groups. With an output gate, each query head's rows are followed by those of its gate.
     """
 
     def __init__(self, config: ModelParallelConfig, model: ModelConfig, number: int) -> None:
         super().__init__(config, model, number)
         self.context_group = context_group(config)
-        self.qkv = self.build_projection(config, self.queries_per_group, 1, 1)
+        self.query_parts = 2 if model.attention_output_gate else 1
+        self.qkv = self.build_projection(config, self.query_parts * self.queries_per_group, 1, 1)
         self.sinks = split_rows(config, model.num_attention_heads, init=0) if model.attention_sinks else None
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
@@ -161,8 +182,11 @@ class SelfAttention(Attention):
 
     def mix(self, x: Tensor, context: LayerContext) -> Tensor:
         """Do everything before the output projection. The result is `[seq, batch, this rank's heads, size]`."""
-        qkv = self.qkv(x).unflatten(-1, (-1, self.queries_per_group + 2, self.head_size))
-        query, key, value = qkv.split([self.queries_per_group, 1, 1], dim=3)
+        parts = [self.query_parts * self.queries_per_group, 1, 1]
+        query, key, value = self.qkv(x).unflatten(-1, (-1, sum(parts), self.head_size)).split(parts, dim=3)
+        gate = None
+        if self.model.attention_output_gate:
+            query, gate = query.unflatten(3, (-1, 2)).unbind(4)
         query, key = self.apply_qk_norm(query, key)
         if context.rope is not None:
             query = context.rope.apply(query, is_key=False)
@@ -174,7 +198,28 @@ class SelfAttention(Attention):
         if context.cache is not None:
             key, value = context.cache.extend(key, value)
         sinks = None if self.sinks is None else local_chunk(self.sinks, self.context_group)
-        return scatter_sequence_gather_heads(self.attend(query, key, value, context, sinks), self.context_group)
+        attended = scatter_sequence_gather_heads(self.attend(query, key, value, context, sinks), self.context_group)
+        return attended if gate is None else attended * gate.sigmoid().flatten(2, 3)
+
+    def factors_on_rows(self, by_head: Tensor) -> dict[str, Tensor]:
+        # A key that several heads share is left alone, and their queries take the whole factor.
+        on_query = by_head if self.queries_per_group > 1 else by_head.sqrt()
+        on_key = (by_head / on_query)[:: self.queries_per_group]
+        gate_size = (self.query_parts - 1) * self.head_size
+        query_rows = rows_by_head((on_query, self.head_size), (torch.ones_like(on_query), gate_size))
+        kv_rows = rows_by_head((on_key, self.head_size), (torch.ones_like(on_key), self.head_size))
+        return {"qkv": torch.cat([query_rows.view(len(on_key), -1), kv_rows], 1).flatten()}
+
+
+def rows_by_head(*parts: tuple[Tensor, int]) -> Tensor:
+    """Lay out `[heads, rows]` from parts that each have a value for every head, and a number of rows."""
+    return torch.cat([values[:, None].expand(-1, rows) for values, rows in parts], 1)
+
+
+def largest_logits(query: Tensor, key: Tensor, bias: Any, scale: float) -> Tensor:
+    """Return the largest logit of each query, as `[batch, heads, seq]`. Of `bias`, only the hidden keys count."""
+    logits = (query * scale) @ repeat_kv(key, query).mT
+    return logits.masked_fill(bias == -torch.inf, -torch.inf).amax(3).float()
 
 
 def _default_scale(model: ModelConfig) -> float:
@@ -188,8 +233,12 @@ def _heads_first(x: Tensor) -> Tensor:
     return x.permute(1, 2, 0, 3)
 
 
-def _softmax(logits: Tensor, factor: Tensor | int, bias: Tensor | None, sinks: Tensor | None) -> Tensor:
+def _softmax(
+    logits: Tensor, factor: Tensor | int, bias: Tensor | None, sinks: Tensor | None, softcap: float | None
+) -> Tensor:
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32)) * factor
+    if softcap:
+        wide = softcap * (wide / softcap).tanh()
     if bias is not None:
         wide = wide + bias
     if sinks is not None:
@@ -205,6 +254,7 @@ def explicit_attention(
     scale: float,
     dropout: DropoutMask | None,
     sinks: Tensor | None = None,
+    softcap: float | None = None,
     factor: Tensor | int = 1,
     softmax: Callable[..., Tensor] = _softmax,
 ) -> Tensor:
@@ -214,7 +264,7 @@ def explicit_attention(
     in the softmax and has no value. To avoid overflow, the logits are `factor` times too small until they are in fp32.
     """
     logits = (query * (scale / factor)) @ repeat_kv(key, query).transpose(2, 3)
-    probabilities = softmax(logits, factor, bias, sinks)
+    probabilities = softmax(logits, factor, bias, sinks, softcap)
     if dropout:
         probabilities = dropout.apply(probabilities)
     return probabilities @ repeat_kv(value, query)

@@ -33,7 +33,7 @@ def mask_type(model: ModelConfig, length: int, is_training_bias: bool, has_docum
     if is_training_bias and model.has_learned_attention_bias:
         return "learned rule"
     has_window = (model.sliding_window or length) < length
-    if has_documents or model.reset_attention_mask or has_window or model.has_attention_bias or model.attention_sinks:
+    if has_documents or model.reset_attention_mask or has_window or model.needs_attention_logits:
         return "rule"
     return "plain"
 

@@ -46,6 +46,8 @@ def _architecture_problems(spec: ModelSpec) -> Iterator[str]:
         yield f"model.arch={model.arch} has one kind of mixer; set model.layer_pattern=null"
     if model.mtp_num_layers and not spec.architecture.supports_mtp:
         yield f"model.arch={model.arch} has no multi-token prediction; set model.mtp_num_layers=0"
+    if spec.retrieval_layers:
+        yield from keys_without_effect(model, ["qk_clip", "attn_logit_softcapping", "attention_output_gate"], "arch")
     if spec.retrieval_layers and not all(layer.mixer.supports_retrieval for layer in spec.all_layers):
         yield f"model.attention={model.attention} cannot be part of model.arch={model.arch}; use model.attention=gqa"
 
@@ -116,6 +118,8 @@ def _router_problems(model: ModelConfig) -> Iterator[str]:
             "model.moe_renormalize makes a single expert's weight 1, so the router would not learn; set it to "
             "false, or raise model.moe_top_k"
         )
+    if not model.moe_shared_experts:
+        yield from keys_without_effect(model, ["moe_shared_expert_gate"], "moe_shared_experts")
     if not model.moe_expert_bias:
         yield from keys_without_effect(model, ["moe_bias_update_rate"], "moe_expert_bias")
 

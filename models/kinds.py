@@ -5,7 +5,7 @@ imports torch, so that a mistake in a config is reported at once.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from shardwright.conf.advice import nearest_divisors
 from shardwright.conf.model_schema import ModelConfig
@@ -54,6 +54,10 @@ class MixerKind(PartKind):
         """Return the FLOPs of one token's forward pass, in a sequence in which it can attend to `keys` tokens."""
         raise NotImplementedError
 
+    def resolved(self, model: ModelConfig) -> Self:
+        """Return the kind with the options filled in whose defaults follow from `model`."""
+        return self
+
     def split_widths(self, model: ModelConfig) -> dict[str, int]:
         """Return the matmul widths that tensor ranks split, by name. fp8 needs a multiple of 16 on each rank."""
         return self.split_sizes(model)
@@ -88,6 +92,9 @@ class Gqa(AttentionKind):
         "normalize_attention_scores",
         "qk_layernorm_across_heads",
         "attention_sinks",
+        "attention_output_gate",
+        "attn_logit_softcapping",
+        "qk_clip",
         "query_pre_attn_scalar",
         "sliding_window",
         "reset_attention_mask",
@@ -101,7 +108,8 @@ class Gqa(AttentionKind):
         return SelfAttention(config, model, number)
 
     def flops(self, model: ModelConfig, keys: int) -> int:
-        return gqa_flops(model, keys)
+        gate_flops = 2 * model.hidden_size * model.num_attention_heads * model.head_size
+        return gqa_flops(model, keys) + model.attention_output_gate * gate_flops
 
     def split_sizes(self, model: ModelConfig) -> dict[str, int]:
         sizes = {"model.num_attention_heads": model.num_attention_heads}
@@ -116,6 +124,8 @@ class Gqa(AttentionKind):
                 f"model.num_query_groups={model.query_groups} must divide model.num_attention_heads={heads}; "
                 f"{nearest_divisors(model.query_groups, heads)}"
             )
+        if model.qk_clip and model.qk_layernorm:
+            yield "model.qk_clip shrinks weights whose size model.qk_layernorm takes out again; use only one of the two"
         heads_per_rank, left_over = divmod(heads, layout.tensor)
         if not left_over and heads_per_rank % layout.context:
             yield (

@@ -107,7 +107,7 @@ class LanguageModel(Stage):
         if self.post_process:
             is_tied = model.share_embeddings_and_output_weights
             output_table = word_table if word_table and is_tied else self._new_table()
-            self.output = OutputLayer(output_table, model.output_bias, z_loss)
+            self.output = OutputLayer(output_table, model.output_bias, z_loss, model.final_logit_softcapping)
             # If neither the embedding nor the output layer holds the table that MTP reads, this attribute does.
             self.mtp_words = None if self.pre_process or is_tied else word_table
         mtp_layers = self.spec.mtp_layers if self.post_process else ()

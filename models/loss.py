@@ -28,6 +28,7 @@ class ChunkCrossEntropy(nn.Module):
 
     The ranks of `group` have the other tokens, and those of `column_group` have the other hidden features. The z-loss,
     which is `z_loss` times the squared log of the sum of exponentials, enters the gradient and not the returned loss.
+    With a `softcap`, the loss is that of the soft-capped logits.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class ChunkCrossEntropy(nn.Module):
         column_group: Group = None,
         is_compiled: bool = False,
         z_loss: float = 0.0,
+        softcap: float | None = None,
     ) -> None:
         super().__init__()
         self.first_token = first_token
@@ -45,6 +47,7 @@ class ChunkCrossEntropy(nn.Module):
         self.group = group
         self.column_group = column_group
         self.z_loss = z_loss
+        self.softcap = softcap
         self._compiled = compiled_if(is_compiled, self.compute)
 
     def forward(self, logits: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,6 +64,13 @@ class ChunkCrossEntropy(nn.Module):
         label_rows = label_rows * has_label
         scale = scale * (labels[:, None] != IGNORED)
 
+        dtype = logits.dtype
+        slope = None
+        if self.softcap:
+            squashed = (logits.float() / self.softcap).tanh()
+            slope = 1 - squashed.square()
+            logits = self.softcap * squashed
+
         wide = logits.float()
         if self.real_rows < logits.shape[1]:
             wide.masked_fill_(torch.arange(logits.shape[1], device=logits.device) >= self.real_rows, _PADDING_LOGIT)
@@ -75,9 +85,12 @@ class ChunkCrossEntropy(nn.Module):
         # The gradient is the probabilities, less 1 at the label. They are scaled before the cast, since most of them
         # lie below fp16's range.
         z_factor = 1 + 2 * self.z_loss * (largest + log_total) if self.z_loss else 1.0
-        gradient = exponentials.mul_((-log_total).exp() * scale * z_factor).to(logits.dtype)
+        gradient = exponentials.mul_((-log_total).exp() * scale * z_factor)
         at_label = (log_probability.exp() * z_factor - has_label.float()) * scale
-        gradient.scatter_(1, label_rows, at_label.to(logits.dtype))
+        if slope is not None:
+            gradient.mul_(slope)
+            at_label = at_label * slope.gather(1, label_rows)
+        gradient = gradient.to(dtype).scatter_(1, label_rows, at_label.to(dtype))
         return -log_probability.where(has_label, 0)[:, 0], gradient
 
 

@@ -20,14 +20,23 @@ RECIPE_METRICS = "recipe/"  # The names of a recipe's metrics get this prefix.
 class OutputLayer(nn.Module):
     """The matmul with `table`, which is the embedding's if the two are tied. Ranks split it as they do the table."""
 
-    def __init__(self, table: EmbeddingTable, bias: bool = False, z_loss: float = 0.0) -> None:
+    def __init__(
+        self, table: EmbeddingTable, bias: bool = False, z_loss: float = 0.0, softcap: float | None = None
+    ) -> None:
         super().__init__()
         self._table = (table,)  # In a tuple it is no submodule, so that its weight is named `weight` here.
         self.weight = table.weight
         self.bias = table.new_bias() if bias else None
+        self.softcap = softcap
         self.kernel_options = kernel_options_of(table.config)
         self.entropy = ChunkCrossEntropy(
-            table.first_token, table.real_rows, table.row_group, table.column_group, self.kernel_options.compile, z_loss
+            table.first_token,
+            table.real_rows,
+            table.row_group,
+            table.column_group,
+            self.kernel_options.compile,
+            z_loss,
+            softcap,
         )
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -38,6 +47,8 @@ class OutputLayer(nn.Module):
             logits = tensor_parallel.reduce_from_tensor_model_parallel_region(logits, table.column_group)
         if self.bias is not None:
             logits = logits + self.bias
+        if self.softcap:
+            logits = self.softcap * (logits / self.softcap).tanh()
         if table.row_group:
             logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits, table.row_group)
         if table.token_group:

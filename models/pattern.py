@@ -6,6 +6,7 @@ An entry of the pattern is a mapping from flat `model` keys to the values that t
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
+from itertools import groupby
 from typing import Any
 
 from shardwright.conf.advice import nearest_multiples
@@ -36,6 +37,13 @@ def one_period(model: ModelConfig) -> list[PatternEntry]:
         overrides = {key: value for key, value in entry.items() if key != "repeat"}
         period += [overrides] * entry.get("repeat", 1)
     return period or [{}]
+
+
+def shortest_pattern(entries: list[PatternEntry]) -> list[str | PatternEntry]:
+    """Return the shortest `layer_pattern` that gives the layers these entries, one for each."""
+    period = next(size for size in range(1, len(entries) + 1) if entries == entries[:size] * (len(entries) // size))
+    runs = [(entry, len(list(run))) for entry, run in groupby(entries[:period])]
+    return [entry | {"repeat": count} if count > 1 else entry for entry, count in runs]
 
 
 def _local_and_global(model: ModelConfig) -> tuple[PatternEntry, PatternEntry]:

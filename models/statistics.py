@@ -17,23 +17,30 @@ _QUERIES_AT_ONCE = 256
 class StepStatistics:
     """Named fp64 sums over a step's micro-batches and ranks. They share one buffer, so one all-reduce serves them all.
 
-    Every rank must declare the same `sizes`, also for the sums to which it adds nothing.
+    Every rank must declare the same `sizes`, also for the sums to which it adds nothing. `maxima` has the sizes of
+    statistics that keep the largest value, or zero, in place of the sum. They take a second all-reduce.
     """
 
-    def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
+    def __init__(self, sizes: Mapping[str, int], device: torch.device, maxima: Mapping[str, int] = {}) -> None:
         self._buffer = torch.zeros(sum(sizes.values()), dtype=torch.float64, device=device)
         starts = accumulate(sizes.values(), initial=0)
         self._slices = {name: slice(start, start + sizes[name]) for name, start in zip(sizes, starts, strict=False)}
         self._sums = {name: self._buffer[where] for name, where in self._slices.items()}
+        self._maxima_buffer = torch.zeros(sum(maxima.values()), dtype=torch.float64, device=device)
+        self._maxima = dict(zip(maxima, self._maxima_buffer.split(list(maxima.values())), strict=True))
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._sums[name]
+        return self._maxima[name] if name in self._maxima else self._sums[name]
 
     def clear(self) -> None:
         self._buffer.zero_()
+        self._maxima_buffer.zero_()
 
     def add(self, values: Mapping[str, Tensor]) -> None:
         """Add this rank's `values` to the sums of the same names."""
+        for name in values.keys() & self._maxima.keys():
+            self._maxima[name].clamp_(min=values[name])
+        values = {name: value for name, value in values.items() if name not in self._maxima}
         if undeclared := values.keys() - self._sums.keys():
             raise UserError(f"the loss logs {', '.join(sorted(undeclared))}, which the recipe's `metrics` must list")
         if values:
@@ -42,6 +49,8 @@ class StepStatistics:
 
     def all_reduce(self) -> dict[str, list[float]]:
         """Sum over all ranks in place, and return a copy on the host. This is where the host waits for the device."""
+        if self._maxima:
+            dist.all_reduce(self._maxima_buffer, dist.ReduceOp.MAX)
         dist.all_reduce(self._buffer)
         on_host = self._buffer.tolist()
         return {name: on_host[where] for name, where in self._slices.items()}

@@ -45,7 +45,8 @@ class Upcycle(Recipe):
         expert_pieces = weights.of(moe.experts for moe in moes)
         copies = [copy for piece in expert_pieces for copy in _as_pieces_of_the_dense_mlp(piece, experts)]
         weights.load(weights.apart_from(moes) + copies)
-        weights.draw(weights.of([*(moe.router for moe in moes), *shared_experts]))
+        shared_gates = [moe.shared_gate for moe in moes if moe.shared_gate]
+        weights.draw(weights.of([*(moe.router for moe in moes), *shared_experts, *shared_gates]))
         for piece in weights.of(mlp.fc2 for mlp in shared_experts):
             piece.values.zero_()  # The shared experts then add nothing at first.
 

@@ -48,12 +48,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--base", action="store_true", help="convert a RETRO model's base transformer, without its retrieval layers"
     )
+    parser.add_argument(
+        "--tower", metavar="MODEL", help="for hf: add the vision tower of this Hugging Face model, unchanged"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace DEST and everything in it")
     args = parser.parse_args()
     if args.dtype and args.dtype not in DTYPES_BY_FORMAT[args.to]:
         parser.error(f"--to {args.to} takes the --dtype {' or '.join(DTYPES_BY_FORMAT[args.to])}")
-    if args.to != "hf" and (args.shard_size or args.no_verify):
-        parser.error("--shard-size and --no-verify apply only to --to hf")
+    if args.to != "hf" and (args.shard_size or args.no_verify or args.tower):
+        parser.error("--shard-size, --no-verify and --tower apply only to --to hf")
     if args.context and args.to not in ("hf", "gguf"):
         parser.error("--context applies only to --to hf or gguf")
     if args.to == "mindspore" and args.destination.suffix != ".ckpt":
@@ -74,6 +77,7 @@ def main() -> None:
             overwrite=args.overwrite,
             base=args.base,
             context=args.context,
+            tower=args.tower,
         )
         print(*convert(args.model, args.destination.expanduser(), args.to, options), sep="\n")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.models.attention import Attention
+from shardwright.models.attention import Attention, rows_by_head
 from shardwright.models.context import LayerContext
 from shardwright.models.norms import build_norm
 from shardwright.models.rope import Rope
@@ -94,6 +94,13 @@ class LatentAttention(Attention):
         key = scatter_heads_gather_sequence(key, self.context_group)
         value = scatter_heads_gather_sequence(value, self.context_group)
         return self.output(scatter_sequence_gather_heads(self.attend(query, key, value, context), self.context_group))
+
+    def factors_on_rows(self, by_head: Tensor) -> dict[str, Tensor]:
+        # All heads share the key's RoPE part, so the query's takes the whole factor.
+        root = by_head.sqrt()
+        query_rows = rows_by_head((root, self.nope_size), (by_head, self.rope_size))
+        kv_rows = rows_by_head((root, self.nope_size), (torch.ones_like(root), self.value_size))
+        return {"query_up" if self.query_rank else "query": query_rows.flatten(), "kv_up": kv_rows.flatten()}
 
     def _rotate(self, x: Tensor, rope: Rope | None) -> Tensor:
         """Apply RoPE to `[seq, batch, heads, size]`. Queries and keys are reordered alike, which changes no logit."""

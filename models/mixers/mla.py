@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Mla(Gqa):
     """The attention of DeepSeek-V3, whose sizes are the defaults."""
 
-    keys = ("sliding_window", "reset_attention_mask", "position_embedding_type", "attention_dropout")
+    keys = ("sliding_window", "reset_attention_mask", "position_embedding_type", "attention_dropout", "qk_clip")
     supports_retrieval = False
 
     q_lora_rank: Count | None = 1536

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardwright.convert.hf_config import CONFIG
 from shardwright.convert.hub import revision_of
+from shardwright.convert.towers import text_config
 from shardwright.data.storage import read_file
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.data.tokenizer_settings import named_token
@@ -28,6 +29,7 @@ _TEMPLATES_FOLDER = "additional_chat_templates"
 def read_extras(folder: Path, hub_name: str | None, context: int) -> Extras:
     """Read the extras of a Hugging Face folder. `hub_name` is the model's name, if the user asked for it by name."""
     config = _read_settings(folder / CONFIG)
+    config = {key: value for key, value in text_config(config).items() if value is not None} | config
     generation = _read_settings(folder / GENERATION_CONFIG)
     return Extras(
         base_model=hub_name or _name_of_folder(folder),

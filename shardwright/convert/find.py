@@ -12,6 +12,7 @@ from shardwright.convert.hub import download, download_settings, is_hub_name, re
 from shardwright.convert.megatron.family import MEGATRON
 from shardwright.convert.megatron.folder import is_megatron, iteration_folder, read_arguments
 from shardwright.convert.retro_release import is_retro_release, read_release_config
+from shardwright.convert.towers import text_config
 from shardwright.data.storage import absolute
 from shardwright.errors import UserError
 from shardwright.files import read_json
@@ -95,7 +96,7 @@ def _with_aux_loss(model: ModelConfig, folder: Path) -> ModelConfig:
     transformers' loss is a mean over the layers, and equals top-k when the experts are evenly loaded, so its
     coefficient is rescaled.
     """
-    coefficient = read_json(folder / CONFIG).get("router_aux_loss_coef", _DEFAULT_ROUTER_AUX_LOSS_COEF)
+    coefficient = text_config(read_json(folder / CONFIG)).get("router_aux_loss_coef", _DEFAULT_ROUTER_AUX_LOSS_COEF)
     num_moe_layers = len(model_spec(model).moe_layers)
     is_positive = isinstance(coefficient, int | float) and coefficient > 0
     if not num_moe_layers or model.moe_expert_bias or not is_positive:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,15 +23,17 @@ from shardwright.conf.model_schema import (
 )
 from shardwright.conf.parse import flatten, parse
 from shardwright.conf.schema import ParallelConfig
+from shardwright.convert.canonical import canonical
 from shardwright.convert.config_conflicts import conflicts, layer_type_conflicts
-from shardwright.convert.families import FAMILIES
+from shardwright.convert.families import FAMILIES, hybrid
 from shardwright.convert.families.deepseek_v3 import MTP_PROJECTION
 from shardwright.convert.families.table import ChoiceKey, Family, Json, OptionKey, rope_scaling_key
+from shardwright.convert.towers import TEXT_MODEL_TYPES, text_config
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json
 from shardwright.models.checks import model_problems
+from shardwright.models.pattern import one_period, with_default_options
 from shardwright.models.spec import model_spec
-from shardwright.registry import PARTS, with_defaults
 
 CONFIG = "config.json"
 _DEFAULT_CONTEXT = 2048
@@ -46,6 +49,8 @@ _TRAINING_ONLY_OPTIONS = (
     "moe_bias_update_rate",
     "mtp_loss_scaling_factor",
 )
+# These model types are a family under another name.
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 # Some releases of transformers write these other names for keys of our tables.
 _SYNONYMS = {
     "num_experts": "num_local_experts",
@@ -64,13 +69,14 @@ class ImportedConfig(NamedTuple):
 
 
 def read_config(path: Path) -> ImportedConfig:
-    """Read a Hugging Face config.json."""
-    config = read_json(path)
-    family = FAMILIES.get(str(config.get("model_type")))
+    """Read a Hugging Face config.json. Of a model with a vision tower, this reads the text model."""
+    config = text_config(read_json(path))
+    model_type = str(config.get("model_type"))
+    family = FAMILIES.get(_SAME_ARCHITECTURE.get(model_type, model_type))
     if family is None:
         raise UserError(
             f"{path} has the model_type {config.get('model_type')!r}. The families that convert are "
-            f"{', '.join(FAMILIES)}."
+            f"{', '.join([*FAMILIES, *_SAME_ARCHITECTURE, *TEXT_MODEL_TYPES])}."
         )
     _, model, context = parse_config(config, family, str(path))
     if model.mtp_num_layers and not _has_tensor(path.parent, MTP_PROJECTION.format(n=model.num_layers) + ".weight"):
@@ -87,8 +93,12 @@ def parse_config(config: Json, family: Family, where: str) -> ImportedConfig:
     if quantization and not (isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "mxfp4")):
         problems.append("quantization_config is neither block fp8 nor MXFP4; use the unquantized model")
     problems += conflicts(config, values, family)
-    problems += layer_type_conflicts(config.get("layer_types"), options)
-    problems += [f"{_key_of(option, family)} must be above 0" for option in family.requires if not options[option]]
+    if family.linear_layer:
+        problems += hybrid.layer_type_problems(config)
+    else:
+        problems += layer_type_conflicts(config.get("layer_types"), options)
+    required = [option for option in family.requires if option != "layer_pattern"]
+    problems += [f"{_key_of(option, family)} must be above 0" for option in required if not options[option]]
     problems += _moe_problems(options, family)
     context = options.get("max_position_embeddings") or config.get("max_position_embeddings", _DEFAULT_CONTEXT)
     if type(context) is not int or context < 1:
@@ -102,7 +112,7 @@ def parse_config(config: Json, family: Family, where: str) -> ImportedConfig:
     if model.vocab_size is None:
         refuse(heading, ["vocab_size is missing"])
     refuse(heading, list(model_problems(model, ParallelConfig())))
-    return ImportedConfig(family, replace(model, options=with_defaults(model, *PARTS)), context)
+    return ImportedConfig(family, with_default_options(model), context)
 
 
 def _key_of(option: str, family: Family) -> str:
@@ -184,6 +194,8 @@ def _to_options(values: Mapping[str, Any], family: Family) -> tuple[Json, list[s
                 problems.append(f"{key} differs from {key_that_set[rule.option]}")
             options[rule.option] = value
             key_that_set[rule.option] = key
+    if family.linear_layer:
+        options["layer_pattern"] = hybrid.pattern_of(_pop_prefixed(options, hybrid.PREFIX), family)
     nested_options = _pop_prefixed(options, "options.")
     return options | set_by_choices | {"options": nested_options or None}, problems
 
@@ -191,30 +203,6 @@ def _to_options(values: Mapping[str, Any], family: Family) -> tuple[Json, list[s
 def _pop_prefixed(values: Json, prefix: str) -> Json:
     """Remove the keys that start with `prefix` from `values`, and return them without it."""
     return {key.removeprefix(prefix): values.pop(key) for key in list(values) if key.startswith(prefix)}
-
-
-def _canonical(model: ModelConfig) -> ModelConfig:
-    """Rewrite a model's options so that all models which compute the same function have equal ones."""
-    changes: Json = {
-        "layer_type": model.layer_types[0] if len(set(model.layer_types)) == 1 else model.layer_type,
-        "normalization": model.normalization.removeprefix("low_precision_"),
-        "activation": model.activation.removeprefix("fast-"),
-        "num_query_groups": model.query_groups,
-        "kv_channels": model.head_size,
-        "qkv_bias": model.has_qkv_bias,
-        "query_pre_attn_scalar": model.query_pre_attn_scalar or model.head_size,
-        "options": with_defaults(model, *PARTS),
-    }
-    if model.global_layer_every and not (model.no_rope_layers or model.rotary_scaling_factor):
-        changes["local_rotary_base"] = model.local_rotary_base or model.rotary_base
-    spec = model_spec(model)
-    if layers := spec.moe_layers:
-        changes["moe_router"] = model.router
-        changes["moe_ffn_hidden_size"] = model.expert_width
-        changes["moe_dense_layers"] = layers[0]
-        if not spec.has_dense_mlp:
-            changes["ffn_hidden_size"] = model.expert_width
-    return replace(model, **changes)
 
 
 def without_mtp_layers(model: ModelConfig) -> ModelConfig:
@@ -226,7 +214,8 @@ def table_values(model: ModelConfig, family: Family) -> Json:
 
     The values describe `model` only if the family can express it.
     """
-    options = flatten(asdict(_canonical(model)))
+    model = canonical(model)
+    options = flatten(asdict(model)) | (hybrid.linear_options(model, family) if family.linear_layer else {})
     values = {}
     for key, rule in family.keys.items():
         if isinstance(rule, OptionKey):
@@ -250,6 +239,7 @@ def write_config(model: ModelConfig, family: Family, context: int) -> Json:
     if scaling:
         in_use = {key: scaling[key] for key in _keys_of_scaling(scaling["rope_type"]) if scaling[key] is not None}
         values["rope_scaling"] = (in_use | {"rope_type": scaling["rope_type"]}) if in_use else None
+    if scaling or family.linear_layer:
         values["max_position_embeddings"] = context
     return {"architectures": [family.architecture], "model_type": family.name, **family.writing(values, model)}
 
@@ -260,9 +250,9 @@ def obstacles(model: ModelConfig, family: Family) -> list[str]:
     They are those that do not survive a round trip through the family's config. A new option is therefore refused
     until a table has it.
     """
-    original = _canonical(model)
+    original = canonical(model)
     options, _ = _to_options(table_values(model, family), family)
-    round_trip = _canonical(ModelConfig(**options))
+    round_trip = canonical(ModelConfig(**options))
     problems = []
     ignored = {*COMPUTATION_OPTIONS, *_TRAINING_ONLY_OPTIONS}
     scaling_type = _rope_scaling_type(original)
@@ -273,7 +263,9 @@ def obstacles(model: ModelConfig, family: Family) -> list[str]:
     for option in fields(ModelConfig):
         before = getattr(original, option.name)
         after = getattr(round_trip, option.name)
-        if option.name not in ignored and before != after:
+        if option.name == "layer_pattern" and before != after:
+            problems.append(_pattern_obstacle(original, round_trip))
+        elif option.name not in ignored and before != after:
             problems.append(f"model.{option.name}={spell(before)} (it has {spell(after)})")
     for name in family.requires:
         if not getattr(original, name):
@@ -283,6 +275,21 @@ def obstacles(model: ModelConfig, family: Family) -> list[str]:
     if "moe_router" in family.options and not model_spec(model).moe_layers:
         problems.append("model.num_moe_experts=1 (it is an MoE model)")
     return problems
+
+
+def _pattern_obstacle(original: ModelConfig, round_trip: ModelConfig) -> str:
+    """Describe the first way in which a family's layers differ from a model's."""
+    for number, entries in enumerate(zip(cycle(one_period(original)), cycle(one_period(round_trip)), strict=False)):
+        ours, theirs = map(flatten, entries)
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                ours_text, theirs_text = (
+                    spell(entry.get(key, getattr(original, key, None))) for entry in (ours, theirs)
+                )
+                return f"model.layer_pattern, with {key}={ours_text} in layer {number} (it has {theirs_text})"
+        if number == original.num_layers:
+            break
+    return "model.layer_pattern"
 
 
 def _rope_scaling_type(model: ModelConfig) -> str | None:

@@ -1,7 +1,7 @@
 """Working out where the rows of our tensors lie in a family's tensors. The result serves both import and export."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class RowLayout:
     their_shapes: dict[str, Shape] = field(default_factory=dict)
     their_transposed: set[str] = field(default_factory=set)
     """The tensors that the family stores as `[inputs, outputs]`."""
+    their_reshapes: dict[str, Callable[..., Shape]] = field(default_factory=dict)
+    """For the tensors that the family stores with further dimensions of size 1, the `reshape` of their links."""
     our_buffers: set[str] = field(default_factory=set)
     """Our tensors that are not parameters, such as a router's bias. An export must not round them."""
 
@@ -87,6 +89,8 @@ def lay_out(model: ModelConfig, links: Sequence[Link]) -> RowLayout:
                 layout.append_rows(our_name, their_names, [rows // matrices.experts], 1, tuple(row_shape))
             if link.transposed and row_shape:
                 layout.their_transposed.update(their_names)
+            if link.reshape:
+                layout.their_reshapes |= dict.fromkeys(their_names, link.reshape)
         if our_name not in parameters:
             layout.our_buffers.add(our_name)
     return layout

@@ -13,6 +13,10 @@ _PREPEND_AND_REPLACE = {"type": "Sequence", "normalizers": [{"type": "Prepend", 
 _WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Qwen3.5 counts combining marks as letters.
+_QWEN3_5_PATTERN = (
+    _WORD_PATTERN.replace("DIGITS", r"\p{N}").replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+)
 
 
 class _ByteLevelScheme(NamedTuple):
@@ -27,6 +31,7 @@ _LLAMA_CPP_NAMES = {
     _ByteLevelScheme(("digits", "words"), ignore_merges=False): "smollm",
     _ByteLevelScheme((_WORD_PATTERN.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), ignore_merges=True): "llama-bpe",
     _ByteLevelScheme((_WORD_PATTERN.replace("DIGITS", r"\p{N}"), "bytes"), ignore_merges=False): "qwen2",
+    _ByteLevelScheme((_QWEN3_5_PATTERN, "bytes"), ignore_merges=False): "qwen35",
 }
 
 

@@ -25,7 +25,7 @@ def to_family(ours: Mapping[str, LazyTensor], model: ModelConfig, family: Family
     copies = [copy.reversed() for copy in layout.copies]
     their_buffers = {copy.target for copy in copies if copy.source in layout.our_buffers}
     theirs = _assemble(layout.their_shapes, copies, ours, their_buffers)
-    return family.packing(_apply_transposes(theirs, layout), model)
+    return _as_in_files(theirs, layout, model, family)
 
 
 def from_family(
@@ -37,7 +37,7 @@ def from_family(
     embedding_name = _their_weight_name("embedding.words", family)
     if not any(name.startswith(family.prefix) for name in theirs):
         theirs = {name if name == output_name else family.prefix + name: lazy for name, lazy in theirs.items()}
-    theirs = _without_ignored(theirs, family)
+    theirs = family.respelling(_without_ignored(theirs, family), model)
     tied_output = theirs.pop(output_name, None) if model.share_embeddings_and_output_weights else None
     check_tensors(
         theirs,
@@ -50,7 +50,19 @@ def from_family(
             "tie_word_embeddings to false there, or remove the tensor."
         )
     theirs = _apply_transposes(family.unpacking(theirs, model), layout)
+    theirs |= {name: theirs[name].reshaped(layout.their_shapes[name]) for name in layout.their_reshapes}
     return _assemble(layout.our_shapes, layout.copies, theirs, layout.our_buffers)
+
+
+def _as_in_files(
+    tensors: Mapping[str, LazyTensor], layout: RowLayout, model: ModelConfig, family: Family
+) -> dict[str, LazyTensor]:
+    """Turn the tensors that the family's links name into those that its files hold."""
+    stored = _apply_transposes(tensors, layout)
+    stored |= {
+        name: stored[name].reshaped(reshape(*stored[name].shape)) for name, reshape in layout.their_reshapes.items()
+    }
+    return family.packing(stored, model)
 
 
 def _their_weight_name(our_module: str, family: Family) -> str:
@@ -72,7 +84,7 @@ def _shapes_in_files(layout: RowLayout, model: ModelConfig, family: Family) -> d
         name: LazyTensor(shape, torch.float32, partial(torch.empty, shape))
         for name, shape in layout.their_shapes.items()
     }
-    packed = family.packing(_apply_transposes(blanks, layout), model)
+    packed = _as_in_files(blanks, layout, model, family)
     return {name: lazy.shape for name, lazy in _without_ignored(packed, family).items()}
 
 

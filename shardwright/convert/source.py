@@ -17,9 +17,11 @@ from shardwright.convert.megatron.read import read_megatron
 from shardwright.convert.rearrange import from_family
 from shardwright.convert.retro_release import is_retro_release, read_release_config
 from shardwright.convert.tensors import LazyTensor, check_tensors
+from shardwright.convert.towers import has_tower, text_tensors
 from shardwright.convert.weight_store import read_store
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer
 from shardwright.errors import UserError
+from shardwright.files import read_json
 from shardwright.models.spec import ModelSpec, model_spec
 from shardwright.parallel.placement import Piece
 from shardwright.registry import RECIPES, require_plugins
@@ -150,7 +152,10 @@ def read_tensors(folder: Path) -> dict[str, LazyTensor]:
         check_tensors(tensors, shapes, f"the weights in {folder} do not fit its {CONFIG}. Copy it again")
         return tensors
     family, model, _ = read_config(folder / CONFIG)
-    return from_family(read_weights(folder), model, family, folder)
+    tensors = read_weights(folder)
+    if has_tower(read_json(folder / CONFIG)):
+        tensors = text_tensors(tensors)
+    return from_family(tensors, model, family, folder)
 
 
 @torch.no_grad()

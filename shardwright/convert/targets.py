@@ -22,7 +22,7 @@ from shardwright.convert.qwen_vl_table import language_mappings
 from shardwright.convert.rearrange import to_family
 from shardwright.convert.source import StoredModel, open_model
 from shardwright.convert.tensors import with_progress
-from shardwright.convert.to_hf import plan_release, tokenizer_warnings, write_release, write_retro_release
+from shardwright.convert.to_hf import find_tower, plan_release, tokenizer_warnings, write_release, write_retro_release
 from shardwright.convert.to_shardwright import write_weights_checkpoint
 from shardwright.errors import UserError, missing_extra
 
@@ -40,6 +40,7 @@ class ConvertOptions:
     overwrite: bool = False
     base: bool = False  # If this is true, only the base transformer of a retrieval model is converted.
     context: int | None = None
+    tower: str | None = None  # A release gets the vision tower of this model.
 
     @property
     def torch_dtype(self) -> torch.dtype | None:
@@ -92,7 +93,7 @@ def _lost_settings_notes(stored: StoredModel, kept: Collection[str] = ()) -> lis
 
 
 def _to_hf(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
-    if stored.spec.retrieval_layers:
+    if stored.spec.retrieval_layers and not options.tower:
         write_retro_release(stored, folder, options.torch_dtype, options.shard_bytes)
         return _ExportSummary(
             "a retrieval model for shardwright. transformers has no such architecture; --base gives it a transformer",
@@ -101,11 +102,14 @@ def _to_hf(stored: StoredModel, folder: Path, options: ConvertOptions) -> _Expor
     release = plan_release(stored)
     if options.verify and not find_spec("transformers"):
         raise missing_extra("an export without --no-verify", "transformers", "transformers")
-    write_release(release.stored, release.family, folder, options.torch_dtype, options.shard_bytes)
-    warnings = tokenizer_warnings(stored, release.family)
+    tower = find_tower(options.tower, release.stored, release.family) if options.tower else None
+    write_release(release.stored, release.family, folder, options.torch_dtype, options.shard_bytes, tower)
+    warnings = tokenizer_warnings(stored, release.family, with_tower=tower is not None)
     notes = [*release.notes, _context_note(stored)]
     for key, token in unusable_tokens(stored.extras, stored.tokenizer).items():
         notes.append(f"The source's {key} {token!r} is dropped: it is no added token of tokenizer.json")
+    if tower:
+        notes.append(f"It has the vision tower of {options.tower}, unchanged")
     notes += warnings
     if not options.verify:
         return _ExportSummary(f"{release.family.architecture}, not verified", notes)

@@ -88,6 +88,9 @@ class LazyTensor:
     def transposed(self) -> "LazyTensor":
         return LazyTensor(self.shape[::-1], self.dtype, lambda: self.load().T)
 
+    def reshaped(self, shape: Shape) -> "LazyTensor":
+        return LazyTensor(shape, self.dtype, lambda: self.load().reshape(shape))
+
     def written_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
         """Return its dtype in an export to `dtype`. Only floating-point tensors are cast, and None casts nothing."""
         if dtype is None or self.keeps_dtype or not self.dtype.is_floating_point:

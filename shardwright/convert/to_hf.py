@@ -1,6 +1,7 @@
 """Writing a release for transformers: weights, config, tokenizer, generation config and model card."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,9 +15,11 @@ from shardwright.convert.extras import GENERATION_CONFIG, start_id, stop_ids, wi
 from shardwright.convert.families import FAMILIES, Family
 from shardwright.convert.families.llama import LLAMA
 from shardwright.convert.families.qwen import QWEN2
+from shardwright.convert.families.qwen3_next import QWEN3_5, QWEN3_5_MOE
 from shardwright.convert.families.table import Json
+from shardwright.convert.find import find_weights, is_hugging_face
 from shardwright.convert.hf_config import CONFIG, can_express, choose_family, write_config
-from shardwright.convert.hf_folder import write_weights
+from shardwright.convert.hf_folder import read_weights, write_weights
 from shardwright.convert.layout import lay_out
 from shardwright.convert.model_card import model_card
 from shardwright.convert.pre_tokenizers import pre_tokenizer_name
@@ -24,7 +27,9 @@ from shardwright.convert.rearrange import to_family
 from shardwright.convert.retro_release import release_config
 from shardwright.convert.source import StoredModel
 from shardwright.convert.tensors import LazyTensor, dtype_name, with_progress
-from shardwright.files import write_json, write_whole
+from shardwright.convert.towers import has_tower, named_as_in, tower_tensors, with_text_config
+from shardwright.errors import UserError
+from shardwright.files import read_json, write_json, write_whole
 
 
 class ReleasePlan(NamedTuple):
@@ -59,30 +64,69 @@ def _with_zero_tensors(stored: StoredModel, model: ModelConfig) -> StoredModel:
     return replace(stored.with_model(model), tensors=stored.tensors | zeros)
 
 
-def tokenizer_warnings(stored: StoredModel, family: Family) -> list[str]:
+def tokenizer_warnings(stored: StoredModel, family: Family, with_tower: bool = False) -> list[str]:
     """Return a warning if transformers' AutoTokenizer would not follow the release's tokenizer.json."""
-    if family is not QWEN2 or pre_tokenizer_name(stored.tokenizer) == "qwen2":
+    if family is QWEN2:
+        models, imposed = "Qwen2 model", "qwen2"
+    elif family is QWEN3_5_MOE or (family is QWEN3_5 and with_tower):
+        models, imposed = "Qwen3.5 with experts or a vision tower", "qwen35"
+    else:
+        return []
+    if pre_tokenizer_name(stored.tokenizer) == imposed:
         return []
     return [
-        "Warning: for any Qwen2 model, AutoTokenizer of transformers 5 splits text as Qwen's tokenizer does, and this "
+        f"Warning: for any {models}, AutoTokenizer of transformers 5 splits text as Qwen's tokenizer does, and this "
         "one does not. Load it with PreTrainedTokenizerFast.from_pretrained."
     ]
 
 
+def find_tower(source: str, stored: StoredModel, family: Family) -> Path:
+    """Return the folder of the model whose vision tower a release is to get, and refuse one that does not suit it."""
+    original = find_weights(source)
+    if not is_hugging_face(original.path) or not has_tower(read_json(original.path / CONFIG)):
+        raise UserError(f"{source} has no vision tower. Give --tower the Hugging Face model that the run started from.")
+    ours = family.name, stored.model.hidden_size, stored.model.vocab_size
+    theirs = original.family, original.config.model.hidden_size, original.config.model.vocab_size
+    if ours != theirs:
+        shapes = ["a {} of hidden size {} and {} tokens".format(*shape) for shape in (theirs, ours)]
+        raise UserError(f"the tower of {source} is for {shapes[0]}, and this model is {shapes[1]}.")
+    return original.path
+
+
 def write_release(
-    stored: StoredModel, family: Family, folder: Path, dtype: torch.dtype | None, shard_bytes: int
+    stored: StoredModel,
+    family: Family,
+    folder: Path,
+    dtype: torch.dtype | None,
+    shard_bytes: int,
+    tower: Path | None = None,
 ) -> None:
-    """Create `folder` with all the files of a model of `family`."""
+    """Create `folder` with all the files of a model of `family`, and with the vision tower of the model in `tower`."""
     tensors = to_family(stored.tensors, stored.model, family, stored.checkpoint.path)
+    main_dtype = _main_dtype_name(tensors, dtype)
+    config = (
+        write_config(stored.model, family, stored.context) | _special_token_ids(stored) | {"torch_dtype": main_dtype}
+    )
+    if tower:
+        original = read_weights(tower)
+        unchanged = {name: replace(lazy, keeps_dtype=True) for name, lazy in tower_tensors(original).items()}
+        tensors = named_as_in(original, tensors) | unchanged
+        config = with_text_config(read_json(tower / CONFIG), config)
     with with_progress(tensors) as tracked:
         write_weights(folder, tracked, dtype, shard_bytes)
-    main_dtype = _main_dtype_name(tensors, dtype)
-    config = write_config(stored.model, family, stored.context)
-    write_json(folder / CONFIG, config | _special_token_ids(stored) | {"torch_dtype": main_dtype})
+    for path in tower.glob("*processor_config.json") if tower else ():
+        shutil.copyfile(path, folder / path.name)
+    write_json(folder / CONFIG, config)
     write_json(folder / GENERATION_CONFIG, _generation_config(stored))
     stored.tokenizer.save(folder, _tokenizer_config(stored))
     write_templates(stored.extras, folder)
-    card = model_card(stored, family.architecture, folder.name, main_dtype, tokenizer_warnings(stored, family))
+    card = model_card(
+        stored,
+        config["architectures"][0],
+        folder.name,
+        main_dtype,
+        tokenizer_warnings(stored, family, with_tower=tower is not None),
+    )
     write_whole(folder / "README.md", card)
 
 

@@ -119,7 +119,8 @@ def _their_logits(folder: Path, tokens: torch.Tensor) -> tuple[torch.Tensor, lis
     gc.collect()  # The previous model must leave memory before this one is loaded.
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # These two settings may name code to download.
-    config._attn_implementation = None
+    # Only the eager attention of transformers has soft-capping.
+    config._attn_implementation = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     config._experts_implementation = None
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True

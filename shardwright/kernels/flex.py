@@ -34,6 +34,7 @@ def attention(
     scale: float,
     dropout: DropoutMask | None,
     sinks: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Attend with flex attention. The tensors are `[batch, heads, seq, size]`.
 
@@ -52,6 +53,8 @@ def attention(
     probability, row_keys, column_keys = dropout or (0.0, query, key)  # Without dropout, the last two are not read.
 
     def biased(score: Tensor, sample: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        if softcap:
+            score = softcap * (score / softcap).tanh()
         return score if bias is None else score + bias[head, (q - k).abs()]
 
     def dropped(score: Tensor, sample: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -76,6 +79,17 @@ def attention(
         total_lse = total_lse.logaddexp(sinks[:, None].to(total_lse.dtype))
     share = (kept_keys.lse - total_lse).exp() / (1 - probability)
     return (output * share[..., None]).to(output.dtype)[..., :value_size]
+
+
+def largest_logits(query: Tensor, key: Tensor, tiles: Any, scale: float) -> Tensor:
+    """Return the largest logit of each query, as `[batch, heads, seq]`, from a forward pass with narrow values."""
+    query = _padded_heads(query)
+    key = _padded_heads(key)
+    kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
+    is_grouped = key.shape[1] < query.shape[1]
+    options = {"kernel_options": {"BACKEND": "TRITON"}, "return_aux": AuxRequest(max_scores=True)}
+    _, found = kernel(query, key, key[..., :_SMALLEST_HEAD], None, tiles.mask, scale, is_grouped, **options)
+    return found.max_scores
 
 
 def _padded_heads(x: Tensor) -> Tensor:

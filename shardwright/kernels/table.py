@@ -4,6 +4,7 @@
 |---|---|
 | norm | `models.norms.normalize` |
 | attention | `models.attention.explicit_attention` |
+| delta rule | `models.mixers.delta_rule.gated_delta_rule` |
 | linear | `torch.nn.functional.linear` |
 | experts | `models.ffn.moe.expert_matmul.expert_matmul` |
 | router | `models.ffn.moe.router.router_logits` |
@@ -21,9 +22,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from shardwright.conf.model_schema import ModelConfig
-from shardwright.kernels import apex, flash4, flex, fp8, native
+from shardwright.kernels import apex, fla, flash4, flex, fp8, native
 
-Operation = Literal["norm", "attention", "linear", "experts", "router", "weight gradient", "optimizer"]
+Operation = Literal["norm", "attention", "delta rule", "linear", "experts", "router", "weight gradient", "optimizer"]
 # A mask is plain if it has nothing but causality, a rule if it follows from distances and documents, a learned rule if
 # it also has a trained bias, and dense in any other case.
 MaskType = Literal["plain", "rule", "learned rule", "dense"]
@@ -77,7 +78,7 @@ def _flash4_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: boo
     suits_run = at.flash4 and not at.exact and at.dtype in (torch.bfloat16, torch.float16)
     is_hopper_or_blackwell = at.is_gpu_from(9) and not at.is_gpu_from(11)
     suits_heads = model.attention == "gqa" and model.head_size in flash4.HEAD_SIZES
-    only_masks = mask == "rule" and not (dropout or model.has_attention_bias or model.attention_sinks)
+    only_masks = mask == "rule" and not (dropout or model.needs_attention_logits)
     return suits_run and is_hopper_or_blackwell and suits_heads and only_masks and model.has_fused_attention
 
 
@@ -89,11 +90,30 @@ def _flex_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool)
 
 def _sdpa_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
     # SDPA draws its own dropout masks, which would depend on the layout.
-    return model.has_fused_attention and not dropout
+    return model.has_fused_attention and not dropout and not model.attn_logit_softcapping
 
 
 def _plain_sdpa_applies(at: Target, model: ModelConfig, mask: MaskType, dropout: bool) -> bool:
     return mask == "plain" and _sdpa_applies(at, model, mask, dropout)
+
+
+def fla_obstacle(at: Target, model: ModelConfig, decays_by_channel: bool, key_size: int) -> str | None:
+    """Return why fla's kernel does not stand in for the delta rule, or None if it does."""
+    if at.gpu is None:
+        return "fla needs a GPU"
+    if not model.has_fused_attention:
+        return "model.use_flash_attention is false"
+    if at.exact:
+        return "fla tunes its kernels on each rank, so they are not deterministic"
+    if at.dtype not in (torch.bfloat16, torch.float16):
+        return "fla needs 16 bits"
+    if key_size > fla.LARGEST_KEY:
+        return f"fla takes keys of at most {fla.LARGEST_KEY}"
+    return fla.obstacle(at.gpu, decays_by_channel)
+
+
+def _fla_applies(serves_channels: bool, at: Target, model: ModelConfig, decays_by_channel: bool, key_size: int) -> bool:
+    return decays_by_channel == serves_channels and fla_obstacle(at, model, decays_by_channel, key_size) is None
 
 
 def _grouped_matmul_applies(at: Target, widths: tuple[int, int], rows: int) -> bool:
@@ -123,6 +143,8 @@ TABLE = (
     Kernel("attention", "flex attention", flex.attention, _flex_applies),
     Kernel("attention", "SDPA", native.attention, _plain_sdpa_applies),
     Kernel("attention", "SDPA with a dense mask", native.masked_attention, _sdpa_applies),
+    Kernel("delta rule", "fla's Gated DeltaNet", fla.delta_rule, partial(_fla_applies, False), is_optional=True),
+    Kernel("delta rule", "fla's KDA", fla.delta_rule, partial(_fla_applies, True), is_optional=True),
     _fp8_kernel("linear", "fp8 matmul", fp8.linear, lambda at: at.fp8 and at.gpu is not None),
     _fp8_kernel("linear", "fp8 matmul (emulated)", partial(fp8.linear, emulate=True), lambda at: at.fp8),
     _fp8_kernel(

@@ -5,6 +5,7 @@ initialization and the gradient norm work on `Piece`s, which know where they lie
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -34,6 +35,9 @@ class ShardedOptimizer:
         rule = OPTIMIZERS.of(config.optim)
         for name, local in pipeline.named_slices():
             self._add_tensor(name, local, rule, config)
+
+        trained = {piece.name for piece in self._pieces["grad"]}
+        self._masters = [piece for piece in self._pieces["weight"] if piece.name in trained]
 
         kernel_target = target(kernel_options_of(pipeline.config), pipeline.world.device, pipeline.config.params_dtype)
         self._is_exact = kernel_target.exact
@@ -94,13 +98,17 @@ class ShardedOptimizer:
         return terms
 
     @torch.no_grad()
-    def step(self, lr: float, gradient_divisor: float) -> None:
+    def step(self, lr: float, gradient_divisor: float, row_factors: Mapping[str, Tensor] = {}) -> None:
         """Update the master weights. The next forward pass all-gathers the new weights into the model.
 
-        The rule divides the gradients by `gradient_divisor`, which is how they are clipped.
+        The rule divides the gradients by `gradient_divisor`, which is how they are clipped. After it, the trained
+        tensors that `row_factors` names are multiplied by a factor for each of their whole rows.
         """
         self._updates += 1
         self._update(UpdateStep(lr, gradient_divisor, self._updates))
+        for piece in self._masters if row_factors else ():
+            if piece.name in row_factors:
+                piece.values.movedim(0, -1).mul_(row_factors[piece.name][piece.slices[0]])
         self._copy_masters_to_model()
 
     def _copy_masters_to_model(self) -> None:

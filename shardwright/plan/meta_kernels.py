@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput
 from torch.overrides import TorchFunctionMode
 
-from shardwright.kernels import flex
+from shardwright.kernels import fla, flex
 from shardwright.plan.lifetimes import Recorder
 from shardwright.plan.operators import evenly_loaded_experts
+
+_FLA_CHUNK = 64
 
 
 @contextmanager
@@ -23,6 +25,7 @@ def meta_kernels() -> Iterator[None]:
     with (
         evenly_loaded_experts(),
         patch.object(flex, "_compiled", lambda: _flex_attention),
+        patch.object(fla, "_kernel", lambda decays_by_channel: _fused_delta_rule),
         patch.object(F, "scaled_dot_product_attention", _sdpa),
         patch.object(Tensor, "tolist", lambda tensor: np.zeros(tensor.shape, int).tolist()),
     ):
@@ -51,7 +54,35 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = 
 
 def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, return_aux: object, **__: Any) -> Any:
     output, log_sum_exp = _FusedAttention.apply(query, key, value, None)
-    return output if return_aux is None else (output, AuxOutput(log_sum_exp))
+    return output if return_aux is None else (output, AuxOutput(log_sum_exp, max_scores=log_sum_exp))
+
+
+def _fused_delta_rule(*inputs: Tensor, **_: Any) -> tuple[Tensor, None]:
+    return _FusedDeltaRule.apply(*(x.contiguous() for x in inputs)), None
+
+
+class _FusedDeltaRule(torch.autograd.Function):
+    """fla saves its inputs, and matrices within each chunk. Either pass has the states at the chunks' starts."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        within_chunks = value.new_empty(*value.shape[:3], _FLA_CHUNK * (2 if log_decay.ndim == 4 else 1))
+        ctx.save_for_backward(query, key, value, log_decay, beta, within_chunks)
+        _workspace = _delta_rule_workspace(key, value)
+        return torch.empty_like(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        *inputs, _ = ctx.saved_tensors
+        _workspace = [_delta_rule_workspace(*inputs[1:3]) for _ in ("values", "their gradients")]
+        return tuple(map(torch.empty_like, inputs))
+
+
+def _delta_rule_workspace(key: Tensor, value: Tensor) -> Tensor:
+    """Allocate a state for each chunk, and for each token one more key and two more values."""
+    key_size = key.shape[3]
+    value_size = value.shape[3]
+    return value.new_empty(*value.shape[:3], key_size * value_size // _FLA_CHUNK + key_size + 2 * value_size)
 
 
 class _FusedAttention(torch.autograd.Function):

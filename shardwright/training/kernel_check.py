@@ -16,6 +16,7 @@ from shardwright.kernels import flash4, flex
 from shardwright.kernels.table import Kernel, KernelOptions, Operation, target
 from shardwright.models import attention, norms
 from shardwright.models.ffn.moe import expert_matmul, router
+from shardwright.models.mixers.delta_rule import gated_delta_rule
 from shardwright.parallel import gradients
 from shardwright.training.kernels_in_use import kernels_in_use, target_of
 
@@ -61,6 +62,26 @@ def _masked_attention(function: Any, is_definition: bool, query: Tensor, key: Te
     return function(query, key, value, flex.Tiles(mask, None), 0.1, None)
 
 
+def _delta_rule(
+    function: Any, is_definition: bool, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
+) -> Tensor:
+    """Run two chunks and a part of a third, with weak and strong decays, and with a document of one token."""
+    positions = torch.arange(len(query), device=query.device)[:, None]
+    starts = (positions == 0) | (positions == 70) | (positions == 71)
+    wide = torch.promote_types(decay.dtype, torch.float32)
+    log_decay = -(2 * decay.to(wide) - 4).exp()
+    # Dividing by 8 gives keys of about unit length, and rounds nothing.
+    return function(query, key / 8, value, log_decay, beta.abs() / 4, starts, None)[0]
+
+
+def _delta_rule_case(key_heads: int, decays: int) -> Case:
+    tokens = 150, 2
+    vectors = {"query": (*tokens, key_heads, 64), "key": (*tokens, key_heads, 64), "value": (*tokens, 2, 64)}
+    shapes: dict[str, tuple[int, ...]] = {**vectors, "decay": (*tokens, 2, decays), "beta": (*tokens, 2)}
+    # The kernels round their intermediate matrices to 16 bits.
+    return Case(shapes, _delta_rule, (torch.bfloat16, torch.float16), roundings=8)
+
+
 def _linear(function: Any, is_definition: bool, x: Tensor, weight: Tensor) -> Tensor:
     return function(x, weight)
 
@@ -103,6 +124,8 @@ OPTIONAL_CASES = {
     "Apex's persistent norm": NORMS._replace(call=_layer_norm),
     "Apex's fused norm": NORMS,
     "FlashAttention 4": Case(_GROUPED_HEADS, _masked_attention, (torch.bfloat16, torch.float16)),
+    "fla's Gated DeltaNet": _delta_rule_case(key_heads=1, decays=1),
+    "fla's KDA": _delta_rule_case(key_heads=2, decays=64),
     "fp8 matmul": _FP8,
     "fp8 matmul (emulated)": _FP8,
     "fp8 grouped matmul": _FP8_EXPERTS,
@@ -126,6 +149,8 @@ def check_optional_kernels(config: Config, device: torch.device) -> None:
 def _remedy(kernel: Kernel) -> str:
     if kernel.is_fp8:
         return f"Use another torch than {torch.__version__}, or set train.precision=bf16."
+    if kernel.operation == "delta rule":
+        return "Install another release of fla-core or Triton, or uninstall fla-core."
     return f"Install a build of it for this device and torch {torch.__version__}, or set train.kernels=torch."
 
 
@@ -184,6 +209,7 @@ def _definition_of(operation: Operation) -> Callable[..., Any]:
     definitions: dict[Operation, Callable[..., Any]] = {
         "norm": norms.normalize,
         "attention": attention.explicit_attention,
+        "delta rule": gated_delta_rule,
         "linear": F.linear,
         "experts": expert_matmul.expert_matmul,
         "router": router.router_logits,

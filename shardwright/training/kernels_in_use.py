@@ -3,10 +3,12 @@
 import numpy as np
 import torch
 
+from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import Config
-from shardwright.kernels.table import Kernel, Operation, Target, choose, target
+from shardwright.kernels.table import Kernel, Operation, Target, choose, fla_obstacle, target
 from shardwright.models.attention_mask import mask_type
 from shardwright.models.kinds import AttentionKind
+from shardwright.models.mixers.linear_attention import DeltaNetKind
 from shardwright.models.spec import LayerSpec, model_spec
 from shardwright.registry import OPTIMIZERS, RECIPES
 from shardwright.training.building import dtype_of, requested_kernels
@@ -29,11 +31,21 @@ def _attention_layers(config: Config) -> list[LayerSpec]:
     return [layer for layer in model_spec(config.model).distinct_mixers() if isinstance(layer.mixer, AttentionKind)]
 
 
+def _delta_rule_facts(config: Config) -> list[tuple[ModelConfig, bool, int]]:
+    """Return what the kernel table is told of each kind of layer with linear attention."""
+    return [
+        (layer.model, layer.mixer.decays_by_channel, layer.mixer.shape(layer.model).key_size)
+        for layer in model_spec(config.model).distinct_mixers()
+        if isinstance(layer.mixer, DeltaNetKind)
+    ]
+
+
 def kernels_in_use(config: Config, at: Target) -> list[tuple[Operation, Kernel | None]]:
     """List the run's operations, each with its kernel or with None. Attention is listed for each kind of layer."""
     model = config.model
     kernels: list[tuple[Operation, Kernel | None]] = [("norm", choose("norm", at, model, model.hidden_size))]
     kernels += [("attention", attention_kernel(config, at, layer)) for layer in _attention_layers(config)]
+    kernels += [("delta rule", choose("delta rule", at, *facts)) for facts in _delta_rule_facts(config)]
     kernels.append(("linear", choose("linear", at)))
     if model.has_experts:
         widths = model.hidden_size, model.expert_width
@@ -58,8 +70,19 @@ def describe_kernels(config: Config, device: torch.device) -> str:
     }
     if "attention" in names:
         names["attention"] = _describe_attention(config, at)
+    if "delta rule" in names:
+        names["delta rule"] = _describe_delta_rule(config, at)
     names["optimizer"] = OPTIMIZERS.of(config.optim).describe(names["optimizer"])
     return ", ".join(name for name in names.values() if name)
+
+
+def _describe_delta_rule(config: Config, at: Target) -> str:
+    names = []
+    for facts in _delta_rule_facts(config):
+        kernel = choose("delta rule", at, *facts)
+        reason = f" ({fla_obstacle(at, *facts)})" if at.gpu else ""
+        names.append(kernel.name if kernel else f"unfused delta rule{reason}")
+    return " and ".join(dict.fromkeys(names))
 
 
 def _describe_attention(config: Config, at: Target) -> str:

@@ -27,6 +27,7 @@ from shardwright.registry import RECIPES
 from shardwright.training.balance import Balance
 from shardwright.training.building import build_stages, dtype_of
 from shardwright.training.companions import CompanionModel
+from shardwright.training.qk_clip import QkClip
 
 # fp16's loss scale multiplies the summed loss, in whose gradient a token's share is about 1.
 FIRST_SCALE = 2.0**10
@@ -85,10 +86,11 @@ class Trainer:
         }
 
         self.balance = Balance(self.spec, self.stages)
+        self.qk_clip = QkClip(self.spec, self.stages)
         self._recipe_metrics = [RECIPE_METRICS + name for name in self.recipe.metrics]
         scalars = ["loss", "labels", "denominator", MTP_LOSS, MTP_LABELS, *self._recipe_metrics]
         sizes = dict.fromkeys(scalars, 1) | {"squared_grad_norm": 2} | self.balance.statistic_sizes()
-        self.statistics = StepStatistics(sizes, world.device)
+        self.statistics = StepStatistics(sizes, world.device, self.qk_clip.maximum_sizes())
 
     def _freeze_parameters(self) -> None:
         if self.recipe.trains_all and not self.config.optim.groups:
@@ -146,7 +148,8 @@ class Trainer:
         """Clip and apply the gradients. If they or the loss are not finite, every rank leaves everything as it is."""
         if result.is_finite:
             max_norm = self.config.optim.clip_grad
-            self.optimizer.step(lr, gradient_divisor=max(result.grad_norm / max_norm, 1.0) if max_norm else 1.0)
+            gradient_divisor = max(result.grad_norm / max_norm, 1.0) if max_norm else 1.0
+            self.optimizer.step(lr, gradient_divisor, self.qk_clip.row_factors(self.statistics))
             self.balance.update_biases(self.statistics)
 
     def _loss_scales(self, step: int, batch: Batch[Tensor]) -> Iterator[float]:

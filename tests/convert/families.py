@@ -30,7 +30,36 @@ GPT_OSS = FOUR | {"sliding_window": 7, "num_local_experts": 4, "num_experts_per_
 DEEPSEEK = SIZES | {"num_key_value_heads": 8, "q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 6}
 DEEPSEEK |= {"qk_rope_head_dim": 8, "v_head_dim": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 24}
 DEEPSEEK |= {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "rms_norm_eps": 0.01}
+LINEAR, FULL = "linear_attention", "full_attention"
+HYBRID = FOUR | {"layer_types": [LINEAR, LINEAR, LINEAR, FULL], "pad_token_id": None, "linear_conv_kernel_dim": 3}
+DELTA_NET = HYBRID | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+DELTA_NET |= {"linear_key_head_dim": 6, "linear_value_head_dim": 10}
+QWEN_MOE = DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 48}
+HALF_ROTATED = {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5}}
+KIMI_LINEAR = {key: value for key, value in DEEPSEEK.items() if key != "n_routed_experts"} | {"num_local_experts": 8}
+KIMI_LINEAR |= {"num_hidden_layers": 4, "layer_types": [LINEAR, FULL, LINEAR, LINEAR], "pad_token_id": None}
+KIMI_LINEAR |= {"linear_num_heads": 4, "linear_head_dim": 6, "q_lora_rank": None}
+GLM = FOUR | HALF_ROTATED | {key: DEEPSEEK[key] for key in ("n_routed_experts", "n_group", "topk_group")}
+GLM |= {"num_experts_per_tok": 3, "moe_intermediate_size": 24, "attention_bias": True, "use_qk_norm": True}
+OLMO3 = FOUR | {"sliding_window": 7, "pad_token_id": None}
+OLMO3["rope_parameters"] = {FULL: YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
+GEMMA2 = FOUR | {
+    "sliding_window": 7,
+    "attn_logit_softcapping": 0.5,
+    "final_logit_softcapping": 2.0,
+    "pad_token_id": None,
+}
+HYBRIDS = {
+    "qwen3_next": ("qwen3_next", QWEN_MOE | HALF_ROTATED | {"decoder_sparse_step": 2, "norm_topk_prob": False}),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_MOE | {"layer_types": [LINEAR, FULL] * 2}),
+    "olmo_hybrid": ("olmo_hybrid", DELTA_NET | {"rope_parameters": {"rope_theta": None}}),
+    "kimi_linear": ("kimi_linear", KIMI_LINEAR),
+}
 TODAYS = {
+    "olmo3": ("olmo3", OLMO3),
+    "gemma2": ("gemma2", GEMMA2 | {"query_pre_attn_scalar": 5}),
+    "glm4_moe": ("glm4_moe", GLM | {"routed_scaling_factor": 2.5}),
     "smollm3": ("smollm3", FOUR | {"no_rope_layer_interval": 3, "pad_token_id": None}),
     "olmo2": ("olmo2", FOUR | {"pad_token_id": None}),
     "gemma3": ("gemma3_text", GEMMA3),
@@ -42,6 +71,9 @@ TODAYS = {
 }
 CASES = {
     **TODAYS,
+    **HYBRIDS,
+    "olmo_hybrid with rope": ("olmo_hybrid", FOUR | {"pad_token_id": None, "linear_allow_neg_eigval": False}),
+    "phi3": ("phi3", SIZES | HALF_ROTATED | {"num_key_value_heads": 2, "sliding_window": 7, "pad_token_id": None}),
     "plain deepseek_v3": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False}),
     "qwen3 with yarn": ("qwen3", GROUPED | {"rope_parameters": YARN | {"attention_factor": 1.2}}),
     "llama": ("llama", GROUPED | {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
@@ -85,6 +117,8 @@ def reload(source, dtype=torch.float32):
 
     model, report = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, output_loading_info=True)
     assert not report["missing_keys"]
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # Its SDPA ignores the cap.
     return model.requires_grad_(False)
 
 

@@ -16,6 +16,7 @@ from tests.convert.families import (
     edit_config,
     logits_at_tensor_2,
     our_logits,
+    reload,
     save_model,
     their_logits,
 )
@@ -36,7 +37,10 @@ def test_an_import_gives_the_logits_of_transformers_and_exports_bit_for_bit(case
     assert difference(our_logits("ours"), wanted) < 1e-4
     assert "logits differ by" in convert("ours", "back", "hf")
     assert "The source's logits there differ" in convert(original(case), "direct", "hf")
-    assert_same(load_file("back/model.safetensors"), load_file(original(case) / "model.safetensors"))
+    if CASES[case][0] in ("olmo_hybrid", "kimi_linear"):  # transformers saves these otherwise than they are published.
+        assert_same(reload("back").state_dict(), reload(original(case)).state_dict())
+    else:
+        assert_same(load_file("back/model.safetensors"), load_file(original(case) / "model.safetensors"))
     assert torch.equal(their_logits("back"), wanted)
     assert json.loads(Path("back/config.json").read_text())["model_type"] == CASES[case][0]
 
@@ -68,12 +72,31 @@ def test_the_rotary_base_and_scaling_are_read_in_either_spelling_and_matter(own_
         assert difference(our_logits(folder), wanted) > 1e-2
 
 
-@pytest.mark.parametrize("case", ["tied llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "mixtral"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "tied llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gpt2",
+        "gpt_neox",
+        "mixtral",
+        "qwen3_5",
+        "olmo_hybrid",
+        "olmo3",
+        "gemma2",
+        "glm4_moe",
+        "phi3",
+    ],
+)
 def test_a_key_that_is_left_out_means_what_transformers_assumes(case, own_copy):
     folder = own_copy(case)
     config = json.loads((folder / "config.json").read_text())
     words = ("rope", "eps", "window", "_act", "activation", "parallel", "bias", "scale", "per_tok", "layer_types")
     kept = {key: value for key, value in config.items() if not any(word in key for word in words)}
+    if case == "glm4_moe":  # Its tensors depend on this.
+        kept["attention_bias"] = True
     (folder / "config.json").write_text(json.dumps(kept))
     assert difference(our_logits(folder), their_logits(folder)) < 1e-4
 

@@ -15,6 +15,7 @@ from shardwright.models.ffn.moe.experts import NOT_CHOSEN, Experts
 from shardwright.models.ffn.moe.router import Router
 from shardwright.parallel.collectives import split, unsplit
 from shardwright.parallel.groups import context_group, expert_group, local_chunk, sequence_group, tensor_group
+from shardwright.parallel.layers import ReplicatedLinear
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.randomness import fork_seeds, slice_number, token_seeds
 
@@ -36,6 +37,8 @@ class MoE(nn.Module):
         self.experts = Experts(config, model)
         shared_width = model.moe_shared_experts * model.expert_width
         self.shared = build_mlp(config, model, shared_width, model.moe_dropout) if shared_width else None
+        has_gate = model.moe_shared_expert_gate
+        self.shared_gate = ReplicatedLinear(config, model.hidden_size, 1, matrices=None) if has_gate else None
         group = expert_group(config)
         self.dispatcher: Any = LocalDispatcher(self.experts)
         if group is not None:
@@ -62,6 +65,8 @@ class MoE(nn.Module):
             context.auxiliary.losses.append(routing.loss)
         started = self.dispatcher.start(tokens, routing.weights.where(routing.chosen, NOT_CHOSEN), row_seeds)
         shared = None if self.shared is None else self.shared(x, fork_seeds(seeds, _SHARED_EXPERTS))
+        if shared is not None and self.shared_gate is not None:
+            shared = shared * self.shared_gate(x).sigmoid()
         y = self.dispatcher.finish(started)
 
         if self.group_with_same_tokens:

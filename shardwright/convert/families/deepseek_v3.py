@@ -25,6 +25,18 @@ _MLA_DEFAULTS = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
+MLA_LINKS = layer_links(
+    "model.layers.{n}.self_attn.",
+    {
+        "attention.query_down": "q_a_proj",
+        "attention.query_latent_norm": "q_a_layernorm",
+        "attention.query_up": "q_b_proj",
+        "attention.query": "q_proj",
+        "attention.kv_down": "kv_a_proj_with_mqa",
+        "attention.kv_latent_norm": "kv_a_layernorm",
+        "attention.kv_up": "kv_b_proj",
+    },
+)
 
 
 def _read_config(config: Json) -> Json:
@@ -77,18 +89,7 @@ DEEPSEEK_V3 = Family(
     },
     links=(
         *LLAMA_LINKS,
-        *layer_links(
-            "model.layers.{n}.self_attn.",
-            {
-                "attention.query_down": "q_a_proj",
-                "attention.query_latent_norm": "q_a_layernorm",
-                "attention.query_up": "q_b_proj",
-                "attention.query": "q_proj",
-                "attention.kv_down": "kv_a_proj_with_mqa",
-                "attention.kv_latent_norm": "kv_a_layernorm",
-                "attention.kv_up": "kv_b_proj",
-            },
-        ),
+        *MLA_LINKS,
         *layer_links(
             "model.layers.{n}.mlp.",
             {

@@ -7,8 +7,7 @@ from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families.llama import LLAMA, MIXTRAL
 from shardwright.convert.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from shardwright.convert.families.table import (
-    GATED_ACTIVATIONS,
-    ChoiceKey,
+    SILU_ONLY,
     Family,
     Link,
     layer_links,
@@ -49,7 +48,7 @@ def _as_in_llama_cpp(family: Family, unsupported_keys: tuple[str, ...] = (), **c
         for key, rule in family.keys.items()
         if not key.startswith(("rope_scaling", *unsupported_keys)) and "window" not in key
     }
-    keys["hidden_act"] = ChoiceKey({"silu": GATED_ACTIVATIONS["silu"]}, "silu")
+    keys["hidden_act"] = SILU_ONLY
     if changes.get("name", family.name) == "llama":
         keys |= rope_scaling_keys("llama3", "linear")
     return replace(family, keys=keys, links=GGUF_LINKS, **changes)

@@ -55,6 +55,9 @@ class Link:
     ours: str
     theirs: str  # This has one or more names, separated by spaces.
     transposed: bool = False
+    reshape: Callable[..., tuple[int, ...]] | None = (
+        None  # It maps the sizes of the family's tensor to those in its files.
+    )
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Family:
     """How our tensors map to the family's."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The model options that all models of the family have."""
+    linear_layer: Mapping[str, Any] | None = None
+    """In a family with linear attention, the entry of `model.layer_pattern` for those layers. See hybrid.py."""
     requires: tuple[str, ...] = ()
     """The model options that every model of the family must set."""
     buffers: str = r".*\.rotary_emb\.inv_freq"
@@ -83,18 +88,25 @@ class Family:
     """Rewrites config.json into a form that `keys` can read."""
     writing: Callable[[Json, ModelConfig], Json] = lambda config, model: config
     """Rewrites the values of `keys` into config.json. It is the inverse of `reading`."""
+    respelling: Callable[[Tensors, ModelConfig], Tensors] = lambda tensors, model: tensors
+    """Rewrites the tensors of files that have another spelling than the one that an export writes."""
     packing: Callable[[Tensors, ModelConfig], Tensors] = lambda tensors, model: tensors
     """Turns the tensors that `links` names into those that the family's files hold."""
     unpacking: Callable[[Tensors, ModelConfig], Tensors] = lambda tensors, model: tensors
     """Turns the tensors of the family's files into those that `links` names."""
 
 
-def layer_links(their_prefix: str, names: Mapping[str, str], transposed: bool = False) -> tuple[Link, ...]:
+def layer_links(
+    their_prefix: str,
+    names: Mapping[str, str],
+    transposed: bool = False,
+    reshape: Callable[..., tuple[int, ...]] | None = None,
+) -> tuple[Link, ...]:
     """Build the links of a decoder layer from `names`, which maps our names within the layer to the family's."""
     links = []
     for our_name, their_names in names.items():
         prefixed = " ".join(their_prefix + name for name in their_names.split())
-        links.append(Link("decoder.layers.{n}." + our_name, prefixed, transposed))
+        links.append(Link("decoder.layers.{n}." + our_name, prefixed, transposed, reshape))
     return tuple(links)
 
 
@@ -146,6 +158,7 @@ def layer_period(per_layer: object, marker: object, default: int) -> int:
 GATED_ACTIVATIONS = _activation_meanings(
     "gelu_pytorch_tanh", silu="swiglu", swish="swiglu", gelu="geglu", relu="reglu", sigmoid="glu"
 )
+SILU_ONLY = ChoiceKey({"silu": GATED_ACTIVATIONS["silu"]}, "silu")
 PLAIN_ACTIVATIONS = _activation_meanings("gelu_new", gelu="gelu", quick_gelu="approx-gelu", relu2="squared-relu")
 COMMON_KEYS = {
     "vocab_size": OptionKey("vocab_size"),
