@@ -177,7 +177,8 @@ def _run_two_steps(world, configs, tamper, restarts):
         second = _take_step(trainer, config, 2)
         return _RankSteps.of([first], first.weights_after), _RankSteps.of([second], model_pieces(trainer))
 
-    tamper()
+    if tamper:
+        tamper()
     return [run(config, restart) for config, restart in zip(configs, restarts, strict=True)]
 
 

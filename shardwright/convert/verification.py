@@ -40,7 +40,8 @@ def verify(stored: StoredModel, folder: Path, dtype: torch.dtype | None, auto_to
         raise UserError(f"{stored.checkpoint.path} gives logits that are not finite. Export an earlier checkpoint.")
 
     transformers.logging.disable_progress_bar()
-    for name in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which lists the kernels it lacks.
+    # transformers, and the torchao that it imports, list the kernels that they lack.
+    for name in ("transformers.integrations.hub_kernels", "torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
     text = _PROBE_TEXT + stored.tokenizer.decoder().decode(tokens.flatten().tolist())
     try:

@@ -25,7 +25,7 @@ def obstacle(gpu: tuple[int, int], decays_by_channel: bool) -> str | None:
         return "fla needs an A100 or a later GPU"
     triton = version("triton")
     # fla refuses this in its backward pass, because the kernel gives wrong gradients there.
-    if gpu[0] == 9 and not decays_by_channel and (3, 4) <= TorchVersion(triton) < (3, 7, 1):
+    if gpu[0] == 9 and not decays_by_channel and TorchVersion(triton) < "3.7.1":
         return f"on Hopper, fla needs Triton 3.7.1 or later, and this is {triton}"
     return None
 

@@ -124,7 +124,7 @@ def _weight_for_backward(saved: Tensor, scale: Tensor) -> Scaled:
 def _matmul(a: Scaled, b: Scaled, dtype: torch.dtype, emulate: bool, is_forward: bool = False) -> Tensor:
     """Compute `a @ b.T`. The forward pass lets the tensor cores accumulate with fewer bits, which is faster."""
     if emulate:
-        return (a.widened() @ b.widened().T).to(dtype)
+        return (a.widened() @ b.widened().T).to(dtype, copy=True)  # See `permutation._sum_rows` for the copy.
     scales = a.scale.reciprocal().view(()), b.scale.reciprocal().view(())
     return torch._scaled_mm(a.values, b.values.T, *scales, out_dtype=dtype, use_fast_accum=is_forward)
 

@@ -33,7 +33,7 @@ DEEPSEEK |= {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_
 LINEAR, FULL = "linear_attention", "full_attention"
 HYBRID = FOUR | {"layer_types": [LINEAR, LINEAR, LINEAR, FULL], "pad_token_id": None, "linear_conv_kernel_dim": 3}
 DELTA_NET = HYBRID | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
-DELTA_NET |= {"linear_key_head_dim": 6, "linear_value_head_dim": 10}
+DELTA_NET |= {"linear_key_head_dim": 24, "linear_value_head_dim": 10}
 QWEN_MOE = DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 48}
 HALF_ROTATED = {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5}}
 KIMI_LINEAR = {key: value for key, value in DEEPSEEK.items() if key != "n_routed_experts"} | {"num_local_experts": 8}

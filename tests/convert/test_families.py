@@ -84,9 +84,6 @@ def test_the_rotary_base_and_scaling_are_read_in_either_spelling_and_matter(own_
         "mixtral",
         "qwen3_5",
         "olmo_hybrid",
-        "olmo3",
-        "gemma2",
-        "glm4_moe",
         "phi3",
     ],
 )
@@ -95,8 +92,6 @@ def test_a_key_that_is_left_out_means_what_transformers_assumes(case, own_copy):
     config = json.loads((folder / "config.json").read_text())
     words = ("rope", "eps", "window", "_act", "activation", "parallel", "bias", "scale", "per_tok", "layer_types")
     kept = {key: value for key, value in config.items() if not any(word in key for word in words)}
-    if case == "glm4_moe":  # Its tensors depend on this.
-        kept["attention_bias"] = True
     (folder / "config.json").write_text(json.dumps(kept))
     assert difference(our_logits(folder), their_logits(folder)) < 1e-4
 

@@ -27,7 +27,7 @@ from tests.convert.families import (
     their_logits,
 )
 from tests.convert.test_todays_models import CPU, SEQUENCE, as_ours, summed_loss
-from tests.observe import assert_parity, observe_all
+from tests.observe import assert_parity, observe_two_steps
 from tests.options import name
 from tests.support import assert_tensors_agree, small_config
 
@@ -75,12 +75,12 @@ def models(original):
     return found
 
 
-def observed(original, cases, layout, size):
+def observed(original, cases, layout, size, references=None):
     optim = {"qwen3_next": {"name": "muon"}, "kimi_linear": {"name": "muon"}}
     configs = [
         small_config(models(original)[case], layout, {"micro_batch_size": size}, optim.get(case)) for case in cases
     ]
-    return dict(zip(cases, observe_all(configs, steps=2), strict=True))
+    return dict(zip(cases, observe_two_steps(configs, None, references), strict=True))
 
 
 @cache
@@ -101,8 +101,12 @@ def one_process(original, size):
 def test_every_kind_of_layout_matches_one_process(layout, original):
     cases = ["qwen3_next", "qwen3_5_moe", "kimi_linear"] if "expert" in layout else list(HYBRIDS)
     size = 4 // layout.get("data", 1)  # so that each rank has two micro-batches
-    for case, ours in observed(original, cases, layout, size).items():
-        assert_parity(ours, one_process(original, size)[case])
+    references = [one_process(original, size)[case] for case in cases]
+    for steps, reference_steps in zip(
+        observed(original, cases, layout, size, references).values(), references, strict=True
+    ):
+        for ours, reference in zip(steps, reference_steps, strict=True):
+            assert_parity(ours, reference)
 
 
 def test_qwen3_5_is_read_with_stacked_experts_and_without_its_mtp_layer(own_copy):

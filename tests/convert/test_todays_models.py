@@ -108,7 +108,7 @@ def one_process(original, size):
     ids=name,
 )
 def test_every_kind_of_layout_matches_one_process(layout, original):
-    cases = ["gpt_oss", "deepseek_v3"] if "expert" in layout else list(TODAYS)
+    cases = ["gpt_oss", "deepseek_v3", "glm4_moe"] if "expert" in layout else list(TODAYS)
     size = 4 // layout.get("data", 1)  # so that each rank has two micro-batches
     for case, ours in observed(original, cases, layout, size).items():
         assert_parity(ours, one_process(original, size)[case])
@@ -205,7 +205,7 @@ def test_mxfp4_is_read_as_transformers_reads_it(own_copy, convert):
 @pytest.mark.parametrize(
     ("case", "change", "message"),
     [
-        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
+        ("gemma3", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping is 30.0"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
         ("gemma3", {"layer_types": ["full_attention", "sliding_attention"] * 2}, "layer_types must repeat"),
         ("gpt_oss", {"layer_types": ["sliding_attention"] * 4}, "layer_types must repeat"),
@@ -225,7 +225,8 @@ def test_a_setting_that_we_lack_is_refused_by_name(case, change, message, own_co
 
 @pytest.mark.parametrize("case", TODAYS)
 def test_a_key_that_is_left_out_means_what_transformers_assumes(case, tokenizer, tmp_path):
-    folder = save_model(case, tmp_path, tokenizer, num_hidden_layers=6, layer_types=None)
+    changes = {"attention_bias": False, "use_qk_norm": False} if case == "glm4_moe" else {}  # They decide its tensors.
+    folder = save_model(case, tmp_path, tokenizer, num_hidden_layers=6, layer_types=None, **changes)
     config = json.loads((folder / "config.json").read_text())
     words = (
         "rope_p",

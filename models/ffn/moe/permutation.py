@@ -73,7 +73,8 @@ def _sum_rows(rows: Tensor, rows_of_token: Tensor) -> Tensor:
     total = rows.new_zeros(len(rows_of_token), rows.shape[1], dtype=dtype)
     for row, exists in zip(rows_of_token.clamp(min=0).T, rows_of_token.T != _NO_ROW, strict=True):
         total = total + rows.index_select(0, row).where(exists[:, None], 0)
-    return total.to(rows.dtype)
+    # Under torch 2.11's compiler, an autograd function gets no gradient if its last operator returns its own input.
+    return total.to(rows.dtype, copy=True)
 
 
 class _Gather(torch.autograd.Function):
