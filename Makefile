@@ -18,6 +18,7 @@ PEERS ?= .venv-peers
 
 # The oldest torch that we support, and the range of which pip takes the newest. Their CUDA builds need no GPU.
 TORCH_RANGE := $(shell grep -o 'torch>=[0-9.]*,<[0-9.]*' pyproject.toml)
+FLA_RANGE := $(shell grep -o 'fla-core>=[0-9.]*,<[0-9.]*' pyproject.toml)
 CUDA_TORCH := $(shell echo '$(TORCH_RANGE)' | sed 's/.*=//; s/,.*//')
 
 # What megatron-core's release can change: its groups, schedules, buffers and optimizer, and what is saved of those.
@@ -61,14 +62,14 @@ test-long: $(INSTALLED)
 cuda-torch: .cuda/.torch-$(CUDA_TORCH)
 
 # With `===`, pip does not take a CPU build of that release.
-.cuda/.torch-%: | $(INSTALLED)
+.cuda/.torch-%: pyproject.toml | $(INSTALLED)
 	rm -rf .cuda
-	$(BIN)/python -m pip install --quiet --target .cuda "torch===$*"
+	$(BIN)/python -m pip install --quiet --target .cuda "torch===$*" "$(FLA_RANGE)"
 	touch $@
 
 .cuda-newest/.installed: pyproject.toml | $(INSTALLED)
 	rm -rf .cuda-newest
-	$(BIN)/python -m pip install --quiet --target .cuda-newest "$(TORCH_RANGE)"
+	$(BIN)/python -m pip install --quiet --target .cuda-newest "$(TORCH_RANGE)" "$(FLA_RANGE)"
 	touch $@
 
 CUDA_PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/cuda

@@ -1,10 +1,11 @@
-# The shape of OLMo Hybrid 7B: three pre-norm layers of Gated DeltaNet, and then one of OLMo 2's.
+# The shape of OLMo Hybrid 7B: three pre-norm layers of Gated DeltaNet, and then one of OLMo 2's without positions.
 defaults:
-  - olmo2_7b
+  - llama
   - _self_
 
+num_layers: 32
 hidden_size: 3840
-num_attention_heads: 30
+ffn_hidden_size: 11008
 layer_pattern:
   - attention: gated_delta_net
     transformer_block_type: pre_ln
@@ -17,3 +18,11 @@ layer_pattern:
       norm_epsilon: 1e-5
     repeat: 3
   - attention: gqa
+num_attention_heads: 30
+transformer_block_type: reordered_norm
+position_embedding_type: none
+qk_layernorm: true
+qk_layernorm_across_heads: true
+layernorm_epsilon: 1e-6
+share_embeddings_and_output_weights: false
+vocab_size: 100352

@@ -1,6 +1,6 @@
 # The shape of Qwen3.5-9B's text model: three layers of Gated DeltaNet, and then one of gated attention.
 defaults:
-  - llama
+  - hybrid
   - _self_
 
 num_layers: 32
@@ -14,11 +14,6 @@ layer_pattern:
 num_attention_heads: 16
 num_query_groups: 4
 kv_channels: 256
-attention_output_gate: true
-qk_layernorm: true
-normalization: rmsnorm1p
-layernorm_epsilon: 1e-6
 rotary_base: 10000000
-rotary_percentage: 0.25
 share_embeddings_and_output_weights: false
 vocab_size: 248320

@@ -4,6 +4,7 @@ Tensor ranks split the heads. Context ranks trade their slice of the sequence fo
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from shardwright.kernels.table import kernel_options_of, stand_in, target
 from shardwright.models.context import LayerContext
 from shardwright.models.mixers.delta_rule import gated_delta_rule
 from shardwright.models.mixers.linear_attention import DeltaNetShape
-from shardwright.models.mixers.short_convolution import short_convolution
+from shardwright.models.mixers.short_convolution import history_after, short_convolution
 from shardwright.models.norms import Norm
 from shardwright.parallel.collectives import (
     all_gather,
@@ -45,6 +46,7 @@ class Projected(NamedTuple):
     decay_logit: Tensor
     """Its size is 1, or with a decay for each channel that of the keys."""
     output_gate: Tensor
+    """It is before its activation, and may have the values of a key head together."""
 
 
 class DeltaNet(nn.Module):
@@ -78,36 +80,46 @@ class DeltaNet(nn.Module):
     def project(self, x: Tensor) -> Projected:
         raise NotImplementedError
 
-    def forward(self, x: Tensor, context: LayerContext) -> Tensor:
-        """Map `[seq, batch, hidden]` to the same shape. A cache keeps the state and the convolutions' last inputs."""
-        *inputs, output_gate = self.project(x)
-        query, key, value, beta, decay_logit = (
-            scatter_heads_gather_sequence(part, self.context_group) for part in inputs
-        )
-        starts = context.document_starts()
-        cached = context.cache.state if context.cache is not None and context.cache.state else (None,) * 4
+    def activate_gate(self, output_gate: Tensor) -> Tensor:
+        raise NotImplementedError
 
-        query, query_history = self._convolve(query, self.query_conv, starts, cached[0])
-        key, key_history = self._convolve(key, self.key_conv, starts, cached[1])
-        value, value_history = self._convolve(value, self.value_conv, starts, cached[2])
+    def forward(self, x: Tensor, context: LayerContext) -> Tensor:
+        """Map `[seq, batch, hidden]` to the same shape. A cache keeps the convolutions' last inputs, and the state."""
+        cache = context.cache
+        *histories, state = cache.state if cache is not None and cache.state else (None,) * 4
+        starts = context.document_starts()
+        inputs, output_gate, new_histories = self._prepare(x, starts, histories, keeps_history=cache is not None)
+        output, state = self._delta_rule(*inputs, starts, state)
+        if cache is not None:
+            cache.state = *new_histories, state
+        output = self.norm(scatter_sequence_gather_heads(output, self.context_group))
+        return self.out_proj((output * self.activate_gate(output_gate).reshape(output.shape)).flatten(2))
+
+    def _prepare(
+        self, x: Tensor, starts: Tensor, histories: Sequence[Tensor | None], keeps_history: bool
+    ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        """Return the five inputs of the delta rule, the output gate, and if asked the convolutions' new histories."""
+        *projected, output_gate = self.project(x)
+        *vectors, beta, decay_logit = (scatter_heads_gather_sequence(part, self.context_group) for part in projected)
+        wide = torch.promote_types(x.dtype, torch.float32)
+
+        convolved = []
+        new_histories = []
+        weights = self.query_conv, self.key_conv, self.value_conv
+        for vector, weight, history in zip(vectors, weights, histories, strict=True):
+            taps = local_chunk(weight, self.context_group).unflatten(0, vector.shape[2:])
+            convolved.append(F.silu(short_convolution(vector, taps, starts, history).to(wide)))
+            if keeps_history:
+                new_histories.append(history_after(vector, self.shape.taps, starts, history))
+        query, key, value = convolved
         query = _unit_length(query) * self.shape.key_size**-0.5
         key = _unit_length(key)
 
-        rate = local_chunk(self.log_decay_rate, self.context_group).to(value.dtype).exp()[:, None]
+        rate = local_chunk(self.log_decay_rate, self.context_group).to(wide).exp()[:, None]
         bias = local_chunk(self.decay_bias, self.context_group).view(decay_logit.shape[2:])
-        log_decay = -rate * F.softplus(decay_logit.to(value.dtype) + bias)
-
-        vectors = query.to(x.dtype), key.to(x.dtype), value.to(x.dtype)
-        output, state = self._delta_rule(*vectors, log_decay, beta[..., 0], starts, cached[3])
-        if context.cache is not None:
-            context.cache.state = query_history, key_history, value_history, state
-        output = scatter_sequence_gather_heads(output, self.context_group)
-        return self.out_proj((self.norm(output) * output_gate).flatten(2))
-
-    def _convolve(self, x: Tensor, weight: Tensor, starts: Tensor, history: Tensor | None) -> tuple[Tensor, Tensor]:
-        taps = local_chunk(weight, self.context_group).unflatten(0, x.shape[2:])
-        result, history = short_convolution(x, taps, starts, history)
-        return F.silu(result), history
+        log_decay = -rate * F.softplus(decay_logit.to(wide) + bias)
+        inputs = query.to(x.dtype), key.to(x.dtype), value.to(x.dtype), log_decay, beta[..., 0]
+        return [_sample_by_sample(part) for part in inputs], output_gate, new_histories
 
     @torch.compiler.disable  # The definition is a loop over the chunks, and fla's kernels cannot be traced.
     def _delta_rule(
@@ -155,8 +167,11 @@ class GatedDeltaNet(DeltaNet):
             value.reshape(by_value_head),
             self.largest_beta * beta.sigmoid(),
             decay_logit,
-            F.silu(gate).reshape(by_value_head),
+            gate,
         )
+
+    def activate_gate(self, output_gate: Tensor) -> Tensor:
+        return F.silu(output_gate)
 
 
 class KimiDeltaAttention(DeltaNet):
@@ -181,8 +196,16 @@ class KimiDeltaAttention(DeltaNet):
         query, key, value = self.qkv(x).unflatten(2, (-1, 3, self.shape.key_size)).unbind(3)
         beta = self._own_heads(self.beta(x)[..., None]).sigmoid()
         decay_logit = self.decay_up(self.decay_down(x)).unflatten(2, by_head)
-        gate = self.gate_up(self.gate_down(x)).unflatten(2, by_head).sigmoid()
+        gate = self.gate_up(self.gate_down(x)).unflatten(2, by_head)
         return Projected(query, key, value, beta, decay_logit, gate)
+
+    def activate_gate(self, output_gate: Tensor) -> Tensor:
+        return output_gate.sigmoid()
+
+
+def _sample_by_sample(x: Tensor) -> Tensor:
+    """Lay out `[seq, batch, ...]` in memory as the kernels need it. The compiler does that while it computes `x`."""
+    return x.transpose(0, 1).contiguous().transpose(0, 1)
 
 
 def _unit_length(x: Tensor) -> Tensor:

@@ -1,29 +1,35 @@
-"""The short causal convolution in front of linear attention. The compiler makes one kernel of it."""
+"""The short causal convolution in front of linear attention. The compiler fuses it with what follows."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-def short_convolution(x: Tensor, weight: Tensor, starts: Tensor, history: Tensor | None) -> tuple[Tensor, Tensor]:
+def short_convolution(x: Tensor, weight: Tensor, starts: Tensor, history: Tensor | None) -> Tensor:
     """Convolve each channel of `[seq, batch, heads, size]` with its own taps, without crossing the start of a document.
 
     `weight` is `[heads, size, taps]`, and its last tap is for the token itself. `starts` is `[seq, batch or 1]`.
-    `history` has the `taps - 1` inputs before the first token, or is None for zeros. Return the result in at least
-    fp32, and the history for the next call.
+    `history` has the `taps - 1` inputs before the first token, or is None for zeros.
     """
-    length = len(x)
-    taps = weight.shape[-1]
-    padded = F.pad(x, (0, 0, 0, 0, 0, 0, taps - 1, 0)) if history is None else torch.cat([history, x])
-    padded_starts = F.pad(starts, (0, 0, taps - 1, 0))[:, :, None, None]
-    weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    wide = torch.promote_types(x.dtype, torch.float32)
+    seen = _inputs_of_each_tap(x, weight.shape[-1], starts, history)
+    first, *others = (inputs * tap for inputs, tap in zip(seen, weight.to(wide).unbind(-1), strict=True))
+    return sum(others, first).to(x.dtype)
 
-    result = x * weight[..., -1]
-    last_inputs = [x[-1]]
-    is_cut_off = torch.zeros_like(padded_starts[:length])
-    for tap in reversed(range(taps - 1)):
-        is_cut_off = is_cut_off | padded_starts[tap + 1 : tap + 1 + length]
-        earlier = padded[tap : tap + length].masked_fill(is_cut_off, 0)
-        result = result + earlier * weight[..., tap]
-        last_inputs.insert(0, earlier[-1])
-    return result, torch.stack(last_inputs)[1:]
+
+def history_after(x: Tensor, taps: int, starts: Tensor, history: Tensor | None) -> Tensor:
+    """Return the `history` for the tokens that follow `x`."""
+    return torch.stack([inputs[-1] for inputs in _inputs_of_each_tap(x, taps, starts, history)])[1:]
+
+
+def _inputs_of_each_tap(x: Tensor, taps: int, starts: Tensor, history: Tensor | None) -> list[Tensor]:
+    """Return `x` delayed by `taps - 1` tokens down to none, with zeros for the tokens of earlier documents."""
+    length = len(x)
+    padded = F.pad(x, (0, 0, 0, 0, 0, 0, taps - 1, 0)) if history is None else torch.cat([history, x])
+    # Two tokens are in one document if no document has started between them.
+    documents = F.pad(starts, (0, 0, taps - 1, 0)).cumsum(0)[:, :, None, None]
+    delayed = [
+        padded[tap : tap + length].where(documents[tap : tap + length] == documents[taps - 1 :], 0)
+        for tap in range(taps - 1)
+    ]
+    return [*delayed, x]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardwright.convert.families.gpt2 import GPT2, GPT2_ALIASES, GPT_NEOX
+from shardwright.convert.families.olmo_hybrid import OLMO_HYBRID
 from shardwright.convert.families.table import FULL, SLIDING, Family, OptionKey
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -35,6 +36,11 @@ def conflicts(config: Mapping[str, Any], values: Mapping[str, Any], family: Fami
     for key in _KEYS_REQUIRED_BY_SCALING.get(str(values.get("rope_scaling.rope_type")), ()):
         if f"rope_scaling.{key}" not in values:
             yield f"rope_scaling lacks its {key}"
+    if family is OLMO_HYBRID and config.get("rope_parameters", {}) is None and "rope_theta" not in config:
+        yield (
+            "rope_parameters is null, which transformers reads as RoPE and other libraries as no positions; set "
+            "rope_theta to its base, or to null"
+        )
     if family is GPT_NEOX and config.get("head_dim"):
         hidden_size = config.get("hidden_size")
         num_heads = config.get("num_attention_heads")

@@ -19,11 +19,11 @@ def obstacle(gpu: tuple[int, int], decays_by_channel: bool) -> str | None:
     """Return why this installation cannot run the kernel on this GPU, or None if it can."""
     try:
         version("fla-core")
+        triton = version("triton")
     except PackageNotFoundError:
-        return "the `fla` extra is not installed"
+        return "fla needs the `fla` extra, and a CUDA build of torch"
     if gpu < (8, 0):
         return "fla needs an A100 or a later GPU"
-    triton = version("triton")
     # fla refuses this in its backward pass, because the kernel gives wrong gradients there.
     if gpu[0] == 9 and not decays_by_channel and TorchVersion(triton) < "3.7.1":
         return f"on Hopper, fla needs Triton 3.7.1 or later, and this is {triton}"

@@ -9,6 +9,8 @@ AttentionKernel = Literal["cudnn", "flash", "efficient", "flex"]
 MATMUL_SHARE = 0.65  # of the data sheet's peak, by default
 MEMORY_SHARE = 0.78  # of its memory bandwidth
 LINK_SHARE = 0.7  # of the bandwidth between GPUs
+# A library's Triton kernel, such as fla's, takes this many times as long as it would to move its tensors once.
+LIBRARY_TRITON_PASSES = 1.5
 LAUNCH_GAP = 2e-6  # seconds between two kernels
 LINK_LATENCY = 10e-6  # seconds before a collective moves anything within a node
 NETWORK_LATENCY = 30e-6  # the same between nodes

@@ -148,6 +148,7 @@ def test_kimi_linear_is_read_and_written_in_its_published_spelling(own_copy, con
         ("qwen3_next", {"mlp_only_layers": [0]}, "mlp_only_layers is [0]"),
         ("kimi_linear", {"mlp_layer_types": ["sparse", "dense"] * 2}, "mlp_layer_types is"),
         ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope is false"),
+        ("olmo_hybrid", {"rope_parameters": None}, "rope_parameters is null, which transformers reads as RoPE"),
         ("phi3", {"rope_parameters": {"rope_type": "longrope"}}, 'rope_scaling.rope_type is "longrope"'),
     ],
     ids=name,

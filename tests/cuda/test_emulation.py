@@ -9,9 +9,10 @@ import torch
 from shardwright.conf.schema import ParallelConfig
 from shardwright.devices import DEVICES
 from shardwright.errors import UserError
+from shardwright.training.kernel_check import errors_of
 from shardwright.verify.emulation.launch import run_emulated_ranks
 from shardwright.verify.mock.gpu import mock_gpu
-from tests.kernels.cases import KERNELS, assert_matches_its_definition
+from tests.kernels.cases import CASES, KERNELS, assert_matches_its_definition
 
 pytestmark = [pytest.mark.cuda, pytest.mark.newest]
 
@@ -75,3 +76,18 @@ def check_the_table(world):
 def test_the_tables_kernels_give_their_definitions_values_and_gradients():
     """On an A100, so that SDPA takes FlashAttention. The other tests have cuDNN's attention."""
     assert {"flex attention", "SDPA with a dense mask"} < set(emulated(check_the_table, "a100"))
+
+
+def errors_of_fla(world):
+    errors = {
+        name: errors_of(KERNELS[name], CASES[name], torch.bfloat16, "cuda") for name in KERNELS if "fla's" in name
+    }
+    return {name: max(found.values()) / CASES[name].allowed(torch.bfloat16) for name, found in errors.items()}
+
+
+def test_flas_kernels_give_the_definitions_values_and_gradients():
+    """On an A100, where fla takes any Triton."""
+    errors = emulated(errors_of_fla, "a100")
+    print(errors)
+    assert len(errors) == 2
+    assert max(errors.values()) < 1

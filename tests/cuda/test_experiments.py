@@ -32,6 +32,7 @@ VOCABULARY = {
     "tiny_staged": 2048,
     "tiny_deepseek": 2048,
     "tiny_retro": 2048,
+    "tiny_hybrid": 2048,
     "retro_172m": 32000,
 }
 
@@ -59,8 +60,8 @@ def rehearsed(call, mock, gpus, *arguments):
 EXPERIMENTS = {path.stem for path in (ROOT / "conf/exp").glob("*.yaml")}
 
 
-# The three that are left out have the kinds of block of `tiny` and of `retro_172m`.
-@pytest.mark.parametrize("experiment", sorted(EXPERIMENTS - {"scaling", "tiny_staged", "tiny_retro"}))
+# Those that are left out have the kinds of block of `tiny`, `retro_172m` and `hybrid_1b`.
+@pytest.mark.parametrize("experiment", sorted(EXPERIMENTS - {"scaling", "tiny_staged", "tiny_retro", "tiny_hybrid"}))
 def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call, h100, experiment):
     vocabulary = [f"model.vocab_size={VOCABULARY[experiment]}"] if experiment in VOCABULARY else []
     config, ranks, ratio = rehearsed(call, h100, GPUS.get(experiment, 8), f"+exp={experiment}", *vocabulary)

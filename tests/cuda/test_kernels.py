@@ -27,6 +27,8 @@ from tests.options import MIXTRAL, RETRO
 from tests.support import GPT2, LLAMA, ROOT, small_config
 
 pytestmark = pytest.mark.cuda
+# The mock cannot launch the first. The others run with values in test_emulation.py.
+ELSEWHERE = "FlashAttention 4", "fla's Gated DeltaNet", "fla's KDA"
 BF16 = {"precision": "bf16", "micro_batch_size": 8}
 
 
@@ -44,7 +46,7 @@ def every_kernel():
     sys.modules.update(stand_in_modules())
     outcomes = {}
     for kernel, case in CASES.items():
-        if kernel == "FlashAttention 4":  # The mock cannot launch its kernels.
+        if kernel in ELSEWHERE:
             continue
         try:
             for dtype in case.dtypes:
@@ -59,9 +61,10 @@ def every_kernel():
 @pytest.mark.newest
 def test_every_entry_of_the_table_runs_forward_and_backward_compiled_and_not(h100):
     expected = {
-        entry.name: {"result", *(CASES[entry.name].shapes if entry.name in COMPILED else ())} for entry in TABLE
+        entry.name: {"result", *(CASES[entry.name].shapes if entry.name in COMPILED else ())}
+        for entry in TABLE
+        if entry.name not in ELSEWHERE
     }
-    del expected["FlashAttention 4"]
     assert h100.call(every_kernel) == expected
 
 

@@ -32,6 +32,7 @@ ONE_STAGE = "parallel.pipeline=1 train.seq_length=128"
         pytest.param(
             "+exp=tiny_moe train.precision=fp8", "fp8 matmul, fp8 grouped matmul,", id="fp8", marks=pytest.mark.newest
         ),
+        pytest.param("+exp=tiny_hybrid model.reset_attention_mask=true", "elta", id="hybrid", marks=pytest.mark.newest),
         pytest.param("+exp=tiny parallel.data=2 parallel.shard=full optim.name=muon", "Muon", id="FSDP"),
         pytest.param(
             f"+exp=qwen3_30b {ONE_STAGE}", "grouped matmul", id="expert parallelism", marks=pytest.mark.newest

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from shardwright.kernels import fla
 from tests.gpu.support import needs
 from tests.kernels.cases import CASES, COMPILED, assert_matches_its_definition
 
@@ -39,6 +40,10 @@ def test_a_kernel_gives_its_definitions_values_and_gradients(kernel, dtype, comp
         pytest.skip("needs NVIDIA Apex")
     if device.type == "cpu" and kernel in ONLY_ON_A_GPU:
         pytest.skip("needs a GPU")
+    if kernel.startswith("fla's") and (
+        device.type == "cpu" or fla.obstacle(torch.cuda.get_device_capability(), "KDA" in kernel)
+    ):
+        pytest.skip("needs the fla extra, and a GPU and a Triton that fla supports")
     if kernel == "FlashAttention 4" and (device.type == "cpu" or not find_spec("cutlass")):
         pytest.skip("needs the flash4 extra")
     if (

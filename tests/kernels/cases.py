@@ -62,7 +62,9 @@ CASES = OPTIONAL_CASES | {
     "cuBLAS gradient accumulation": ACCUMULATION._replace(dtypes=(torch.bfloat16, torch.float16)),
 }
 # The others run outside compiled graphs, or inside an operator.
-COMPILED = [name for name, kernel in KERNELS.items() if kernel.operation not in ("weight gradient", "optimizer")]
+COMPILED = [
+    name for name, kernel in KERNELS.items() if kernel.operation not in ("delta rule", "weight gradient", "optimizer")
+]
 
 
 def results(name, dtype, device, compiled=False):

@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright.errors import RankError
-from shardwright.kernels import flash4, flex, table
+from shardwright.kernels import fla, flash4, flex, table
 from shardwright.kernels.table import TABLE, Target, choose
 from shardwright.launch.local import run_ranks
 from shardwright.models import attention, loss, norms, rope
 from shardwright.models.ffn import dense
 from shardwright.models.ffn.moe import expert_matmul
 from shardwright.parallel import gradients
+from shardwright.training import kernels_in_use
 from shardwright.training.kernel_check import OPTIONAL_CASES
 from shardwright.training.kernels_in_use import describe_kernels
 from shardwright.verify.emulation.cpu_forms import _OUR_FORMS
@@ -24,6 +25,7 @@ from shardwright.verify.parity import randomised_trainer
 from tests.kernels.cases import CASES, KERNELS, assert_matches_its_definition, results
 from tests.kernels.test_apex import stand_in_modules
 from tests.kernels.test_flex import use_tiles_on_the_cpu
+from tests.models.test_delta_rule import token_by_token
 from tests.observe import share_of_batch
 from tests.options import EXPLICIT, MIXTRAL
 from tests.support import GPT2, LLAMA, ROOT, small_config
@@ -49,10 +51,18 @@ def scaled_grouped_mm(a, b, scale_a, scale_b, offs, out_dtype):
     return _OUR_FORMS[torch.ops.aten._scaled_grouped_mm.default](a, b, scale_a, scale_b, offs).to(out_dtype)
 
 
+def as_in_fla(query, key, value, log_decay, beta, **_):
+    """The recurrence with fla's layout. It knows nothing of documents. tests/cuda runs the real kernels."""
+    inputs = query, key, value, log_decay.view(*beta.shape, -1), beta
+    output, state = token_by_token(*(x.transpose(0, 1).float() for x in inputs), torch.zeros(beta.shape[1], 1).bool())
+    return output.transpose(0, 1).to(value.dtype), state
+
+
 @pytest.fixture
 def libraries_of_a_gpu(monkeypatch):
     use_tiles_on_the_cpu(monkeypatch.setattr)
     monkeypatch.setattr(flash4, "_compiled", flex._compiled)
+    monkeypatch.setattr(fla, "_kernel", lambda decays_by_channel: as_in_fla)
     monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm)
     for key, module in stand_in_modules().items():
         monkeypatch.setitem(sys.modules, key, module)
@@ -176,6 +186,29 @@ def test_nothing_but_the_table_asks_which_device_computes():
 )
 def test_which_attention_runs(at, options, mask, dropout, kernel):
     assert choose("attention", at, small_config(GPT2 | options).model, mask, dropout) == KERNELS.get(kernel)
+
+
+@pytest.mark.parametrize(
+    ("at", "triton", "mixer", "said"),
+    [
+        (H100, "3.7.1", "gated_delta_net", "fla's Gated DeltaNet"),
+        (
+            H100,
+            "3.6.0",
+            "gated_delta_net",
+            "unfused delta rule (on Hopper, fla needs Triton 3.7.1 or later, and this is",
+        ),
+        (H100, "3.6.0", "kda", "fla's KDA"),
+        (H100._replace(gpu=(10, 0)), "3.6.0", "gated_delta_net", "fla's Gated DeltaNet"),
+        (H100._replace(exact=True), "3.9.0", "kda", "unfused delta rule (fla tunes its kernels on each rank"),
+        (H100._replace(dtype=torch.float32), "3.9.0", "kda", "unfused delta rule (fla needs 16 bits)"),
+    ],
+)
+def test_the_line_kernels_says_why_fla_does_not_run(at, triton, mixer, said, monkeypatch):
+    monkeypatch.setattr(fla, "obstacle", fla.obstacle.__wrapped__)
+    monkeypatch.setattr(fla, "version", lambda package: triton)
+    monkeypatch.setattr(kernels_in_use, "target_of", lambda *_: at)
+    assert said in describe_kernels(small_config(LLAMA | {"layer_pattern": [mixer, "gqa"]}), torch.device("cpu"))
 
 
 def test_a_b200s_garbage_does_not_reach_the_gradient_of_an_idle_expert(monkeypatch):

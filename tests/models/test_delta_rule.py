@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from shardwright.models.mixers import delta_rule
 from shardwright.models.mixers.delta_rule import gated_delta_rule
-from shardwright.models.mixers.short_convolution import short_convolution
+from shardwright.models.mixers.short_convolution import history_after, short_convolution
 
 LENGTH = 150
 # One sample is one document. The other has documents of one token, and starts at and beside the ends of chunks.
@@ -82,8 +82,8 @@ def test_the_convolution_is_that_of_each_document_alone(taps, calls):
     x, weight = torch.randn(LENGTH, 2, 3, 2, dtype=torch.float64), torch.randn(3, 2, taps, dtype=torch.float64)
     history, results = None, []
     for part, starts in zip(x.split(calls), STARTS.split(calls), strict=True):
-        result, history = short_convolution(part, weight, starts, history)
-        results.append(result)
+        results.append(short_convolution(part, weight, starts, history))
+        history = history_after(part, taps, starts, history)
     for sample in range(2):
         documents = x[:, sample].flatten(1).tensor_split(STARTS[1:, sample].nonzero()[:, 0] + 1)
         wanted = [F.conv1d(F.pad(text.T, (taps - 1, 0)), weight.view(6, 1, taps), groups=6).T for text in documents]

@@ -45,6 +45,7 @@ def _read_config(config: Json) -> Json:
     """Respell the published keys as transformers' own. An irregular `mlp_layer_types` stays, and is refused."""
     nested = config[_NESTED] if isinstance(config.get(_NESTED), dict) else {}
     config = config | {own: config[name] for name, own in _PUBLISHED_NAMES.items() if name in config}
+    config |= {key: nested[key] for key in ("gate_lower_bound", "use_full_rank_gate") if key in nested}
     config |= {own: nested[name] for name, own in _NESTED_NAMES.items() if name in nested}
     if config.get("num_key_value_heads", 32) is None:
         config["num_key_value_heads"] = config.get("num_attention_heads")
@@ -91,6 +92,8 @@ KIMI_LINEAR = Family(
         "linear_num_heads": OptionKey("linear.num_heads", 32),
         "linear_head_dim": OptionKey("linear.head_dim", 128),
         "linear_conv_kernel_dim": OptionKey("linear.conv_kernel_size", 4),
+        "gate_lower_bound": fixed(None),
+        "use_full_rank_gate": fixed(False),
         "first_k_dense_replace": OptionKey("moe_dense_layers", 1),
         "mlp_layer_types": fixed(None),
         "moe_layer_freq": fixed(1),

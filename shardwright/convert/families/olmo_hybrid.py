@@ -13,6 +13,7 @@ from shardwright.convert.families.table import (
     Json,
     OptionKey,
     Tensors,
+    fixed,
     layer_links,
 )
 from shardwright.models.mixers.linear_attention import DeltaNetKind
@@ -78,6 +79,7 @@ OLMO_HYBRID = Family(
         **GATED_DELTA_NET_KEYS,
         "hidden_act": SILU_ONLY,  # It is the convolution's activation too.
         "rms_norm_eps": OptionKey("layernorm_epsilon", 1e-6),
+        "linear_use_gate": fixed(True),
         "linear_allow_neg_eigval": OptionKey("linear.allow_negative_eigenvalues", True),
         _HAS_ROPE: ChoiceKey(
             {True: {"position_embedding_type": "rope"}, False: {"position_embedding_type": "none"}}, True

@@ -4,13 +4,14 @@ The interpreter is a debugging aid, and differs from a GPU in ways that this mod
 
 - It truncates to bf16, and computes bf16 arithmetic on the raw bits.
 - Its rounding to fp8 loses the carry out of the mantissa, which halves some values.
-- It lacks libdevice.
+- It lacks libdevice, and its loop variables are plain numbers.
 - It takes a Python call for each element of a reduction, and for each small block.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -51,7 +52,10 @@ _LARGEST_BLOCK = 1 << 17  # elements
 def interpreting() -> Iterator[None]:
     """Apply the corrections to Triton's interpreter. The process can compile no Triton kernel afterwards."""
     libdevice = triton_helpers.libdevice
+    options = interpreter.interpreter_builder.options
+    precisions = (*options.allowed_dot_input_precisions, "bf16x3")  # It computes all of them in fp32.
     replacements: list[tuple[object, str, object]] = [
+        (interpreter.interpreter_builder, "options", replace(options, allowed_dot_input_precisions=precisions)),
         (interpreter.interpreter_builder, "__class__", _Builder),
         (interpreter, "GridExecutor", _Executor),
         (interpreter, "ReduceOps", _Reduction),
@@ -142,8 +146,8 @@ class _Executor(GridExecutor):
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         """Run a kernel directly on the mock's memory."""
         try:
-            with _disable_current_modes():
-                super().__call__(*map(on_host, args), **kwargs)
+            with _disable_current_modes(), _loops_over_tensors(self.fn.__globals__):
+                super().__call__(*map(on_host, args), **{name: on_host(value) for name, value in kwargs.items()})
         except InterpreterError as error:
             cause: BaseException = error
             while cause.__cause__:
@@ -153,6 +157,16 @@ class _Executor(GridExecutor):
             if isinstance(cause, NotImplementedError):
                 raise NotEmulated(f"a part of Triton that {self.fn.__name__} needs ({cause})") from None
             raise
+
+
+@contextmanager
+def _loops_over_tensors(kernel_globals: dict[str, Any]) -> Iterator[None]:
+    """Have `range` in a kernel's module yield scalar tensors, as it does in a compiled kernel."""
+    kernel_globals["range"] = lambda *bounds: map(interpreter.interpreter_semantic.to_tensor, range(*bounds))
+    try:
+        yield
+    finally:
+        del kernel_globals["range"]
 
 
 def _from_pytorch(name: str) -> Callable[..., Any]:

@@ -16,13 +16,15 @@ import torch._inductor.config
 import torch.distributed as dist
 from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from triton.runtime.jit import JITFunction
 
 from shardwright.kernels import flex
 from shardwright.plan.cluster import Cluster, Collective
 from shardwright.plan.operators import arguments_of, is_collective, is_matmul, name_of, tensors_in
-from shardwright.plan.rates import ATTENTION_BACKWARD, LAUNCH_GAP, AttentionKernel, visible_share
+from shardwright.plan.rates import ATTENTION_BACKWARD, LAUNCH_GAP, LIBRARY_TRITON_PASSES, AttentionKernel, visible_share
 from shardwright.verify.mock.driver import Driver, KernelMode, folding_constants_on_the_host
 from shardwright.verify.mock.failures import place_in
+from shardwright.verify.mock.tuning import without_triton_tuning
 from shardwright.verify.rehearsal.timeline import (
     Cost,
     CostKind,
@@ -66,7 +68,7 @@ def compiling_for_the_mock() -> Iterator[None]:
     """Set the compiler up for the mock. A step that is to be priced must be compiled in this context."""
     # The mock times every candidate alike. The second setting has each kernel state the bytes that it moves.
     settings = {"triton.autotune_pointwise": False, "benchmark_kernel": True}
-    with torch._inductor.config.patch(settings), folding_constants_on_the_host():
+    with torch._inductor.config.patch(settings), folding_constants_on_the_host(), without_triton_tuning():
         yield
 
 
@@ -103,11 +105,17 @@ class Ledger(KernelMode):
         driver = self._driver
         launches_before = driver.launches.value
         run_triton = CachingAutotuner.run
+        run_library_triton = JITFunction.run
         block_mask = flex.block_mask
 
         def run_and_note(kernel: Any, *args: Any, **kwargs: Any) -> Any:
             self._note_triton(kernel, args)
             return run_triton(kernel, *args, **kwargs)
+
+        def run_library_and_note(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            size = sum(map(_size, tensors_in(args, kwargs)))
+            self._note("other", kernel.fn.__name__, 1, size, busy=LIBRARY_TRITON_PASSES * self._rates.memory(size))
+            return run_library_triton(kernel, *args, **kwargs)
 
         def mask_and_note(length: int, nearest: int, farthest: int, *rest: Any) -> Any:
             mask = block_mask(length, nearest, farthest, *rest)
@@ -120,6 +128,7 @@ class Ledger(KernelMode):
 
         with (
             patch.object(CachingAutotuner, "run", run_and_note),
+            patch.object(JITFunction, "run", run_library_and_note),
             patch.object(flex, "block_mask", mask_and_note),
             driver.reporting("wait", self._note_wait, 1),
             driver.reporting("record", lambda *handles: self.entries.append(Record(*handles)), 2),

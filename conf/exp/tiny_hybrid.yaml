@@ -1,0 +1,5 @@
+# @package _global_
+# `tiny` with linear attention in three of its four layers.
+defaults:
+  - tiny
+  - override /model: tiny_hybrid
