@@ -45,7 +45,7 @@ def layer_rope(model: ModelConfig, size: int, positions: Tensor, xpos_centre: in
     if model.local_rotary_base:
         return rope_at(positions, rotary_frequencies(size, model.local_rotary_base, positions.device))
     frequencies = rotary_frequencies(size, model.rotary_base, positions.device)
-    return rope_at(positions, scaled_frequencies(frequencies, model), _yarn_attention_factor(model))
+    return rope_at(positions, scaled_frequencies(frequencies, model), yarn_attention_factor(model))
 
 
 def rotary_frequencies(size: int, base: float, device: torch.device) -> Tensor:
@@ -87,7 +87,7 @@ def _yarn_kept_share(pairs: int, model: ModelConfig, device: torch.device) -> Te
     return 1 - (torch.arange(pairs, device=device) - last_kept) / (first_scaled - last_kept or 1e-3)
 
 
-def _yarn_attention_factor(model: ModelConfig) -> float:
+def yarn_attention_factor(model: ModelConfig) -> float:
     """Return the factor by which YaRN lengthens the rotated features of both queries and keys."""
     if model.rotary_scaling_factor is None:
         return 1.0

@@ -21,7 +21,7 @@ from shardwright.parallel.layers import ColumnLinear, ReplicatedLinear
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.placement import Matrices
 
-_LATENT_NORM_EPSILON = 1e-6  # DeepSeek's code has this, whatever the other norms have.
+LATENT_NORM_EPSILON = 1e-6  # DeepSeek's code has this, whatever the other norms have.
 
 
 class LatentAttention(Attention):
@@ -55,7 +55,7 @@ class LatentAttention(Attention):
         self.context_group = context_group(config)
         hidden = model.hidden_size
         heads = model.num_attention_heads
-        norm_keys = replace(model, layernorm_epsilon=_LATENT_NORM_EPSILON)
+        norm_keys = replace(model, layernorm_epsilon=LATENT_NORM_EPSILON)
 
         def up_projection(inputs: int, *per_head: int) -> ColumnLinear:
             return ColumnLinear(config, inputs, heads * sum(per_head), bias=False, matrices=Matrices(per_head, heads))
