@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from shardwright.conf.schema import Config, with_sizes
 from shardwright.convert.families import FAMILIES
-from shardwright.convert.families.gguf import GGUF_FAMILIES, without_idle_window
 from shardwright.convert.families.qwen import QWEN
+from shardwright.convert.gguf_limits import fits_gguf
 from shardwright.convert.hf_config import can_express, nearest_family, obstacles, without_mtp_layers
 from shardwright.convert.megatron.family import MEGATRON
 from shardwright.models.spec import model_spec
@@ -30,7 +30,7 @@ def describe_formats(config: Config, context: int = 0) -> str:
     hf_obstacles = obstacles(model, hf_family)
     is_possible = {
         f"hf ({hf_family.name})": not hf_obstacles,
-        "gguf": can_express(without_idle_window(model, context), GGUF_FAMILIES),
+        "gguf": fits_gguf(model, context),
         "megatron": can_express(model, [MEGATRON]),
         "mindspore": can_express(model, [QWEN]),
     }

@@ -23,8 +23,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, extras: Extras,
     if pre_tokenizer is None and adds_space is None:
         raise UserError(
             "--to gguf takes a SentencePiece BPE as in Llama 2, or a byte-level BPE that splits text as that of GPT-2, "
-            "SmolLM, Llama 3 or Qwen2 does, and this model's tokenizer is another. Export --to hf, and give that to "
-            "llama.cpp's own converter."
+            "SmolLM, Llama 3, Qwen2 or Qwen3.5 does, and this model's tokenizer is another. Export --to hf, and give "
+            "that to llama.cpp's own converter."
         )
     if len(tokenizer.start_ids) > 1 or tokenizer.appended_ids not in ([], [tokenizer.end_id]):
         raise UserError(

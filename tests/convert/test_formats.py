@@ -31,7 +31,7 @@ def test_a_dry_run_says_why_a_model_has_no_export(call):
     with_sinkhorn = last_line("model.num_moe_experts=4")
     assert "exports to no other format" in with_sinkhorn and "model.moe_router=sinkhorn" in with_sinkhorn
     yarn = "{rotary_scaling_type:yarn,rotary_scaling_factor:2}"
-    assert last_line(f"stages=[{{steps:2}},{{steps:2,model:{yarn}}}]") == "# Formats exports to hf (llama)"
+    assert last_line(f"stages=[{{steps:2}},{{steps:2,model:{yarn}}}]") == "# Formats exports to hf (llama), gguf"
 
 
 def test_every_model_option_gets_a_line_with_a_format_or_an_obstacle():

@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from shardwright.convert import to_shardwright
+from shardwright.convert.formats import describe_formats
 from shardwright.convert.mindspore_ckpt import read_ckpt
-from tests.convert.families import reload, save_model
+from shardwright.convert.source import open_model
+from tests.convert.families import FULL, LINEAR, LLAMA3, YARN, reload, save_model
 from tests.convert.support import assert_same, loaded
 
 
@@ -45,10 +47,37 @@ def test_gguf_refuses_what_llama_cpp_would_compute_differently(case, message, or
     assert message in refused(original(case), "gguf")
 
 
-def test_a_scaling_that_gguf_lacks_is_named_alone_and_for_the_models_own_family(original, refused):
-    heading, *listed = refused(original("qwen3 with yarn"), "gguf").splitlines()
+def heading_and_obstacles(stderr):
+    """What comes before the heading is the progress bar of `save_model`."""
+    heading, *listed = stderr[stderr.index("GGUF cannot") :].splitlines()
+    return heading, listed
+
+
+def test_a_scaling_that_gguf_lacks_is_named_alone_and_for_the_models_own_family(refused, tokenizer, tmp_path):
+    source = save_model("qwen3", tmp_path / "source", tokenizer, rope_parameters=LLAMA3)
+    heading, listed = heading_and_obstacles(refused(source, "gguf"))
     assert "nearest architecture, qwen3," in heading
-    assert listed == ["  - model.rotary_scaling_type=yarn (it has no such RoPE scaling)"]
+    assert listed == ["  - model.rotary_scaling_type=llama3 (it has no such RoPE scaling)"]
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "obstacle"),
+    [
+        ("qwen3", {"rope_parameters": YARN | {"truncate": False}}, "rotary_truncate=false (its YaRN has true)"),
+        ("qwen2", {"rope_parameters": YARN | {"beta_slow": 2.0}}, "rotary_beta_slow=2"),
+        ("deepseek_v3", {"rope_parameters": YARN | {"beta_fast": 1.0}}, "rotary_beta_fast=1"),
+        ("deepseek_v3", {"rope_parameters": YARN | {"factor": 1.0}}, "rotary_scaling_factor=1"),
+        ("qwen3", {"rope_parameters": YARN | {"original_max_position_embeddings": 2}}, "original_max_positions=2"),
+        ("deepseek_v3", {"num_hidden_layers": 26, "first_k_dense_replace": 25}, "q_lora_rank=12"),
+        ("qwen3_5", {}, "value_head_dim=10 (it must be key_head_dim=24)"),
+        ("qwen3_5", {"linear_value_head_dim": 24, "layer_types": [LINEAR, FULL, LINEAR, LINEAR]}, "in layers [2]"),
+    ],
+)
+def test_gguf_names_the_limit_of_llama_cpp_and_a_run_knows_it(case, changes, obstacle, refused, tokenizer, tmp_path):
+    source = save_model(case, tmp_path / "source", tokenizer, **changes)
+    _, (listed,) = heading_and_obstacles(refused(source, "gguf"))
+    assert obstacle in listed
+    assert "gguf" not in describe_formats(open_model(str(source)).checkpoint.config)
 
 
 def test_megatron_gets_a_linear_scaling_as_the_integer_that_it_parses(convert, refused, tokenizer, tmp_path):

@@ -11,7 +11,8 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from shardwright.tools import evaluate, generate
-from tests.convert.families import CASES, TOKENS, difference, our_logits, reload, save_model
+from tests.convert.families import CASES, FULL, LINEAR, TOKENS, YARN, difference, our_logits, reload, save_model
+from tests.convert.test_other_formats import read_gguf
 from tests.support import ROOT, python
 from tests.training.tasks import TRAINED, read_lines, write_tasks
 
@@ -28,6 +29,33 @@ for folder in sys.argv[2:]:
     text = model.generate(**prompt, max_new_tokens=8)[0].tolist()
     torch.save((model(tokens).logits.detach(), text), f"{folder}.pt")
 """
+IN_FP32 = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "-c", 256]
+LONG_PROMPT = "the größe of a token, " * 4 + "0123456789"
+
+
+def yarn(**settings):
+    """With this context and base, a head of 8 has two frequencies that are kept, and two on the ramp."""
+    usual = YARN | {"original_max_position_embeddings": 1024}
+    return {"rope_parameters": usual | settings, "max_position_embeddings": 4096}
+
+
+SQUARE_STATE = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+# Each entry has a case of `save_model`, and changes to its config.
+NEWER_MODELS = {
+    "llama, yarn": ("llama", yarn()),
+    "llama, own ramp": ("llama", yarn(truncate=False, beta_fast=20.0, beta_slow=3.0)),
+    "mixtral, own ramp and factor": ("mixtral", yarn(beta_fast=4.0, attention_factor=1.3)),
+    "qwen2, yarn": ("qwen2", yarn()),
+    "qwen3, own factor": ("qwen3 with yarn", {}),
+    "qwen3_moe, mscale": ("renormalized qwen3_moe", yarn(mscale=0.7, mscale_all_dim=1.5)),
+    "deepseek, as published": ("deepseek_v3", yarn(mscale=1.0, mscale_all_dim=1.0) | {"rms_norm_eps": 1e-6}),
+    "deepseek, two mscales": ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False}),
+    "deepseek, no mscale": ("deepseek_v3", yarn() | {"topk_group": 4, "n_shared_experts": 2}),
+    "deepseek, no multiplier": ("deepseek_v3", yarn(attention_factor=1.0) | {"first_k_dense_replace": 0}),
+    "deepseek, no query latent": ("plain deepseek_v3", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+    "qwen3_5, yarn": ("qwen3_5", SQUARE_STATE | yarn(partial_rotary_factor=0.5) | {"head_dim": 32}),
+    "qwen3_5_moe": ("qwen3_5_moe", SQUARE_STATE | {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]}),
+}
 
 
 def in_readers(*arguments):
@@ -47,13 +75,21 @@ def llama_ids(model, text):
 
 
 def llama_text(model, prompt, count):
-    exact = ["--temp", 0, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "-c", 256, "-no-cnv"]
+    exact = ["--temp", 0, *IN_FP32, "-no-cnv"]
     # It prints from a thread that it does not wait for, so a busy machine may lose the end. Its timings come last.
     for _ in range(50):
         text, log = llama("llama-completion", "-m", model, "-p", prompt, "-n", count, *exact)
         if b"eval time" in log:
             return text.removesuffix("\n\n")
     pytest.fail("llama-completion never printed all of its output")
+
+
+def llama_logits(model, prompt):
+    """The prompt's ids, and the logits after its last token."""
+    llama("llama-debug", "-m", model, "-p", prompt, *IN_FP32, "--save-logits", "--logits-output-dir", "logits")
+    stem = f"logits/llamacpp-{Path(model).stem}"
+    ids = torch.frombuffer(bytearray(Path(f"{stem}-tokens.bin").read_bytes()), dtype=torch.int32)
+    return ids.long(), torch.frombuffer(bytearray(Path(f"{stem}.bin").read_bytes()), dtype=torch.float32)
 
 
 @pytest.fixture
@@ -86,12 +122,50 @@ def test_llama_cpp_continues_every_architecture_as_we_do(case, convert, ours, to
     assert llama_text("model.gguf", "the größe of a token", len(wanted["new_ids"])) == wanted["text"]
 
 
-@pytest.mark.parametrize(("digits", "whole_words"), [(r"\p{N}{1,3}", True), (r"\p{N}", False)], ids=["llama", "qwen"])
-def test_llama_cpp_splits_text_as_llama_3_and_qwen_do(digits, whole_words, convert, tokenizer, tmp_path):
+@pytest.mark.parametrize("name", NEWER_MODELS)
+def test_llama_cpp_gives_our_logits_with_yarn_mla_and_gated_delta_net(name, convert, ours, tokenizer, tmp_path):
+    case, changes = NEWER_MODELS[name]
+    source = save_model(case, tmp_path / "source", tokenizer, vocab_size=300, **changes)
+    convert(source, "model.gguf", "gguf", "--dtype=f32")
+    ids, logits = llama_logits("model.gguf", LONG_PROMPT)
+    assert difference(logits, our_logits(source, ids[None])[0, -1]) < 1e-4
+    wanted = ours(source, "the größe of a token", 20)  # These tokens come through the cache or the state.
+    printable = wanted["text"].replace("\0", "")  # llama.cpp prints C strings.
+    assert llama_text("model.gguf", "the größe of a token", len(wanted["new_ids"])) == printable
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("deepseek_v3", {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 6, "moe_intermediate_size": 32}),
+        ("qwen3_5_moe", SQUARE_STATE),
+    ],
+    ids=["deepseek", "qwen3_5_moe"],
+)
+def test_llama_cpp_runs_mla_and_gated_delta_net_in_the_smaller_types(case, changes, convert, tokenizer, tmp_path):
+    """Rounding may change a choice of experts, so the weights are compared, and not the logits."""
+    source = save_model(case, tmp_path / "source", tokenizer, vocab_size=300, **changes)
+    convert(source, "f32.gguf", "gguf", "--dtype=f32")
+    exact, _ = read_gguf("f32.gguf")
+    for dtype, error in (("f16", 2**-11), ("q8_0", 1 / 200)):
+        convert(source, f"{dtype}.gguf", "gguf", "--dtype", dtype)
+        for name, rounded in read_gguf(f"{dtype}.gguf")[0].items():
+            assert difference(rounded, exact[name]) <= error, name
+        _, logits = llama_logits(f"{dtype}.gguf", LONG_PROMPT)
+        assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("digits", "marks", "whole_words"),
+    [(r"\p{N}{1,3}", "", True), (r"\p{N}", "", False), (r"\p{N}", r"\p{M}", False)],
+    ids=["llama", "qwen", "qwen3_5"],
+)
+def test_llama_cpp_splits_text_as_llama_3_and_qwen_do(digits, marks, whole_words, convert, tokenizer, tmp_path):
     source = save_model("qwen2", tmp_path / "source", tokenizer, vocab_size=50300)
     backend = Tokenizer.from_pretrained("openai-community/gpt2")
-    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|" + digits
-    words += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    letter = r"[\p{L}\p{M}]" if marks else r"\p{L}"
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?" + letter + "+|" + digits
+    words += r"| ?[^\s\p{L}" + marks + r"\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     steps = [pre_tokenizers.Split(Regex(words), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     backend.pre_tokenizer, backend.model.ignore_merges = pre_tokenizers.Sequence(steps), whole_words
     if whole_words:
@@ -99,7 +173,7 @@ def test_llama_cpp_splits_text_as_llama_3_and_qwen_do(digits, whole_words, conve
         backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 50257)])
     backend.save(str(source / "tokenizer.json"))
     convert(source, "model.gguf", "gguf")
-    text = MIXED + (ROOT / "docs/training.md").read_text()
+    text = MIXED + "हिन्दी e\u0301's " + (ROOT / "docs/training.md").read_text()
     assert llama_ids("model.gguf", text) == backend.encode(text).ids
 
 
