@@ -84,6 +84,12 @@ CPU = {
 
 _BF16 = "train.precision=bf16 train.compile=true"
 _OLMO2 = "model.transformer_block_type=reordered_norm model.qk_layernorm=true model.qk_layernorm_across_heads=true"
+_POINTWISE = "model.activations_checkpoint_granularity=pointwise"
+_HYBRID = "+exp=hybrid_1b"
+_WITH_FULL_ATTENTION = {
+    "shardwright": BenchmarkEntry(),
+    "shardwright, full attention": BenchmarkEntry(arguments="model.layer_pattern=null"),
+}
 GPU = {
     "gpt2-124m": Workload(
         f"model=gpt2_124m model.vocab_size=50257 {_batch(64, 64, 1024)} {_BF16}",
@@ -112,8 +118,18 @@ GPU = {
     ),
     "qwen3-30b": Workload(
         f"+exp=qwen3_30b parallel.pipeline=1 {_batch(4, 1, 4096)} {_BF16}",
-        {"shardwright": BenchmarkEntry()},
+        {
+            "shardwright": BenchmarkEntry(),
+            "shardwright, pointwise": BenchmarkEntry(arguments=_POINTWISE),
+            "shardwright, pointwise and fp8": BenchmarkEntry(arguments=f"{_POINTWISE} train.precision=fp8"),
+        },
         gpus=32,
+        fits_one_gpu=False,
+    ),
+    "hybrid-1b": Workload(f"{_HYBRID} {_batch(16, 4, 4096)} {_BF16}", _WITH_FULL_ATTENTION, fits_one_gpu=False),
+    "hybrid-1b-long": Workload(
+        f"{_HYBRID} {_batch(1, 1, 65536)} {_BF16} {_POINTWISE} model.reset_attention_mask=false",
+        _WITH_FULL_ATTENTION,
         fits_one_gpu=False,
     ),
 }

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.kernels.table import kernel_options_of, stand_in, target
 from shardwright.models.context import LayerContext
+from shardwright.models.mixers.delta_net_shape import DeltaNetShape
 from shardwright.models.mixers.delta_rule import gated_delta_rule
-from shardwright.models.mixers.linear_attention import DeltaNetShape
 from shardwright.models.mixers.short_convolution import history_after, short_convolution
 from shardwright.models.norms import Norm
 from shardwright.parallel.collectives import (

@@ -2,41 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from shardwright.conf.advice import nearest_divisors
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.parse import Count, Positive
 from shardwright.conf.schema import ParallelConfig
 from shardwright.models.kinds import MixerKind
+from shardwright.models.mixers.delta_net_shape import DeltaNetShape
 from shardwright.registry import ATTENTIONS
 
 if TYPE_CHECKING:
     from torch import nn
 
     from shardwright.parallel.mcore import ModelParallelConfig
-
-
-class DeltaNetShape(NamedTuple):
-    """The sizes of a whole layer. Consecutive value heads share a key head, which has a query too."""
-
-    key_heads: int
-    value_heads: int
-    key_size: int
-    value_size: int
-    taps: int
-
-    @property
-    def values_per_key(self) -> int:
-        return self.value_heads // self.key_heads
-
-    @property
-    def key_width(self) -> int:
-        return self.key_heads * self.key_size
-
-    @property
-    def value_width(self) -> int:
-        return self.value_heads * self.value_size
 
 
 class DeltaNetKind(MixerKind):
