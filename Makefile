@@ -142,6 +142,7 @@ $(PEERS)/.installed: benchmarks/peers.txt | $(INSTALLED)
 	rm -rf .cuda-peers && mkdir .cuda-peers
 	$(BIN)/python -c "import torch; exit(not torch.version.cuda)" || \
 		$(BIN)/python -m pip install --quiet --target .cuda-peers "$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
+	$(BIN)/python -m pip install --quiet --target .cuda-peers "$(FLA_RANGE)"
 	touch $@
 
 test-peers: $(PEERS)/.installed cuda-torch .cuda-newest/.installed

@@ -9,8 +9,9 @@ from shardwright.convert.source import open_model
 from shardwright.launch import command
 from shardwright.tools import convert as tool
 from tests.convert.families import YARN, difference, our_logits, save_model, their_logits
+from tests.launch.test_plan import composed
 from tests.options import COMPUTATION, EMBEDDING, FUNCTION
-from tests.support import small_config
+from tests.support import ROOT, small_config
 
 
 @pytest.mark.parametrize("case", ["qwen2", "mistral", "gpt2", "qwen3 with yarn", "deepseek_v3"])
@@ -38,6 +39,21 @@ def test_every_model_option_gets_a_line_with_a_format_or_an_obstacle():
     for option in chain(*(FUNCTION | COMPUTATION | EMBEDDING).values()):
         line = describe_formats(small_config(option))
         assert ("exports to hf" in line) != ("In the way of hf's nearest architecture" in line)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(f"+exp={path.stem}" for path in sorted((ROOT / "conf/exp").glob("*.yaml"))),
+        *(f"+exp=tiny moe={name}" for name in ("mixtral", "deepseek")),
+        *(f"model={path.stem}" for path in sorted((ROOT / "conf/model").glob("*_*.yaml")) if "tiny" not in path.stem),
+    ],
+)
+def test_whatever_ships_for_a_release_exports_to_transformers(arguments, call):
+    line = describe_formats(composed(call, arguments.split()))
+    assert line.startswith(
+        "Formats hf, which only shardwright runs" if "retro" in arguments else "Formats exports to hf"
+    )
 
 
 def test_a_run_names_its_formats_before_its_first_step(train):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from shardwright.convert.load import load_model
 from shardwright.convert.source import fill, open_model
 from shardwright.data.batch import IGNORED, Batch
+from shardwright.inference.generation import cached_logits
 from shardwright.models.language_model import LanguageModel
 from shardwright.models.scope import KeyValueCache
 from shardwright.parallel.mcore import ModelParallelConfig
@@ -29,7 +30,7 @@ from tests.convert.families import (
 from tests.convert.test_todays_models import CPU, SEQUENCE, as_ours, summed_loss
 from tests.observe import assert_parity, observe_two_steps
 from tests.options import name
-from tests.support import assert_tensors_agree, small_config
+from tests.support import ANY_LENGTH, FOUR_MICRO_BATCHES, assert_tensors_agree, column, small_config
 
 # The lengths of each sample's documents. Some are shorter than the convolution.
 DOCUMENTS = [[64], [20, 1, 2, 41]]
@@ -107,6 +108,24 @@ def test_every_kind_of_layout_matches_one_process(layout, original):
     ):
         for ours, reference in zip(steps, reference_steps, strict=True):
             assert_parity(ours, reference)
+
+
+def test_a_run_with_stages_resumes_on_other_layouts_and_its_export_generates_the_same_text(train, convert):
+    settings = ["model=tiny_hybrid", "model.init_method_std=0.1", "model.reset_attention_mask=true", "optim.name=muon"]
+    settings += ["stages=[{steps:2},{steps:2,train:{seq_length:32}}]", FOUR_MICRO_BATCHES]
+    common = [setting for setting in ANY_LENGTH if "num_layers" not in setting]
+    train("whole", *settings, settings=common)
+    train("run", *settings, "parallel.context=2", "parallel.pipeline=2", "train.stop_at=3", settings=common)
+    train("run", *settings, "parallel.data=2", "parallel.shard=full", settings=common)
+    assert column("run") == pytest.approx(column("whole"), rel=1e-5)
+
+    assert "Qwen3_5ForCausalLM" in convert("run", "release", "hf")
+    prompt = TOKENS[:1, :5]
+    theirs = reload("release").generate(prompt, do_sample=False, min_new_tokens=20, max_new_tokens=20)[0].tolist()
+    next_logits, ours = cached_logits(load_model(open_model("run"), CPU), CPU), prompt[0].tolist()
+    while len(ours) < len(theirs):
+        ours.append(int(next_logits(ours).argmax()))
+    assert ours == theirs
 
 
 def test_qwen3_5_is_read_with_stacked_experts_and_without_its_mtp_layer(own_copy):

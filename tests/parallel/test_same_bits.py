@@ -16,6 +16,7 @@ RUNS = [
     (LLAMA | ODD | MIXTRAL, {}, MUON),
     (LLAMA | DEEPSEEK | FULL | {"qk_layernorm": True}, {"precision": "bf16"}, MUON),
     (GPT2 | RETRO | {"dec_cross_attention": [0, 1, 2, 3]}, {}, {}),
+    (LLAMA | {"layer_pattern": ["gated_delta_net", "kda", "gqa", "gqa"], "qk_clip": 0.01}, {}, MUON),
     (LLAMA, {"precision": "fp16"}, {"z_loss": 0.01}),
 ]
 SEQUENCE = {"tensor": 2, "sequence": True}
