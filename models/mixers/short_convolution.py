@@ -25,11 +25,11 @@ def history_after(x: Tensor, taps: int, starts: Tensor, history: Tensor | None) 
 def _inputs_of_each_tap(x: Tensor, taps: int, starts: Tensor, history: Tensor | None) -> list[Tensor]:
     """Return `x` delayed by `taps - 1` tokens down to none, with zeros for the tokens of earlier documents."""
     length = len(x)
-    padded = F.pad(x, (0, 0, 0, 0, 0, 0, taps - 1, 0)) if history is None else torch.cat([history, x])
     # Two tokens are in one document if no document has started between them.
     documents = F.pad(starts, (0, 0, taps - 1, 0)).cumsum(0)[:, :, None, None]
-    delayed = [
-        padded[tap : tap + length].where(documents[tap : tap + length] == documents[taps - 1 :], 0)
-        for tap in range(taps - 1)
-    ]
-    return [*delayed, x]
+    inputs = []
+    for tap in range(taps - 1):
+        # Each tap has a padding of its own, since the compiler would store one that they share.
+        padded = F.pad(x, (0, 0, 0, 0, 0, 0, taps - 1 - tap, 0)) if history is None else torch.cat([history[tap:], x])
+        inputs.append(padded[:length].where(documents[tap : tap + length] == documents[taps - 1 :], 0))
+    return [*inputs, x]

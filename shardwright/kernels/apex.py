@@ -53,10 +53,10 @@ def persistent_norm(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float
     return kernel.apply(x, gain, bias, epsilon, memory_efficient)
 
 
-def add_matmul(buffer: Tensor, a: Tensor, b: Tensor) -> None:
+def add_matmul(buffer: Tensor, a: Tensor, b: Tensor, overwrites: bool = False) -> None:
     """Compute `buffer += a @ b`. The kernel takes `b` as a layer's input, and `a.T` as its output's gradient."""
     kernels = importlib.import_module("fused_weight_gradient_mlp_cuda")
-    kernels.wgrad_gemm_accum_fp32(b.contiguous(), a.T.contiguous(), buffer)
+    kernels.wgrad_gemm_accum_fp32(b.contiguous(), a.T.contiguous(), buffer.zero_() if overwrites else buffer)
 
 
 def fused_adamw(groups: list[dict[str, Any]], **settings: Any) -> torch.optim.Optimizer:

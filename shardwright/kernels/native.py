@@ -97,6 +97,6 @@ class _WideLinear(torch.autograd.Function):
         return grad @ weight, grad.T @ x
 
 
-def add_matmul(buffer: Tensor, a: Tensor, b: Tensor) -> None:
+def add_matmul(buffer: Tensor, a: Tensor, b: Tensor, overwrites: bool = False) -> None:
     """Compute `buffer += a @ b` in one cuBLAS call, from 16-bit operands into an fp32 buffer."""
-    torch.addmm(buffer, a, b, out_dtype=buffer.dtype, out=buffer)
+    torch.addmm(buffer, a, b, out_dtype=buffer.dtype, beta=0 if overwrites else 1, out=buffer)

@@ -11,6 +11,7 @@ from shardwright.parallel import gradients
 from shardwright.parallel.collectives import c10d
 from shardwright.parallel.exact_sums import addend
 from shardwright.parallel.groups import Group, size_of
+from shardwright.parallel.placement import info_of
 
 
 def buffered_linear(
@@ -31,7 +32,9 @@ def buffered_linear(
     kernel_name = None if kernel is None else kernel.name
     group_name = None if group is None else group.group_name
     slices = size_of(group) if sequence_parallel else 1
-    y = _BufferedLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias, buffer, slices, group_name, kernel_name)
+    is_unwritten = info_of(weight).is_unwritten
+    rows = x.reshape(-1, x.shape[-1])
+    y = _BufferedLinear.apply(rows, weight, bias, buffer, is_unwritten, slices, group_name, kernel_name)
     return y.unflatten(0, (-1, *x.shape[1:-1]))
 
 
@@ -45,12 +48,14 @@ class _BufferedLinear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         buffer: Tensor,
+        is_unwritten: Tensor | None,
         slices: int,
         group_name: str | None,
         kernel_name: str | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.buffer = buffer
+        ctx.is_unwritten = is_unwritten
         ctx.settings = slices, group_name, kernel_name
         ctx.has_bias = bias is not None
         if slices > 1:
@@ -60,17 +65,18 @@ class _BufferedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        x_grad = _linear_backward(grad.contiguous(), x, weight, ctx.buffer, *ctx.settings)
+        x_grad = _linear_backward(grad.contiguous(), x, weight, ctx.buffer, ctx.is_unwritten, *ctx.settings)
         bias_grad = grad.sum(0) if ctx.has_bias else None
-        return x_grad, None, bias_grad, None, None, None, None
+        return x_grad, None, bias_grad, None, None, None, None, None
 
 
-@torch.library.custom_op("shardwright::linear_backward", mutates_args=("buffer",))
+@torch.library.custom_op("shardwright::linear_backward", mutates_args=("buffer", "is_unwritten"))
 def _linear_backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
     buffer: Tensor,
+    is_unwritten: Tensor | None,
     slices: int,
     group_name: str | None,
     kernel_name: str | None,
@@ -87,12 +93,15 @@ def _linear_backward(
     elif group_name is not None:
         c10d.all_reduce_(x_grad, "sum", group_name)
     add_matmul = function_named(kernel_name, gradients.add_matmul)
+    overwrites = is_unwritten is not None and bool(is_unwritten)
     if buffer.dtype == torch.float64:
         weight_grad = torch.zeros_like(buffer, dtype=torch.float32)
         add_matmul(weight_grad, grad.T, whole_x)
-        buffer.add_(addend(buffer, weight_grad))
+        (buffer.copy_ if overwrites else buffer.add_)(addend(buffer, weight_grad))
     else:
-        add_matmul(buffer, grad.T, whole_x)
+        add_matmul(buffer, grad.T, whole_x, overwrites)
+    if is_unwritten is not None:
+        is_unwritten.fill_(False)
     return x_grad if group_name is None else c10d.wait_tensor(x_grad)
 
 

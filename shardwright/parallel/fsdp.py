@@ -28,6 +28,7 @@ from shardwright.parallel.exact_sums import addend, buffer_dtype
 from shardwright.parallel.gradients import give_buffer, remove_buffer
 from shardwright.parallel.groups import local_chunk
 from shardwright.parallel.layers import is_expert, is_shared_by_stages
+from shardwright.parallel.placement import info_of
 from shardwright.parallel.replicas import ParameterSlice, Replicas, slice_of
 from shardwright.parallel.stage import Stage
 from shardwright.parallel.world import World
@@ -100,6 +101,11 @@ class _Bucket:
         self._gradient_views = self._views_of(self._gradients)
         # A parameter holds NaNs while it is not gathered, so that reading it then cannot go unnoticed.
         self._placeholders = [first.new_full((), torch.nan).expand(parameter.shape) for parameter in self.parameters]
+        self._unwritten_flags = [
+            torch.ones(1, dtype=torch.bool, device="cpu") if info_of(parameter).has_matmul_gradient else None
+            for parameter in self.parameters
+        ]
+        self._gradients_to_clear = self._apart_from_matmul_gradients()
         self._all_gather: dist.Work | None = None
         self._reduce_scatter: dist.Work | None = None
         self._has_weights = True
@@ -110,6 +116,15 @@ class _Bucket:
             flat[offset : offset + parameter.numel()].view(parameter.shape)
             for parameter, offset in zip(self.parameters, self._offsets, strict=True)
         ]
+
+    def _apart_from_matmul_gradients(self) -> list[Tensor]:
+        """Return views of all the whole gradients, padding included, that no matmul is going to overwrite."""
+        bounds = [0]
+        for parameter, offset in zip(self.parameters, self._offsets, strict=True):
+            if info_of(parameter).has_matmul_gradient:
+                bounds += [offset, offset + parameter.numel()]
+        bounds.append(len(self._gradients))
+        return [self._gradients[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True) if start < end]
 
     def start_all_gather(self) -> None:
         """Start to gather the whole weights, unless they are here or on their way."""
@@ -125,9 +140,10 @@ class _Bucket:
         if self.is_trained and torch.is_grad_enabled():
             # A compiled forward pass takes the gradient buffers as inputs too, and leaves them as they are.
             self._allocate_gradients()
-        for parameter, weight, gradient in zip(self.parameters, self._weight_views, self._gradient_views, strict=True):
+        views = zip(self.parameters, self._weight_views, self._gradient_views, self._unwritten_flags, strict=True)
+        for parameter, weight, gradient, is_unwritten in views:
             parameter.data = weight
-            give_buffer(parameter, gradient)
+            give_buffer(parameter, gradient, is_unwritten)
 
     def release(self) -> None:
         """Free the whole weights, and the whole gradients unless they are being reduced."""
@@ -142,14 +158,21 @@ class _Bucket:
             self._gradients.untyped_storage().resize_(0)
 
     def clear_gradients(self) -> None:
-        """Prepare whole gradients of zero for a backward pass."""
+        """Prepare the whole gradients for a backward pass. A matmul's first write clears its own, which is cheaper."""
         self.finish_reduce_scatter()
         self._allocate_gradients()
-        self._gradients.zero_()
+        for gradient in self._gradients_to_clear:
+            gradient.zero_()
+        for is_unwritten in self._unwritten_flags:
+            if is_unwritten is not None:
+                is_unwritten.fill_(True)
 
     def start_reduce_scatter(self) -> None:
         """Add the gradients that autograd has brought to the buffer, and start to reduce it."""
-        for parameter, gradient in zip(self.parameters, self._gradient_views, strict=True):
+        views = zip(self.parameters, self._gradient_views, self._unwritten_flags, strict=True)
+        for parameter, gradient, is_unwritten in views:
+            if is_unwritten is not None and is_unwritten:  # No matmul has had a gradient for it.
+                gradient.zero_()
             if parameter.grad is not None:
                 gradient.add_(addend(gradient, parameter.grad))
                 parameter.grad = None

@@ -17,11 +17,11 @@ from shardwright.parallel.exact_sums import addend
 from shardwright.parallel.placement import find_info, info_of
 
 
-def give_buffer(weight: Tensor, buffer: Tensor) -> None:
+def give_buffer(weight: Tensor, buffer: Tensor, is_unwritten: Tensor | None = None) -> None:
     """Have the next forward pass's backward pass add the gradient of `weight` to `buffer`.
 
     The layers cannot use `main_grad` for this, because megatron-core's own wrapper sets that too, and it needs the
-    gradient from autograd.
+    gradient from autograd. `is_unwritten` is the flag of a buffer that is not cleared before the backward pass.
     """
     if weight._backward_hooks:
         # A hook, such as the all-reduce over tensor ranks, must see the gradient.
@@ -30,23 +30,29 @@ def give_buffer(weight: Tensor, buffer: Tensor) -> None:
         # A compiled graph may save its buffers, and would take another micro-batch's write for a mistake. `data` is
         # the same memory, with a version counter that belongs to this micro-batch alone.
         info_of(weight).gradient_buffer = buffer.data
+        info_of(weight).is_unwritten = None if is_unwritten is None else is_unwritten.data
 
 
 def remove_buffer(weight: Tensor) -> None:
     info_of(weight).gradient_buffer = None
 
 
-def buffer_of(weight: Tensor) -> Tensor | None:
-    """Return the buffer that this pass adds the gradient of `weight` to, or None to leave the gradient to autograd."""
+def buffer_of(weight: Tensor, can_overwrite: bool = False) -> Tensor | None:
+    """Return the buffer that this pass adds the gradient of `weight` to, or None to leave the gradient to autograd.
+
+    Only a caller that `can_overwrite` gets a buffer that has not been cleared.
+    """
     if not (torch.is_grad_enabled() and weight.requires_grad):
         return None
     info = find_info(weight)
-    return None if info is None else info.gradient_buffer
+    if info is None or (info.is_unwritten is not None and not can_overwrite):
+        return None
+    return info.gradient_buffer
 
 
-def add_matmul(buffer: Tensor, a: Tensor, b: Tensor) -> None:
-    """Compute `buffer += a @ b`, where `buffer` is fp32 and the others may have 16 bits."""
-    buffer.addmm_(a.to(buffer.dtype), b.to(buffer.dtype))
+def add_matmul(buffer: Tensor, a: Tensor, b: Tensor, overwrites: bool = False) -> None:
+    """Compute `buffer += a @ b`, or `buffer = a @ b`, where `buffer` is fp32 and the others may have 16 bits."""
+    buffer.addmm_(a.to(buffer.dtype), b.to(buffer.dtype), beta=0 if overwrites else 1)
 
 
 def buffered(parameter: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from shardwright.parallel.fp8_weights import MatmulLayer
 from shardwright.parallel.gradients import buffer_of, buffered
 from shardwright.parallel.groups import Group, expert_group, is_standalone, rank_in, size_of, tensor_group
 from shardwright.parallel.mcore import ModelParallelConfig, mark, tensor_parallel
-from shardwright.parallel.placement import Matrices, Normal, Placement, Span, declare, info_of, place_as_copy
+from shardwright.parallel.placement import Init, Matrices, Normal, Placement, Span, declare, info_of, place_as_copy
 
 
 def replicated(config: ModelParallelConfig, *shape: int, partial_use: bool = False, **declared: Any) -> nn.Parameter:
@@ -109,13 +109,17 @@ class _SplitLinear(MatmulLayer):
         # megatron-core's own optimizers read these attributes.
         tensor_parallel.set_tensor_model_parallel_attributes(self.weight, True, split_dim, 1)
 
+    def _declare_weight(self, placement: Placement, init: Init | None = None, **declared: Any) -> None:
+        declare(self.weight, placement, init, **declared)
+        info_of(self.weight).has_matmul_gradient = not self.kernel_options.fp8
+
     def fp8_matrices(self) -> Tensor | None:
         return self.weight if self.kernel_options.fp8 else None
 
     def _matmul(self, x: Tensor, bias: Tensor | None, group: Group = None) -> Tensor:
         """Multiply by this rank's weight. Each rank of `group` has all of `x`, or with sequence parallelism a slice."""
         kernel = choose("linear", target(self.kernel_options, x.device, x.dtype))
-        buffer = buffer_of(self.weight)
+        buffer = buffer_of(self.weight, can_overwrite=True)
         bias = None if bias is None else buffered(bias)
         if kernel is None and buffer is not None:
             return buffered_linear(x, self.weight, bias, buffer, group, self.sequence_parallel, self.kernel_options)
@@ -140,7 +144,7 @@ class ColumnLinear(_SplitLinear):
         first = rank_in(self.group) * length
         rows = tuple(Span(part * length, part * outputs // parts + first, length) for part in range(parts))
         declared = {"matrices": Matrices((outputs // parts,) * parts)} | declared
-        declare(self.weight, Placement((outputs, inputs), rows, inputs), **declared)
+        self._declare_weight(Placement((outputs, inputs), rows, inputs), **declared)
         self.bias = nn.Parameter(self.weight.new_zeros(len(self.weight))) if bias else None
         if self.bias is not None:
             declare(self.bias, Placement((outputs,), rows, 1), init=0)
@@ -157,7 +161,7 @@ class RowLinear(_SplitLinear):
         columns = _features_per_rank(config, inputs)
         super().__init__(config, outputs, columns, split_dim=1)
         placement = Placement((outputs, inputs), (Span(0, 0, outputs),), columns, rank_in(self.group) * columns)
-        declare(self.weight, placement, declared.pop("init", Normal(is_projection=True)), **declared)
+        self._declare_weight(placement, declared.pop("init", Normal(is_projection=True)), **declared)
         self.bias = replicated(config, outputs, init=0) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -123,6 +123,10 @@ class ParameterInfo:
     is_computed_alike: bool = False
     # The layers accumulate the gradient here, as in Megatron's `main_grad`, and give autograd none. See gradients.py.
     gradient_buffer: torch.Tensor | None = None
+    # If this is true, the gradient comes from a linear layer's matmul, which can overwrite the buffer.
+    has_matmul_gradient: bool = False
+    # FSDP does not clear such a buffer. This flag, on the host, is true until the matmul has written it.
+    is_unwritten: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)

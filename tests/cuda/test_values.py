@@ -67,7 +67,7 @@ def with_whole_tiles_across_documents():
 
 
 def with_a_weight_gradient_that_overwrites():
-    table._BY_NAME["cuBLAS gradient accumulation"] = lambda total, a, b: native.add_matmul(total.zero_(), a, b)
+    table._BY_NAME["cuBLAS gradient accumulation"] = lambda total, a, b, _: native.add_matmul(total, a, b, True)
 
 
 def with_offsets_one_row_late():

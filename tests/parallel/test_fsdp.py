@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.launch.local import run_ranks
+from shardwright.models.ffn import dense
 from shardwright.models.language_model import LanguageModel
 from shardwright.parallel import fsdp
 from shardwright.verify.parity import randomised_trainer
@@ -40,6 +41,33 @@ def act_only_when_waited_for():
         return SimpleNamespace(wait=lambda: dist.reduce_scatter_tensor(shard, kept, group=group))
 
     fsdp.dist = SimpleNamespace(all_gather_into_tensor=gather, reduce_scatter_tensor=reduce, all_reduce=dist.all_reduce)
+
+
+def with_dirty_buffers_and_layers_that_run_twice_or_never():
+    allocate = fsdp._Bucket._allocate_gradients
+
+    def allocate_nans(bucket):
+        is_new = not bucket._gradients.untyped_storage().nbytes()
+        allocate(bucket)
+        if is_new:
+            bucket._gradients.fill_(torch.nan)
+
+    def forward(mlp, x, dropout_seeds=None):
+        mlp.fc2(mlp.activate(mlp.fc1(x)))  # This result is not used.
+        return mlp.fc1(mlp.fc1(x)[..., :32])[..., :32] + x @ mlp.fc1.weight[:32]
+
+    fsdp._Bucket._allocate_gradients = allocate_nans
+    dense.FeedForward.forward = forward
+
+
+@pytest.mark.parametrize(
+    "train", [{}, {"deterministic": True}, pytest.param({"compile": True}, marks=pytest.mark.slow)], ids=name
+)
+def test_a_matmul_that_clears_its_own_gradient_may_run_any_number_of_times(train):
+    model, tamper = LLAMA | {"num_layers": 2}, with_dirty_buffers_and_layers_that_run_twice_or_never
+    ours = observe(small_config(model, FULL | {"data": 2}, train), tamper)
+    assert not ours.gradients[0]["decoder.layers.0.mlp.fc2.weight"].any()
+    assert_parity(ours, observe(small_config(model), tamper))
 
 
 @cache

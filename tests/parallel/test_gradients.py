@@ -102,7 +102,9 @@ def test_a_term_in_the_loss_has_its_whole_gradient_in_fp16():
 def test_the_operators_declare_what_they_write():
     grad, x, weight, counts = torch.randn(6, 4), torch.randn(6, 8), torch.randn(4, 8), torch.tensor([2, 0, 4])
     operators = torch.ops.shardwright
-    torch.library.opcheck(operators.linear_backward, (grad, x, weight, torch.zeros(4, 8), 1, None, None))
+    torch.library.opcheck(
+        operators.linear_backward, (grad, x, weight, torch.zeros(4, 8), torch.ones(1, dtype=torch.bool), 1, None, None)
+    )
     torch.library.opcheck(
         operators.expert_matmul, (x.requires_grad_(), torch.randn(3, 4, 8, requires_grad=True), counts)
     )

@@ -99,7 +99,8 @@ def _finding_cpu_tensors() -> Iterator[list[str]]:
 
     def inspect_and_compile(graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         for node in graph.graph.nodes:
-            if any(tensor.is_cpu for tensor in tensors_in(node.meta.get("example_value"))):
+            is_flag = "is_unwritten" in node.name  # FSDP's flags are meant for the host. See parallel/gradients.py.
+            if not is_flag and any(tensor.is_cpu for tensor in tensors_in(node.meta.get("example_value"))):
                 faults.append(f"a block has a tensor on the CPU, at {_source_line(node)}")
         return compile_graph(graph, *args, **kwargs)
 
