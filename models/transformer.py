@@ -22,7 +22,7 @@ from shardwright.models.rope import layer_rope
 from shardwright.models.scope import KeyValueCache
 from shardwright.models.spec import LayerSpec, ModelSpec
 from shardwright.parallel.fsdp import free_until_sharded
-from shardwright.parallel.groups import context_group, local_chunk, sequence_group, size_of
+from shardwright.parallel.groups import context_group, expert_group, local_chunk, sequence_group, size_of
 from shardwright.parallel.mcore import ModelParallelConfig
 
 
@@ -201,7 +201,9 @@ class TransformerDecoder(nn.Module):
         auxiliary_outputs: dict[int, AuxiliaryOutputs] = {}
         for blocks, is_recomputed in self._block_groups():
             if is_recomputed:
-                x, memory, outputs = checkpoint(self._run_blocks, x, blocks, context, memory, use_reentrant=False)
+                # Stopping the recomputation early could leave the experts' all-to-alls in flight.
+                options = {"use_reentrant": False, "early_stop": expert_group(self.config) is None}
+                x, memory, outputs = checkpoint(self._run_blocks, x, blocks, context, memory, **options)
             else:
                 x, memory, outputs = self._run_blocks(x, blocks, context, memory)
             auxiliary_outputs |= outputs

@@ -9,7 +9,7 @@ def short_convolution(x: Tensor, weight: Tensor, starts: Tensor, history: Tensor
     """Convolve each channel of `[seq, batch, heads, size]` with its own taps, without crossing the start of a document.
 
     `weight` is `[heads, size, taps]`, and its last tap is for the token itself. `starts` is `[seq, batch or 1]`.
-    `history` has the `taps - 1` inputs before the first token, or is None for zeros.
+    `history` has the `taps - 1` inputs before the first token, or is None if that token starts a document.
     """
     wide = torch.promote_types(x.dtype, torch.float32)
     seen = _inputs_of_each_tap(x, weight.shape[-1], starts, history)
@@ -29,7 +29,7 @@ def _inputs_of_each_tap(x: Tensor, taps: int, starts: Tensor, history: Tensor | 
     documents = F.pad(starts, (0, 0, taps - 1, 0)).cumsum(0)[:, :, None, None]
     inputs = []
     for tap in range(taps - 1):
-        # Each tap has a padding of its own, since the compiler would store one that they share.
-        padded = F.pad(x, (0, 0, 0, 0, 0, 0, taps - 1 - tap, 0)) if history is None else torch.cat([history[tap:], x])
-        inputs.append(padded[:length].where(documents[tap : tap + length] == documents[taps - 1 :], 0))
+        # The tokens that roll around are masked. The compiler would save a padded copy for the backward pass.
+        delayed = x.roll(taps - 1 - tap, 0) if history is None else torch.cat([history[tap:], x])[:length]
+        inputs.append(delayed.where(documents[tap : tap + length] == documents[taps - 1 :], 0))
     return [*inputs, x]

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.errors import UserError
+from shardwright.kernels.native import grouped_weight_gradient
 
 _OLDEST_GPU = (8, 9)
 _E4M3 = torch.float8_e4m3fn
@@ -103,7 +104,7 @@ class _GroupedMatmul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, ends, saved_weights, scale = ctx.saved_tensors
         x_grad = _grouped_matmul(grad, _weight_for_backward(saved_weights, scale), ends, ctx.emulate)
-        weights_grad = F.grouped_mm(grad.contiguous().T, x, offs=ends) if ctx.needs_input_grad[1] else None
+        weights_grad = grouped_weight_gradient(grad, x, ends) if ctx.needs_input_grad[1] else None
         return x_grad, weights_grad, None, None, None
 
 

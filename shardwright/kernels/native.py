@@ -56,7 +56,34 @@ def repeat_kv(heads: Tensor, query: Tensor) -> Tensor:
 
 def grouped_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Multiply `[rows, inputs]` by `[experts, outputs, inputs]`, with `counts` consecutive rows for each expert."""
-    return F.grouped_mm(x, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    return _GroupedMatmul.apply(x, weights, counts.cumsum(0, dtype=torch.int32))
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weights, ends)
+        return F.grouped_mm(x, weights.mT, offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weights, ends = ctx.saved_tensors
+        grad = grad.contiguous()
+        weights_grad = grouped_weight_gradient(grad, x, ends) if ctx.needs_input_grad[1] else None
+        return F.grouped_mm(grad, weights, offs=ends), weights_grad, None
+
+
+@torch.library.custom_op("shardwright::grouped_weight_gradient", mutates_args=())
+def grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    """Compute `grad.T @ x` over the rows of each expert, which end at `ends`.
+
+    This is an operator so that both tensors stay row by row in memory. The compiler might store `grad` transposed, and
+    Hopper's kernel would then fail unless every expert had a multiple of 8 rows.
+    """
+    return F.grouped_mm(grad.contiguous().T, x.contiguous(), offs=ends)
+
+
+grouped_weight_gradient.register_fake(lambda grad, x, ends: x.new_empty(ends.shape[0], grad.shape[1], x.shape[1]))
 
 
 def masked_grouped_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

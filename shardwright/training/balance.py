@@ -13,6 +13,7 @@ from shardwright.models.spec import ModelSpec
 from shardwright.models.statistics import StepStatistics
 
 IMBALANCE = "moe_imbalance"
+_OVERLOADED = 1.3  # The planner allows for this many times an even load on a rank.
 _NEARLY_ALL = 0.995  # A router has collapsed if one expert gets this share of a step's tokens.
 
 
@@ -66,7 +67,7 @@ class Balance:
 
     @contextmanager
     def explaining_out_of_memory(self) -> Iterator[None]:
-        """Add to an out-of-memory error which layer has loaded this rank's experts most, wherever the error occurs."""
+        """Add to an out-of-memory error which layer has overloaded this rank's experts, wherever the error occurs."""
         try:
             yield
         except torch.OutOfMemoryError as error:
@@ -76,10 +77,11 @@ class Balance:
                 if isinstance(layer.dispatcher, AllToAllDispatcher)
             }
             number = max(loads, key=lambda number: loads[number].rows, default=None)
-            if number is not None and loads[number].rows > loads[number].even_rows:
+            if number is not None and loads[number].rows > _OVERLOADED * loads[number].even_rows:
                 rows, even_rows = loads[number]
                 error.add_note(
                     f"In MoE layer {number}, this rank's experts got {rows:,} rows in a micro-batch, which is "
-                    f"{rows / max(even_rows, 1):.1f} times an even load. A smaller parallel.expert evens that out."
+                    f"{rows / max(even_rows, 1):.1f} times an even load. "
+                    "Raise model.moe_aux_loss_coeff to even that out, or bound it with model.moe_capacity_factor."
                 )
             raise

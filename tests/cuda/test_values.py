@@ -15,6 +15,7 @@ from shardwright.verify import cuda
 from shardwright.verify.cuda_steps import take_cuda_steps
 
 pytestmark = pytest.mark.cuda
+EXPERTS = "parallel.expert=2 parallel.data=2 model.activations_checkpoint_granularity=pointwise"
 WINDOW = "train.seq_length=4096 model.sliding_window=1024"
 ONE_STAGE = "parallel.pipeline=1 train.seq_length=128"
 
@@ -24,13 +25,14 @@ ONE_STAGE = "parallel.pipeline=1 train.seq_length=128"
     [
         pytest.param("+exp=tiny_retro", "SDPA", id="RETRO"),
         pytest.param("+exp=llama_1b", "flex attention", id="documents", marks=pytest.mark.newest),
-        pytest.param(
-            f"+exp=tiny {WINDOW} model.activations_checkpoint_granularity=pointwise", "flex attention", id="window"
-        ),
+        pytest.param(f"+exp=tiny {WINDOW}", "flex attention", id="window"),
         pytest.param("+exp=gpt2_124m train.seq_length=128", "SDPA", id="dense"),
         pytest.param("+exp=tiny_moe", "grouped matmul", id="MoE"),
         pytest.param(
-            "+exp=tiny_moe train.precision=fp8", "fp8 matmul, fp8 grouped matmul,", id="fp8", marks=pytest.mark.newest
+            f"+exp=tiny_moe train.precision=fp8 {EXPERTS}",
+            "fp8 matmul, fp8 grouped matmul,",
+            id="fp8",
+            marks=pytest.mark.newest,
         ),
         pytest.param("+exp=tiny_hybrid model.reset_attention_mask=true", "elta", id="hybrid", marks=pytest.mark.newest),
         pytest.param("+exp=tiny parallel.data=2 parallel.shard=full optim.name=muon", "Muon", id="FSDP"),
@@ -74,7 +76,7 @@ def with_offsets_one_row_late():
     grouped_mm = native.F.grouped_mm
 
     def late(x, weights, offs):
-        return grouped_mm(x, weights, offs=(offs + 1).clamp(max=len(x)))
+        return grouped_mm(x, weights, offs=(offs + 1).clamp(max=offs[-1]))
 
     native.F = SimpleNamespace(**vars(native.F) | {"grouped_mm": late})
 

@@ -216,8 +216,8 @@ def test_a_b200s_garbage_does_not_reach_the_gradient_of_an_idle_expert(monkeypat
 
     def with_garbage(x, weights, offs):
         is_idle = offs.diff(prepend=offs.new_zeros(1)) == 0
-        weights.register_hook(lambda grad: grad.masked_fill(is_idle[:, None, None], torch.nan))
-        return grouped_mm(x, weights, offs=offs)
+        result = grouped_mm(x, weights, offs=offs)
+        return result.masked_fill(is_idle[:, None, None], torch.nan) if result.ndim == 3 else result
 
     monkeypatch.setattr(F, "grouped_mm", with_garbage)
     assert results("grouped matmul", torch.bfloat16, "cpu")["weights"].isnan().any()

@@ -16,7 +16,7 @@ from shardwright.models.ffn.moe.loads import ranks_per_token
 from shardwright.models.ffn.moe.permutation import permutation_of
 from shardwright.verify.parity import randomised_trainer
 from tests.observe import assert_parity, observe, share_of_batch
-from tests.options import MIXTRAL, name
+from tests.options import FULL, MIXTRAL, name
 from tests.support import GPT2, LLAMA, small_config
 
 EXPERT = {"expert": 2, "data": 2}
@@ -83,7 +83,8 @@ def events_of_a_step(world, config):
         y = matmul(x, weights, counts)
         if x.shape[1] == config.model.hidden_size:
             events.append("experts")
-            y.register_hook(lambda _: events.append("experts"))
+            if y.requires_grad:
+                y.register_hook(lambda _: events.append("experts"))
         return y
 
     with (
@@ -102,6 +103,13 @@ def test_a_token_goes_once_to_each_rank_and_each_chunk_computes_while_the_other_
             "start {0}, start {1}, wait {0}, experts, start {2}, wait {1}, experts, start {3}, wait {2}, wait {3}"
         )
         assert ", ".join(events) == f"{one_pass.format(0, 1, 2, 3)}, {one_pass.format(4, 5, 6, 7)}"
+
+
+def test_recomputing_for_the_shared_experts_alone_leaves_no_all_to_all_in_flight():
+    groups = [{"pattern": "*", "freeze": True}, {"pattern": "*shared*", "freeze": False}]
+    config = small_config(EIGHT | FULL | {"moe_shared_experts": 1}, EXPERT, ONE_MICRO_BATCH, {"groups": groups})
+    for events, _, _ in run_ranks(config.parallel, events_of_a_step, config):
+        assert [sum(word in event for event in events) for word in ("start", "wait")] == [8, 8]
 
 
 def with_all_tokens_at_the_last_expert():
@@ -141,8 +149,11 @@ def graphs_and_loads(world, config):
 
 
 @pytest.mark.slow
-def test_other_loads_compile_no_further_graph():
-    config = small_config(EIGHT, EXPERT, ONE_MICRO_BATCH | {"compile": True, "precision": "bf16"})
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_other_loads_compile_no_further_graph(is_fused):
+    config = small_config(
+        EIGHT | {"bias_activation_fusion": is_fused}, EXPERT, ONE_MICRO_BATCH | {"compile": True, "precision": "bf16"}
+    )
     for seen in run_ranks(config.parallel, graphs_and_loads, config):
         graphs, loads = map(set, zip(*seen, strict=True))
         assert (len(graphs), len(loads) > 2) == (1, True)

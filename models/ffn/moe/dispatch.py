@@ -75,7 +75,8 @@ class AllToAllDispatcher:
         self.ranks = group.size()
         self.latest_load = ExpertLoad(rows=0, even_rows=0)
         self._compiled_pack = compiled_if(is_compiled, self._pack)
-        self._compiled_experts = compiled_if(is_compiled, experts.forward)
+        # After a break in the graph, the compiler would no longer know that the number of rows varies.
+        self._compiled_experts = compiled_if(is_compiled and model.bias_activation_fusion, experts.forward)
         self._compiled_add_to_buffer = compiled_if(is_compiled, add_to_buffer)
 
     def start(self, x: Tensor, gates: Tensor, dropout_seeds: Tensor | None) -> _Started:

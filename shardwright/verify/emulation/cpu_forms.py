@@ -39,6 +39,14 @@ def _wide_addmm(self: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: fl
     return torch.addmm(self, mat1.to(out.dtype), mat2.to(out.dtype), beta=beta, alpha=alpha, out=out)
 
 
+def _grouped_mm(self: Tensor, mat2: Tensor, offs: Tensor, **arguments: Any) -> Tensor:
+    """Compute the grouped matmul, and make the check that Hopper's kernel makes on the device."""
+    sums_along_memory = mat2.ndim == 2 and (self.stride(1) == 1 or mat2.stride(0) == 1)
+    if sums_along_memory and (offs[:-1] * self.element_size() % 16).any():
+        raise RuntimeError("a grouped matmul sums over groups that do not start at a multiple of 16 bytes")
+    return aten._grouped_mm(self, mat2, offs, **arguments)
+
+
 def _scaled_grouped_mm(self: Tensor, mat2: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, **_: Any) -> Tensor:
     """Multiply each expert's fp8 rows by its fp8 matrix, with a factor for each row and each column of the result."""
     rows = (self.float() * scale_a[:, None]).tensor_split(offs[:-1].tolist())
@@ -110,6 +118,7 @@ _OUR_FORMS: dict[Any, Callable[..., Any]] = {
     aten.addmm.dtype_out: _wide_addmm,
     aten.mm.dtype: lambda self, mat2, out_dtype: self.to(out_dtype) @ mat2.to(out_dtype),
     aten.mm.dtype_out: lambda self, mat2, out_dtype, out: torch.mm(self.to(out_dtype), mat2.to(out_dtype), out=out),
+    aten._grouped_mm.default: _grouped_mm,
     aten._scaled_grouped_mm.default: _scaled_grouped_mm,
     aten.native_layer_norm.default: _in_fp32(aten.native_layer_norm.default),
     aten.native_layer_norm_backward.default: _in_fp32(aten.native_layer_norm_backward.default),
