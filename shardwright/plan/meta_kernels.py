@@ -62,18 +62,22 @@ def _fused_delta_rule(*inputs: Tensor, **_: Any) -> tuple[Tensor, None]:
 
 
 class _FusedDeltaRule(torch.autograd.Function):
-    """fla saves its inputs, and matrices within each chunk. Either pass has the states at the chunks' starts."""
+    """fla saves its inputs, and matrices within each chunk. Either pass has the states at the chunks' starts.
+
+    This also stands for the short convolutions' outputs, which the compiler saves where a trace would recompute them.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         within_chunks = value.new_empty(*value.shape[:3], _FLA_CHUNK * (2 if log_decay.ndim == 4 else 1))
-        ctx.save_for_backward(query, key, value, log_decay, beta, within_chunks)
+        convolved = value.new_empty(query.numel() + key.numel() + value.numel())
+        ctx.save_for_backward(query, key, value, log_decay, beta, within_chunks, convolved)
         _workspace = _delta_rule_workspace(key, value)
         return torch.empty_like(value)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        *inputs, _ = ctx.saved_tensors
+        *inputs, _, _ = ctx.saved_tensors
         _workspace = [_delta_rule_workspace(*inputs[1:3]) for _ in ("values", "their gradients")]
         return tuple(map(torch.empty_like, inputs))
 
