@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch._inductor import compile_fx
 
 from shardwright.conf.schema import Config
@@ -34,10 +35,25 @@ def rehearse_rank(config: Config, cluster: Cluster, rank: int) -> Rehearsed | Fa
     try:
         Driver()  # This fails unless the mock has loaded.
         check_kernels(config, on_gpus=True)
-        with join(config.parallel, backend="fake") as world, evenly_loaded_experts(), compiling_for_the_mock():
+        with (
+            join(config.parallel, backend="fake") as world,
+            evenly_loaded_experts(),
+            _skipping_empty_sends(),
+            compiling_for_the_mock(),
+        ):
             return _run_steps(world, config, cluster)
     except Exception as error:
         return Failed(describe_failure(error), is_refusal=is_refusal(error))
+
+
+def _skipping_empty_sends() -> AbstractContextManager[object]:
+    """Skip an all-to-all in which this rank only receives, as with Muon. torch 2.13's fake backend refuses those."""
+    all_to_all = dist.all_to_all_single
+
+    def unless_empty(received: torch.Tensor, sent: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return all_to_all(received, sent, *args, **kwargs) if sent.numel() or kwargs.get("async_op") else None
+
+    return patch.object(dist, "all_to_all_single", unless_empty)
 
 
 def _run_steps(world: World, config: Config, cluster: Cluster) -> Rehearsed:
