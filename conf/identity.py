@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -123,6 +123,8 @@ def _changed_companions(saved: Config, current: Config) -> dict[str, str]:
                 f"the recipe's {old.name} at {companion.path} has other weights than the run has used, which were "
                 f"at {old.path}"
             )
+        elif replace(old.model, reset_attention_mask=companion.model.reset_attention_mask) != companion.model:
+            descriptions[f"companions.{old.name}"] = f"the recipe's {old.name} at {companion.path} has another config"
     return descriptions
 
 

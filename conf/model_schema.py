@@ -47,6 +47,10 @@ class ModelConfig(ModelKeys):
         return self.num_query_groups or self.num_attention_heads
 
     @property
+    def embedding_scale(self) -> float:
+        return self.hidden_size**0.5 if self.scale_embedding else 1.0
+
+    @property
     def has_qkv_bias(self) -> bool:
         return self.bias if self.qkv_bias is None else self.qkv_bias
 
@@ -108,15 +112,22 @@ class ModelConfig(ModelKeys):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Companion:
-    """A frozen model that a recipe brings beside the trained one, with the checkpoint that has its weights."""
+class PinnedWeights:
+    """Weights that a run reads at every start, and that its checkpoints do not hold."""
+
+    source: str
+    """What the user has named, such as a run folder or a Hugging Face name."""
+    path: str
+    """The folder of the one checkpoint, or the one revision, that `source` stood for."""
+    digest: str
+    """A run knows the weights by this digest, since their files may move."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Companion(PinnedWeights):
+    """A frozen model that a recipe brings beside the trained one."""
 
     name: str
-    source: str
-    """What the recipe has named, such as a run folder or a Hugging Face name."""
-    path: str
-    digest: str
-    """A run knows its companion by this digest of the weights, since their files may move."""
     model: ModelConfig
 
 

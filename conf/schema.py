@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from shardwright.conf.launch_schema import LauncherConfig, LoggerConfig
-from shardwright.conf.model_schema import Companion, ModelConfig
+from shardwright.conf.model_schema import Companion, ModelConfig, PinnedWeights
 from shardwright.conf.parse import Constraint, Count, Natural, NonNegative, Positive, Probability, Share, number_range
 
 DEFAULT_PRECISIONS: dict[str, Literal["fp32", "bf16"]] = {"cpu": "fp32", "gpu": "bf16"}
@@ -347,12 +347,14 @@ class Config:
     """Python modules of your own to import in every rank. See docs/plugins.md."""
     recipe: str = "pretrain"
     """What kind of training this is: `pretrain`, `finetune` (docs/finetuning.md), `upcycle` (docs/model.md#upcycling),
-    `retrofit` (docs/retro.md) or a plugin's."""
+    `retrofit` (docs/retro.md), `distill` or `prune` (docs/distillation.md), `lora` (docs/lora.md) or a plugin's."""
     recipe_options: dict[str, Any] | None = None
     """The chosen recipe's own options. Set one with `+recipe_options.NAME=VALUE`."""
     companions: list[Companion] | None = None
     """The frozen models that the recipe brings, such as a teacher (docs/plugins.md). A run fills it in, with the name,
     the checkpoint and the `model` section of each."""
+    base: PinnedWeights | None = None
+    """The model that LoRA's adapters belong to (docs/lora.md). A run fills it in from `init_from`."""
     init_from: str | None = None
     """Start a new run from the weights, tokenizer and `model` section of a run folder, a checkpoint (ours or
     Megatron-LM's), or a Hugging Face folder or name. The experiment keeps its own dropout, `reset_attention_mask`,
@@ -392,10 +394,38 @@ class Config:
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
     """Where the run trains. All keys but `kind` are for Slurm."""
 
+    @property
+    def pinned_weights(self) -> list[PinnedWeights]:
+        """The weights that the run reads at every start: those of its companions, and LoRA's base."""
+        return [*(self.companions or ()), *([self.base] if self.base else [])]
+
     def companion_configs(self) -> dict[str, "Config"]:
         """Return, for each companion by name, this config with that companion's model and no recipe of its own."""
-        plain = replace(self, recipe=Config.recipe, recipe_options=None, companions=None)
-        return {companion.name: replace(plain, model=companion.model) for companion in self.companions or ()}
+        plain = replace(self, recipe=Config.recipe, recipe_options=None, companions=None, base=None)
+        return {
+            companion.name: replace(plain, model=self._with_same_logit_split(companion.model))
+            for companion in self.companions or ()
+        }
+
+    def _with_same_logit_split(self, companion: ModelConfig) -> ModelConfig:
+        """Give each rank a companion's logits for the same tokens as the trained model's.
+
+        The two have one tokenizer, so the rows that only the companion has are padding, and are left out.
+        """
+        model = self.model
+        companion = replace(companion, embedding_split=model.embedding_split)
+        if model.vocab_size is None or companion.vocab_size is None:
+            return companion
+        slices = self.parallel.tensor if model.embedding_split == "vocab" else 1
+        rows = round_up(model.vocab_size, model.make_vocab_size_divisible_by * slices) // slices
+        vocab_size = min(model.vocab_size, companion.vocab_size)
+        return replace(companion, vocab_size=vocab_size, make_vocab_size_divisible_by=rows)
+
+    def merged(self) -> "Config":
+        """Return the config of the model that merging LoRA's adapters gives. Any other config stays as it is."""
+        if self.base is None or not self.model.transforms:
+            return self
+        return replace(self, base=None, model=replace(self.model, transforms=self.model.transforms[:-1] or None))
 
 
 def with_sizes(config: Config, vocab_size: int | None, positions: int | None = None) -> Config:

@@ -10,6 +10,7 @@ from shardwright.models.context import LayerContext
 from shardwright.models.cross_attention import CrossAttention
 from shardwright.models.norms import build_norm
 from shardwright.models.spec import LayerSpec
+from shardwright.parallel.config import with_adapters
 from shardwright.parallel.groups import context_group, sequence_group
 from shardwright.parallel.mcore import ModelParallelConfig
 from shardwright.parallel.randomness import (
@@ -49,13 +50,13 @@ class Block(nn.Module):
         has_main_norms = self.norms.before_sublayer or self.norms.after_residual_add
         has_cross_attention = spec.cross_attention is not None
         self.attention_norm = norm_if(has_main_norms)
-        self.attention = spec.mixer.build(config, model, spec.number)
+        self.attention = spec.mixer.build(with_adapters(config, spec.mixer_adapters), model, spec.number)
         self.attention_output_norm = norm_if(self.norms.on_attention_output)
         self.cross_attention_norm = norm_if(has_cross_attention and has_main_norms)
         self.cross_attention = cross_attention_class(config, model, spec.number) if has_cross_attention else None
         self.cross_attention_output_norm = norm_if(has_cross_attention and self.norms.on_attention_output)
         self.mlp_norm = norm_if(has_main_norms)
-        self.mlp = spec.feed_forward.build(config, model)
+        self.mlp = spec.feed_forward.build(with_adapters(config, spec.feed_forward_adapters), model)
         self.mlp_output_norm = norm_if(self.norms.on_feed_forward_output)
 
         self.hidden_dropout = Dropout(model.hidden_dropout, slice_number(context_group(config), sequence_group(config)))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from shardwright.conf.model_schema import ModelConfig
 from shardwright.errors import UserError
 from shardwright.models.init import fill_normal
 from shardwright.parallel.groups import context_group, local_chunk, size_of
@@ -77,6 +78,23 @@ class Embedding(nn.Module):
     def load_words(self, state: Mapping[str, Tensor], prefix: str) -> None:
         """Take this rank's part of the whole `[vocabulary, hidden]` table `prefix`.weight of a state dict."""
         self.words.load(state, prefix)
+
+
+def build_embedding(config: ModelParallelConfig, model: ModelConfig) -> Embedding:
+    """Build the embedding of a language model."""
+    assert model.vocab_size is not None
+    return Embedding(
+        config,
+        model.vocab_size,
+        model.hidden_size,
+        split=model.embedding_split,
+        max_position_embeddings=model.max_position_embeddings,
+        dropout=model.hidden_dropout,
+        freeze=model.freeze_embedding,
+        init_method_std=model.init_method_std,
+        make_vocab_size_divisible_by=model.make_vocab_size_divisible_by,
+        scale=model.embedding_scale,
+    )
 
 
 def _position_embeddings(table: Tensor, tokens: Tensor, first_position: int, documents: Tensor | None) -> Tensor:

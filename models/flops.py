@@ -8,7 +8,16 @@ from shardwright.models.spec import LayerSpec, ModelSpec, model_spec
 def training_flops(config: Config) -> float:
     """Return the FLOPs for each token of a step. A backward pass costs two forward passes, and companions have none."""
     companions = sum(forward_flops(model_spec(companion.model), config) for companion in config.companions or ())
-    return 3.0 * forward_flops(model_spec(config.model), config) + companions
+    spec = model_spec(config.model)
+    length = config.train.seq_length
+    attention = sum(layer.mixer.flops(layer.model, length) - layer.mixer.flops(layer.model, 0) for layer in spec.layers)
+    with_weights = forward_flops(spec, config) - attention
+    return 3.0 * attention + (1 + backward_matmuls(spec)) * with_weights + companions
+
+
+def backward_matmuls(spec: ModelSpec) -> int:
+    """Return how many matmuls the backward pass has for one with a weight. LoRA's base needs no weight gradients."""
+    return 1 if spec.has_adapters else 2
 
 
 def forward_flops(spec: ModelSpec, config: Config) -> int:

@@ -11,7 +11,7 @@ from shardwright.data.batch import IGNORED, Batch
 from shardwright.errors import UserError
 from shardwright.models.context import AttachLoss, ForwardContext
 from shardwright.models.decoder import get_decoder_model, stage_of
-from shardwright.models.embedding import Embedding
+from shardwright.models.embedding import build_embedding
 from shardwright.models.mtp import MTP_LABELS, MTP_LOSS, MtpLayer, tokens_and_labels_ahead
 from shardwright.models.output import OutputLayer, Prediction
 from shardwright.models.scope import KeyValueCache
@@ -68,20 +68,9 @@ class LanguageModel(Stage):
         if model.position_embedding_type == "learned_absolute" and model.max_position_embeddings is None:
             raise UserError("learned positions need max_position_embeddings")
         self.model = model
-        self.embedding_scale = model.hidden_size**0.5 if model.scale_embedding else 1.0
+        self.embedding_scale = model.embedding_scale
         if self.pre_process:
-            self.embedding = Embedding(
-                config,
-                model.vocab_size,
-                model.hidden_size,
-                split=model.embedding_split,
-                max_position_embeddings=model.max_position_embeddings,
-                dropout=model.hidden_dropout,
-                freeze=model.freeze_embedding,
-                init_method_std=model.init_method_std,
-                make_vocab_size_divisible_by=model.make_vocab_size_divisible_by,
-                scale=self.embedding_scale,
-            )
+            self.embedding = build_embedding(config, model)
 
         self.decoder = get_decoder_model(
             config,
@@ -192,8 +181,7 @@ class LanguageModel(Stage):
 
         documents = packed_documents
         if documents is None and self.end_id is not None:
-            is_end = (tokens == self.end_id).int()
-            documents = is_end.cumsum(0) - is_end  # An end token belongs to the document that it ends.
+            documents = document_numbers(tokens, self.end_id)
         are_kept_apart = packed_documents is not None or self.model.reset_attention_mask
         context = self.decoder.new_context(
             (len(new_tokens), tokens.shape[1]),
@@ -236,7 +224,7 @@ class LanguageModel(Stage):
     def compiled_parts(self) -> list[nn.Module]:
         """Return the modules that are each compiled as one graph: every block, and the loss's arithmetic."""
         blocks: list[nn.Module] = [block for decoder in self.decoders() for block in decoder.blocks()]
-        return [*blocks, self.output.entropy] if self.post_process else blocks
+        return [*blocks, self.output.entropy, self.output.distillation] if self.post_process else blocks
 
     def exchanged_length(self, batch: Batch[Tensor]) -> int:
         return len(batch.tokens) + self.decoder.memory_length(batch.extras)
@@ -250,6 +238,12 @@ class LanguageModel(Stage):
         if self.post_process:
             modules[decoder.final_norm] = [decoder.final_norm, self.output, *self._word_tables, self.mtp_layers]
         return {first: list(nn.ModuleList(readers).parameters()) for first, readers in modules.items()}
+
+
+def document_numbers(tokens: Tensor, end_id: int) -> Tensor:
+    """Number the documents of `[seq, batch]` tokens. An end token belongs to the document that it ends."""
+    is_end = (tokens == end_id).int()
+    return is_end.cumsum(0) - is_end
 
 
 def meta_model(model: ModelConfig) -> LanguageModel:

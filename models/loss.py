@@ -4,6 +4,7 @@ Tokens go through in chunks. The forward pass turns a chunk's logits into their 
 at once into the gradients of the hidden states and the weight. The backward pass only has a factor left to apply.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +21,27 @@ from shardwright.parallel.groups import Group
 
 CHUNK_TOKENS = 4096
 # The logit of padding is not -inf, because a rank may hold only padding, and its largest logit is subtracted.
-_PADDING_LOGIT = torch.finfo(torch.float32).min
+PADDING_LOGIT = torch.finfo(torch.float32).min
+
+# A function from a chunk's logits, its labels, the factor on the gradient and the chunk's place among the tokens, to
+# its losses and the logits' gradient. The losses are `[tokens]`, or `[1 + metrics, tokens]`.
+ChunkLoss = Callable[[Tensor, Tensor, Tensor, slice], tuple[Tensor, Tensor]]
+
+
+def soft_capped(logits: Tensor, cap: float | None) -> tuple[Tensor, Tensor | None]:
+    """Return the soft-capped logits in fp32, and their derivative. Without a `cap`, that is None."""
+    if not cap:
+        return logits.float(), None
+    squashed = (logits.float() / cap).tanh()
+    return cap * squashed, 1 - squashed.square()
+
+
+def chunk_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, column_group: Group) -> Tensor:
+    """Return the logits of `[tokens, hidden]` for this rank's rows of the output layer, without a gradient."""
+    logits = hidden @ weight.T
+    if column_group is not None:
+        dist.all_reduce(logits, group=column_group)
+    return logits if bias is None else logits.add_(bias)
 
 
 class ChunkCrossEntropy(nn.Module):
@@ -53,11 +74,12 @@ class ChunkCrossEntropy(nn.Module):
     def forward(self, logits: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         return self._compiled(logits, labels, scale)
 
-    def compute(self, logits: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def compute(self, logits: Tensor, labels: Tensor, scale: Tensor, weight: float = 1.0) -> tuple[Tensor, Tensor]:
         """Return the loss of each token whose label this rank has, and `scale` times the gradient of `logits`.
 
         This is the one definition of the loss. `logits` is `[tokens, rows]` and may be overwritten, which spares copies
-        when it runs uncompiled. Compiled, it stores no fp32 logits.
+        when it runs uncompiled. Compiled, it stores no fp32 logits. `weight` multiplies the gradient of the
+        cross-entropy, and not that of the z-loss.
         """
         label_rows = labels[:, None] - self.first_token
         has_label = (label_rows >= 0) & (label_rows < self.real_rows)
@@ -65,15 +87,10 @@ class ChunkCrossEntropy(nn.Module):
         scale = scale * (labels[:, None] != IGNORED)
 
         dtype = logits.dtype
-        slope = None
-        if self.softcap:
-            squashed = (logits.float() / self.softcap).tanh()
-            slope = 1 - squashed.square()
-            logits = self.softcap * squashed
-
-        wide = logits.float()
+        wide, slope = soft_capped(logits, self.softcap)
+        logits = logits if slope is None else wide
         if self.real_rows < logits.shape[1]:
-            wide.masked_fill_(torch.arange(logits.shape[1], device=logits.device) >= self.real_rows, _PADDING_LOGIT)
+            wide.masked_fill_(torch.arange(logits.shape[1], device=logits.device) >= self.real_rows, PADDING_LOGIT)
         largest = wide.amax(1, keepdim=True)
         label_logit = (logits.gather(1, label_rows).float() if self.real_rows else largest) - largest
         exponentials = wide.sub_(largest).exp_()
@@ -84,9 +101,9 @@ class ChunkCrossEntropy(nn.Module):
 
         # The gradient is the probabilities, less 1 at the label. They are scaled before the cast, since most of them
         # lie below fp16's range.
-        z_factor = 1 + 2 * self.z_loss * (largest + log_total) if self.z_loss else 1.0
+        z_factor = weight + 2 * self.z_loss * (largest + log_total) if self.z_loss else weight
         gradient = exponentials.mul_((-log_total).exp() * scale * z_factor)
-        at_label = (log_probability.exp() * z_factor - has_label.float()) * scale
+        at_label = (log_probability.exp() * z_factor - weight * has_label) * scale
         if slope is not None:
             gradient.mul_(slope)
             at_label = at_label * slope.gather(1, label_rows)
@@ -103,6 +120,7 @@ class _OutputLoss(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         entropy: ChunkCrossEntropy,
+        chunk_loss: ChunkLoss,
         scale: Tensor,
         expected: float,
         kernel_options: KernelOptions,
@@ -121,12 +139,8 @@ class _OutputLoss(torch.autograd.Function):
         losses = []
         for start in range(0, len(hidden), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
-            logits = hidden[chunk] @ weight.T
-            if entropy.column_group is not None:
-                dist.all_reduce(logits, group=entropy.column_group)
-            if bias is not None:
-                logits.add_(bias)
-            loss, logits_grad = entropy(logits, labels[chunk], scale)
+            logits = chunk_logits(hidden[chunk], weight, bias, entropy.column_group)
+            loss, logits_grad = chunk_loss(logits, labels[chunk], scale, chunk)
             del logits
             losses.append(loss)
             if hidden_grad is not None:
@@ -140,7 +154,7 @@ class _OutputLoss(torch.autograd.Function):
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
         ctx.weight_buffer = weight_buffer
         ctx.expected = expected
-        loss = torch.cat(losses).sum()
+        loss = torch.cat(losses, -1).sum(-1)
         if entropy.group is not None:
             dist.all_reduce(loss, group=entropy.group)  # Each rank has the losses of the labels in its rows.
         return loss
@@ -149,7 +163,7 @@ class _OutputLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad, bias_grad = ctx.saved_tensors
-        factor = loss_grad / ctx.expected
+        factor = loss_grad.flatten()[0] / ctx.expected  # The metrics after the loss have no gradient.
         buffer = ctx.weight_buffer
         if buffer is not None:
             if buffer.dtype == torch.float64:
@@ -158,7 +172,7 @@ class _OutputLoss(torch.autograd.Function):
                 buffer.addcmul_(weight_grad, factor)  # This needs no temporary of the whole table's size.
             weight_grad = None
         grads = [None if grad is None else grad * factor for grad in (hidden_grad, weight_grad, bias_grad)]
-        return *grads, None, None, None, None, None, None, None
+        return *grads, *(None,) * 8
 
 
 def output_loss(
@@ -170,13 +184,19 @@ def output_loss(
     scale: float = 1.0,
     kernel_options: KernelOptions = KernelOptions(),  # noqa: B008
     expected: float = 1.0,
+    chunk_loss: ChunkLoss | None = None,
 ) -> Tensor:
     """Return the loss of the logits `hidden @ weight.T + bias`, summed over the counted `[seq, batch]` labels.
 
     With a split vocabulary every rank gets the whole loss, and its own share of the gradient of `hidden`.
     The gradients, and not the loss, are multiplied by `scale`. `expected` is the factor that the backward pass will
     bring. It changes only rounding: both factors are applied before the gradients are rounded to 16 bits.
+    A `chunk_loss` takes the place of the cross-entropy. The sums of its metrics then follow the loss, in one vector.
     """
+
+    def cross_entropy(logits: Tensor, labels: Tensor, scale: Tensor, _: slice) -> tuple[Tensor, Tensor]:
+        return entropy(logits, labels, scale)
+
     factor = torch.full((), scale * expected, device=hidden.device)  # As a tensor, a new value compiles no new graph.
     return _OutputLoss.apply(
         hidden.reshape(-1, hidden.shape[-1]),
@@ -184,6 +204,7 @@ def output_loss(
         bias,
         labels.flatten(),
         entropy,
+        chunk_loss or cross_entropy,
         factor,
         expected,
         kernel_options,

@@ -1,6 +1,6 @@
 """From the residual stream to the logits, or straight to the loss."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from shardwright.data.batch import IGNORED
 from shardwright.kernels.table import kernel_options_of
-from shardwright.models.loss import ChunkCrossEntropy, output_loss
+from shardwright.models.distillation import ChunkDistillation, DistillationMix
+from shardwright.models.loss import ChunkCrossEntropy, ChunkLoss, chunk_logits, output_loss
 from shardwright.parallel.groups import Group, local_chunk
 from shardwright.parallel.mcore import tensor_parallel
 from shardwright.parallel.tables import EmbeddingTable
@@ -38,6 +39,7 @@ class OutputLayer(nn.Module):
             z_loss,
             softcap,
         )
+        self.distillation = ChunkDistillation(self.entropy, self.kernel_options.compile)
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Map `[seq, ..., hidden]` to logits. Every tensor rank gets the whole vocabulary for all their tokens."""
@@ -55,15 +57,38 @@ class OutputLayer(nn.Module):
             logits = tensor_parallel.gather_from_sequence_parallel_region(logits, False, table.token_group)
         return logits[..., : table.vocab_size]
 
-    def loss(self, hidden: Tensor, labels: Tensor, scale: float = 1.0, expected: float = 1.0) -> Tensor:
+    def loss(
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        scale: float = 1.0,
+        expected: float = 1.0,
+        chunk_loss: ChunkLoss | None = None,
+    ) -> Tensor:
         """Return the summed loss of `[seq, batch]` labels on every tensor rank. `output_loss` describes the factors."""
         (table,) = self._table
         hidden = table.enter(hidden)
         labels = local_chunk(labels, table.token_group)
-        loss = output_loss(hidden, self.weight, labels, self.entropy, self.bias, scale, self.kernel_options, expected)
+        loss = output_loss(
+            hidden, self.weight, labels, self.entropy, self.bias, scale, self.kernel_options, expected, chunk_loss
+        )
         if table.token_group:
             loss = tensor_parallel.reduce_from_tensor_model_parallel_region(loss, table.token_group)
         return loss
+
+    def logits_by_chunk(self, hidden: Tensor) -> Callable[[slice], Tensor]:
+        """Return a function from a chunk of the tokens of `loss` to this rank's logits for them, before any capping."""
+        (table,) = self._table
+        rows = table.enter(hidden).flatten(0, -2)
+        return lambda chunk: chunk_logits(rows[chunk], self.weight, self.bias, table.column_group)
+
+
+class DistillationLosses(NamedTuple):
+    """Sums over the counted labels. Only `loss` has a gradient."""
+
+    loss: Tensor
+    cross_entropy: Tensor
+    kl: Tensor
 
 
 class Prediction(NamedTuple):
@@ -83,6 +108,17 @@ class Prediction(NamedTuple):
     def cross_entropy(self) -> Tensor:
         """Return the cross-entropy, summed over the counted labels. The logits never exist all at once."""
         return self.output.loss(self.hidden, self.labels, expected=self.loss_scale)
+
+    def distillation(self, teacher: "Prediction", temperature: float, kl_weight: float) -> DistillationLosses:
+        """Mix the cross-entropy with the KL divergence from a companion. Neither model's logits exist all at once."""
+        teacher_logits = teacher.output.logits_by_chunk(teacher.hidden)
+        mix = DistillationMix(temperature, kl_weight, teacher.output.entropy.real_rows, teacher.output.softcap)
+
+        def chunk_loss(logits: Tensor, labels: Tensor, scale: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+            return self.output.distillation(logits, teacher_logits(chunk), labels, scale, mix)
+
+        sums = self.output.loss(self.hidden, self.labels, expected=self.loss_scale, chunk_loss=chunk_loss)
+        return DistillationLosses(sums[0], *sums[1:].detach())
 
     def logits(self) -> Tensor:
         """Return the `[seq, batch, vocabulary]` logits in fp32. They are whole on every tensor rank."""

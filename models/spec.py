@@ -15,6 +15,7 @@ from shardwright.models.architecture import Architecture
 from shardwright.models.ffn.kinds import MixtureOfExperts
 from shardwright.models.kinds import MixerKind, MlpKind
 from shardwright.models.pattern import layer_keys, one_period
+from shardwright.parallel.adapters import Adapters
 from shardwright.registry import ARCHITECTURES, ATTENTIONS, MLPS, RECIPES
 
 # What a layer's cross-attention reads: states that the caller passes, RETRO's encoded neighbours, or in RETRO's
@@ -56,6 +57,8 @@ class LayerSpec:
     cross_attention: CrossAttentionSource | None = None
     mtp_depth: int = 0
     """In a layer of multi-token prediction (MTP), the number of tokens that it looks further ahead."""
+    mixer_adapters: Adapters | None = None
+    feed_forward_adapters: Adapters | None = None
 
     @property
     def norms(self) -> NormPlacement:
@@ -109,6 +112,11 @@ class ModelSpec:
     @property
     def has_dense_mlp(self) -> bool:
         return any(not layer.feed_forward.is_moe for layer in self.all_layers)
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether the model has LoRA's adapters, and is otherwise frozen."""
+        return any(layer.mixer_adapters or layer.feed_forward_adapters for layer in self.layers)
 
     @property
     def has_dropout(self) -> bool:

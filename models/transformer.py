@@ -202,7 +202,7 @@ class TransformerDecoder(nn.Module):
         for blocks, is_recomputed in self._block_groups():
             if is_recomputed:
                 # Stopping the recomputation early could leave the experts' all-to-alls in flight.
-                options = {"use_reentrant": False, "early_stop": expert_group(self.config) is None}
+                options: dict[str, Any] = {"use_reentrant": False, "early_stop": expert_group(self.config) is None}
                 x, memory, outputs = checkpoint(self._run_blocks, x, blocks, context, memory, **options)
             else:
                 x, memory, outputs = self._run_blocks(x, blocks, context, memory)

@@ -42,15 +42,16 @@ class Finetune(Recipe):
     """Leave out the examples that are longer than `train.seq_length`. Otherwise they are an error."""
 
     def problems(self, config: Config) -> Iterator[str]:
+        recipe = f"recipe={config.recipe}"
         spec = model_spec(config.model)
         if not spec.architecture.supports_packed_examples:
-            yield f"recipe=finetune cannot train model.arch={config.model.arch}; `convert --base` gives a transformer"
+            yield f"{recipe} cannot train model.arch={config.model.arch}; `convert --base` gives a transformer"
         companions = [model_spec(companion.model) for companion in config.companions or ()]
         for layer in (layer for model in (spec, *companions) for layer in model.distinct_mixers()):
             if "reset_attention_mask" not in layer.mixer.keys:
-                yield f"recipe=finetune packs examples, and the mixer {layer.mixer_name} has no document masks"
-        yield from without_effect(config.data, "data.text_field", "recipe=finetune")
-        yield from without_effect(config.model, "model.reset_attention_mask", "recipe=finetune, which masks examples")
+                yield f"{recipe} packs examples, and the mixer {layer.mixer_name} has no document masks"
+        yield from without_effect(config.data, "data.text_field", recipe)
+        yield from without_effect(config.model, "model.reset_attention_mask", f"{recipe}, which masks examples")
 
     def extras(self, inherited: Extras, config: Config, tokenizer: Tokenizer | None) -> Extras:
         """Give exports the template that the model is trained with, and stop them at the token that ends an answer."""
@@ -86,7 +87,7 @@ class Finetune(Recipe):
         data = config.data
         tokenizer = tokenizer or load_tokenizer(data.tokenizer or "")
         if data.path is None:
-            raise UserError("recipe=finetune needs conversations. Give their files as data.path.")
+            raise UserError(f"recipe={config.recipe} needs conversations. Give their files as data.path.")
         data_path = data.path
         cache = Cache(cache_folder(data), data.text_field, say)
         chat = _chat_of(tokenizer, extras)

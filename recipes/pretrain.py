@@ -50,6 +50,8 @@ class Recipe(Configurable):
     needs_weights: ClassVar[bool] = False
     """This is true if the recipe needs `init_from`."""
     adds: ClassVar[Addition | None] = None
+    reshapes: ClassVar[tuple[str, ...]] = ()
+    """The user must set at least one of these `model` keys, in which the run may differ from `init_from`."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """These are the names that `loss` passes to `prediction.log`."""
 
@@ -66,8 +68,11 @@ class Recipe(Configurable):
         """
         return spec
 
-    def companions(self) -> Mapping[str, str]:
-        """Name the frozen models whose predictions `loss` needs. Each value is anything that `init_from` takes."""
+    def companions(self, config: Config) -> Mapping[str, str | None]:
+        """Name the frozen models whose predictions `loss` needs. Each value is anything that `init_from` takes.
+
+        In a run that continues a checkpoint, None stands for the model that the checkpoint had under that name.
+        """
         return {}
 
     def first_weights(self, weights: "Weights") -> None:

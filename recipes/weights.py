@@ -5,32 +5,27 @@ from pathlib import Path
 
 from torch import nn
 
-from shardwright.conf.schema import Config
 from shardwright.convert.find import is_foreign
 from shardwright.convert.source import fill, read_tensors
 from shardwright.models.init import Initializer, width_multiplier
 from shardwright.models.language_model import LanguageModel
 from shardwright.parallel.placement import Piece, placed_tensors, placement_of
 from shardwright.parallel.world import World
-from shardwright.stored.checkpoint import Checkpoint
+from shardwright.stored.checkpoint import open_checkpoint
 from shardwright.training import state
+from shardwright.training.start import Start
 
 
 class Weights:
     """The `pieces` that this rank owns of its `stages`, for `Recipe.first_weights`. `origin` is from `init_from`."""
 
-    def __init__(
-        self,
-        world: World,
-        config: Config,
-        stages: Sequence[LanguageModel],
-        pieces: list[Piece],
-        origin: Checkpoint | None,
-    ) -> None:
-        self._world = world
+    def __init__(self, world: World, start: Start, stages: Sequence[LanguageModel], pieces: list[Piece]) -> None:
+        config = start.config
+        self.world = world
+        self.start = start
         self.stages = stages
         self.pieces = pieces
-        self.origin = origin
+        self.origin = start.checkpoint
         self._initializer = Initializer(config.model, config.seed, width_multiplier=width_multiplier(config))
 
     def of(self, modules: Iterable[nn.Module]) -> list[Piece]:
@@ -50,12 +45,12 @@ class Weights:
     def load(self, pieces: list[Piece]) -> None:
         """Fill `pieces` from the tensors of the same names in `init_from`. All ranks call this together."""
         assert self.origin
-        load_weights(self._world, pieces, self.origin.path)
+        load_weights(self.world, pieces, self.origin.path)
 
 
 def load_weights(world: World, pieces: list[Piece], path: Path) -> None:
     """Fill `pieces` from a checkpoint of ours, of Megatron-LM or of Hugging Face. All ranks call this together."""
-    if is_foreign(path):
+    if is_foreign(path) or open_checkpoint(path).config.base:  # LoRA's adapters are merged as they are read.
         world.on_all_ranks(lambda: fill(pieces, read_tensors(path)))
     else:
         advice = "Copy it again. If your recipe adds that tensor to the model, draw it in its `first_weights`."

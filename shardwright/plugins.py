@@ -13,8 +13,11 @@ import shardwright.convert.families
 import shardwright.models.builtin
 import shardwright.optim.adamw
 import shardwright.optim.muon
+import shardwright.recipes.distill
 import shardwright.recipes.finetune
+import shardwright.recipes.lora
 import shardwright.recipes.pretrain
+import shardwright.recipes.prune
 import shardwright.recipes.retrofit
 import shardwright.recipes.upcycle  # noqa: F401
 from shardwright.errors import UserError

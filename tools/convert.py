@@ -1,4 +1,4 @@
-"""Convert a model between our checkpoints, Hugging Face's and Megatron-LM's, or write it for llama.cpp or MindSpore."""
+"""Convert a model between our format, Hugging Face's and Megatron-LM's, or for llama.cpp, MindSpore or PEFT."""
 
 import argparse
 
@@ -9,6 +9,7 @@ from shardwright.errors import reported
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 DTYPES_BY_FORMAT = {
     "hf": FLOAT_DTYPES,
+    "peft": FLOAT_DTYPES,
     "gguf": ("float32", "float16", "q8_0"),
     "mindspore": FLOAT_DTYPES,
     "megatron": FLOAT_DTYPES,

@@ -43,7 +43,8 @@ def find_weights(source: str, run: Path | None = None) -> Checkpoint:
     """Open a run folder, a checkpoint of ours or of Megatron-LM, or a Hugging Face folder or name.
 
     A model in a foreign format is described as a checkpoint without optimizer state. If the run in the folder `run`
-    has started from the same Hugging Face name before, the name means the revision that it used then.
+    has started from the same Hugging Face name before, the name means the revision that it used then. A LoRA run is
+    described as the model that merging its adapters gives.
     """
     hub_name = source if is_hub_name(source) else None
     if hub_name:
@@ -61,7 +62,8 @@ def find_weights(source: str, run: Path | None = None) -> Checkpoint:
             f"with its {CONFIG}, a Hugging Face name as OWNER/NAME, or a checkpoint of Megatron-LM. One of NeMo comes "
             "in by way of Hugging Face: export it with its tools first."
         )
-    return open_checkpoint(path)
+    checkpoint = open_checkpoint(path)
+    return replace(checkpoint, config=checkpoint.config.merged())
 
 
 def _recorded_revision(run: Path, hub_name: str) -> str | None:

@@ -16,7 +16,7 @@ def describe_formats(config: Config, context: int = 0) -> str:
 
     `context` is the context length of the model that the run starts from.
     """
-    model = with_sizes(config, 1).model
+    model = with_sizes(config.merged(), 1).model
     context = max(context, config.train.seq_length)
     for stage in config.stages or ():  # They may be as the user gave them, or have all their keys filled in.
         model = replace(model, **stage.get("model", {}))
@@ -34,6 +34,7 @@ def describe_formats(config: Config, context: int = 0) -> str:
         "megatron": can_express(model, [MEGATRON]),
         "mindspore": can_express(model, [QWEN]),
     }
+    is_possible["peft"] = config.base is not None and not hf_obstacles
     formats = ", ".join(name for name, possible in is_possible.items() if possible)
     line = f"Formats exports to {formats or 'no other format'}"
     if hf_obstacles:

@@ -85,6 +85,7 @@ def _code_block(values: dict[str, Any]) -> str:
 
 def _origins(config: Config) -> dict[str, Any]:
     origins = {"init_from": config.init_from, "resume_from": config.resume_from}
+    origins |= {companion.name: companion.source for companion in config.companions or ()}
     return {key: public_name(origin) for key, origin in origins.items() if origin}
 
 

@@ -24,7 +24,7 @@ def to_family(ours: Mapping[str, LazyTensor], model: ModelConfig, family: Family
     check_tensors(ours, layout.our_shapes, f"{where} does not hold the model that it describes. Copy it again")
     copies = [copy.reversed() for copy in layout.copies]
     their_buffers = {copy.target for copy in copies if copy.source in layout.our_buffers}
-    theirs = _assemble(layout.their_shapes, copies, ours, their_buffers)
+    theirs = assemble(layout.their_shapes, copies, ours, their_buffers)
     return _as_in_files(theirs, layout, model, family)
 
 
@@ -51,7 +51,7 @@ def from_family(
         )
     theirs = _apply_transposes(family.unpacking(theirs, model), layout)
     theirs |= {name: theirs[name].reshaped(layout.their_shapes[name]) for name in layout.their_reshapes}
-    return _assemble(layout.our_shapes, layout.copies, theirs, layout.our_buffers)
+    return assemble(layout.our_shapes, layout.copies, theirs, layout.our_buffers)
 
 
 def _as_in_files(
@@ -80,12 +80,16 @@ def _apply_transposes(tensors: Mapping[str, LazyTensor], layout: RowLayout) -> d
 
 def _shapes_in_files(layout: RowLayout, model: ModelConfig, family: Family) -> dict[str, Shape]:
     """Return the shapes that the family's files must hold, found by exporting tensors that are never loaded."""
-    blanks = {
+    packed = _as_in_files(blank_tensors(layout), layout, model, family)
+    return {name: lazy.shape for name, lazy in _without_ignored(packed, family).items()}
+
+
+def blank_tensors(layout: RowLayout) -> dict[str, LazyTensor]:
+    """Return the tensors that the family's links name, with their shapes and without values."""
+    return {
         name: LazyTensor(shape, torch.float32, partial(torch.empty, shape))
         for name, shape in layout.their_shapes.items()
     }
-    packed = _as_in_files(blanks, layout, model, family)
-    return {name: lazy.shape for name, lazy in _without_ignored(packed, family).items()}
 
 
 def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
@@ -99,7 +103,7 @@ def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     return True
 
 
-def _assemble(
+def assemble(
     shapes: Mapping[str, Shape], copies: list[RowCopy], sources: Mapping[str, LazyTensor], buffers: set[str]
 ) -> dict[str, LazyTensor]:
     """Build the targets of `copies`, which have these `shapes`, from their sources. `buffers` keep their dtype."""

@@ -14,6 +14,8 @@ from shardwright.convert.hf_config import CONFIG, read_config, without_mtp_layer
 from shardwright.convert.hf_folder import read_weights
 from shardwright.convert.megatron.folder import is_megatron, iteration_folder
 from shardwright.convert.megatron.read import read_megatron
+from shardwright.convert.merge import merged
+from shardwright.convert.pinned import find_base
 from shardwright.convert.rearrange import from_family
 from shardwright.convert.retro_release import is_retro_release, read_release_config
 from shardwright.convert.tensors import LazyTensor, check_tensors
@@ -25,7 +27,7 @@ from shardwright.files import read_json
 from shardwright.models.spec import ModelSpec, model_spec
 from shardwright.parallel.placement import Piece
 from shardwright.registry import RECIPES, require_plugins
-from shardwright.stored.checkpoint import Checkpoint, Counters
+from shardwright.stored.checkpoint import Checkpoint, Counters, open_checkpoint
 from shardwright.stored.extras import Extras
 
 
@@ -145,7 +147,7 @@ def read_tensors(folder: Path) -> dict[str, LazyTensor]:
     if is_megatron(folder):
         return read_megatron(iteration_folder(folder), find_weights(str(folder)).config.model)
     if not is_hugging_face(folder):
-        return read_store(folder)
+        return _read_checkpoint(open_checkpoint(folder))
     if is_retro_release(folder / CONFIG):
         tensors = read_weights(folder)
         shapes = _tensor_shapes(read_release_config(folder / CONFIG).model)
@@ -156,6 +158,14 @@ def read_tensors(folder: Path) -> dict[str, LazyTensor]:
     if has_tower(read_json(folder / CONFIG)):
         tensors = text_tensors(tensors)
     return from_family(tensors, model, family, folder)
+
+
+def _read_checkpoint(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+    """Return the weights of one of our checkpoints. LoRA's adapters are merged into their base."""
+    tensors = read_store(checkpoint.path)
+    if checkpoint.config.base is None:
+        return tensors
+    return merged(read_tensors(find_base(checkpoint)), tensors, checkpoint.config.model)
 
 
 @torch.no_grad()

@@ -23,10 +23,11 @@ from shardwright.convert.rearrange import to_family
 from shardwright.convert.source import StoredModel, open_model
 from shardwright.convert.tensors import with_progress
 from shardwright.convert.to_hf import find_tower, plan_release, tokenizer_warnings, write_release, write_retro_release
+from shardwright.convert.to_peft import write_adapter
 from shardwright.convert.to_shardwright import write_weights_checkpoint
 from shardwright.errors import UserError, missing_extra
 
-_FOLDER_TARGETS = ("hf", "megatron", "shardwright")
+_FOLDER_TARGETS = ("hf", "peft", "megatron", "shardwright")
 _RETRO_TARGETS = ("hf", "shardwright")
 
 
@@ -119,6 +120,11 @@ def _to_hf(stored: StoredModel, folder: Path, options: ConvertOptions) -> _Expor
     return _ExportSummary(release.family.architecture, [*results, *notes])
 
 
+def _to_peft(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
+    base = write_adapter(stored, folder, options.torch_dtype)
+    return _ExportSummary(f"a LoRA adapter for {base}", notes=[])
+
+
 def _to_gguf(stored: StoredModel, path: Path, options: ConvertOptions) -> _ExportSummary:
     if not find_spec("gguf"):
         raise missing_extra("--to gguf", "gguf", "gguf")
@@ -161,6 +167,7 @@ def _to_shardwright(stored: StoredModel, folder: Path, options: ConvertOptions) 
 
 _WRITERS: dict[str, Callable[[StoredModel, Path, ConvertOptions], _ExportSummary]] = {
     "hf": _to_hf,
+    "peft": _to_peft,
     "gguf": _to_gguf,
     "megatron": _to_megatron,
     "mindspore": _to_mindspore,

@@ -85,6 +85,11 @@ class LazyTensor:
         shape = (stop - start, *self.shape[1:])
         return LazyTensor.of_rows(shape, self.dtype, lambda first, end: self.rows(start + first, start + end))
 
+    def row_chunks(self, count: int) -> list["LazyTensor"]:
+        """Cut the rows into `count` equal parts, such as one for each expert."""
+        rows = self.shape[0] // count
+        return [self.row_slice(number * rows, (number + 1) * rows) for number in range(count)]
+
     def transposed(self) -> "LazyTensor":
         return LazyTensor(self.shape[::-1], self.dtype, lambda: self.load().T)
 

@@ -117,9 +117,7 @@ def write_release(
     for path in tower.glob("*processor_config.json") if tower else ():
         shutil.copyfile(path, folder / path.name)
     write_json(folder / CONFIG, config)
-    write_json(folder / GENERATION_CONFIG, _generation_config(stored))
-    stored.tokenizer.save(folder, _tokenizer_config(stored))
-    write_templates(stored.extras, folder)
+    write_tokenizer(stored, folder)
     card = model_card(
         stored,
         config["architectures"][0],
@@ -128,6 +126,13 @@ def write_release(
         tokenizer_warnings(stored, family, with_tower=tower is not None),
     )
     write_whole(folder / "README.md", card)
+
+
+def write_tokenizer(stored: StoredModel, folder: Path) -> None:
+    """Write the tokenizer, with the chat templates and the generation config that name its tokens."""
+    write_json(folder / GENERATION_CONFIG, _generation_config(stored))
+    stored.tokenizer.save(folder, _tokenizer_config(stored))
+    write_templates(stored.extras, folder)
 
 
 def _special_token_ids(stored: StoredModel) -> Json:

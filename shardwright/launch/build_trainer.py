@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from shardwright.parallel.adapters import is_adapter
 from shardwright.parallel.world import World
 from shardwright.plugins import load_plugins
 from shardwright.recipes.weights import Weights, load_weights
@@ -18,12 +19,16 @@ def build_trainer(world: World, start: Start) -> Trainer:
     trainer = Trainer(world, config, start.dataset.tokenizer.end_id)
     world.on_all_ranks(lambda: check_optional_kernels(config, world.device))
     if start.continued:
-        state.load(world, start.continued.path, trainer.optimizer.state())
+        state.load(world, start.continued.path, trainer.state())
     else:
-        weights = Weights(world, config, trainer.stages, trainer.optimizer.pieces("weight"), start.checkpoint)
-        trainer.recipe.first_weights(weights)
+        trainer.recipe.first_weights(Weights(world, start, trainer.stages, trainer.state()["weight"]))
+    if config.base:
+        frozen = [piece for piece in trainer.optimizer.pieces("weight") if not is_adapter(piece.name)]
+        load_weights(world, frozen, Path(config.base.path))
     for companion in config.companions or ():
-        load_weights(world, trainer.companions[companion.name].pieces(), Path(companion.path))
+        assert companion.model.vocab_size
+        pieces = trainer.companions[companion.name].pieces_as_stored(companion.model.vocab_size)
+        load_weights(world, pieces, Path(companion.path))
     if trainer.loss_scale and start.counters.loss_scale:
         trainer.loss_scale = start.counters.loss_scale
     trainer.optimizer.start(start.counters.updates)

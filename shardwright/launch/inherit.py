@@ -16,6 +16,8 @@ from shardwright.conf.schema import Config, round_up
 from shardwright.errors import UserError, refuse
 from shardwright.launch.origin import starting_checkpoint
 from shardwright.launch.recipe_models import with_recipe_models
+from shardwright.models.mixers.mla import Mla
+from shardwright.models.spec import model_spec
 from shardwright.registry import RECIPES, require_plugins
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints
 from shardwright.stored.migrations.runs import with_first_experiment_settings
@@ -24,20 +26,21 @@ from shardwright.training.start import run_folder
 
 def resolve_models(config: Config, given: Collection[str]) -> Config:
     """Fill in the model that the run takes from a checkpoint, and what its recipe makes of it or adds to it."""
-    if "companions" in given:
-        raise UserError("a run fills in `companions` by itself, from its recipe's `companions()`. Leave the key out.")
+    for key in ("companions", "base"):
+        if any(name.partition(".")[0] == key for name in given):
+            raise UserError(f"a run fills in `{key}` by itself, as its recipe asks. Leave the key out.")
+    checkpoint = starting_checkpoint(config)
     is_continued = bool(config.resume_from or list_checkpoints(run_folder(config)))
-    return with_recipe_models(_inherit_model(config, given), is_continued)
+    if checkpoint:
+        config = _inherit_model(config, checkpoint, given)
+    return with_recipe_models(config, checkpoint if is_continued else None)
 
 
-def _inherit_model(config: Config, given: Collection[str]) -> Config:
+def _inherit_model(config: Config, checkpoint: Checkpoint, given: Collection[str]) -> Config:
     """Take the model's shape from `init_from`. The keys that the user has `given` must agree with it.
 
     A fork does the same if its presets have another shape, since its origin may have had its own from `init_from`.
     """
-    checkpoint = starting_checkpoint(config)
-    if checkpoint is None:
-        return config
     is_resumed = bool(list_checkpoints(run_folder(config)))
     continues = is_resumed or bool(config.resume_from)
     require_plugins(checkpoint.config, checkpoint.path, with_recipe=continues)
@@ -60,6 +63,9 @@ def _inherit_model(config: Config, given: Collection[str]) -> Config:
     if config.init_from:
         _check_additions(config, requested, checkpoint, saved, is_resumed)
     model = replace(saved, **{name: getattr(requested, name) for name in _options_kept(config, requested, given)})
+    if not continues and RECIPES.of(config).reshapes:
+        _require_new_shape(config, given)
+        model = _with_head_size_of(saved, model)
     conflicts = _conflicts(requested, model, given)
     refuse(f"the model's shape is that of {checkpoint.path}, so leave these out", conflicts)
     return replace(config, model=model)
@@ -76,7 +82,28 @@ def _options_kept(config: Config, requested: ModelConfig, given: Collection[str]
         addition = RECIPES.of(config).adds
         if addition:
             names += addition.options
+        names += _reshaped_options(config, given)
     return names
+
+
+def _reshaped_options(config: Config, given: Collection[str]) -> list[str]:
+    """Return the options in which the user gives the model another shape, by key or by a `model=` preset."""
+    return [name for name in RECIPES.of(config).reshapes if f"model.{name}" in given or "model" in given]
+
+
+def _require_new_shape(config: Config, given: Collection[str]) -> None:
+    if not _reshaped_options(config, given):
+        keys = ", ".join(f"model.{name}" for name in RECIPES.of(config).reshapes)
+        raise UserError(f"recipe={config.recipe} needs the model's new shape. Set one or more of {keys}.")
+
+
+def _with_head_size_of(saved: ModelConfig, model: ModelConfig) -> ModelConfig:
+    """Keep the size of a head, which by default would follow the new hidden size and number of heads."""
+    # MLA has head sizes of its own, and refuses this key.
+    reads_head_size = any(not isinstance(layer.mixer, Mla) for layer in model_spec(saved).layers)
+    if reads_head_size and model.head_size != saved.head_size:
+        return replace(model, kv_channels=saved.head_size)
+    return model
 
 
 def _check_additions(

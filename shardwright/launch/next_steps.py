@@ -23,7 +23,7 @@ def next_steps(start: Start) -> Iterator[str]:
     yield f"Generate    {_command('generate', run, '--prompt', 'import ')}{plugins}"
     if start.dataset.validation and RECIPES.of(config).reads_corpora:
         yield f"Evaluate    {_command('evaluate', run)}{plugins}"
-    if _can_export(config.model):
+    if _can_export(config.merged().model):
         yield f"Export      {_command('convert', run, str(start.folder / 'hf'), '--to', 'hf')}{plugins}"
 
 

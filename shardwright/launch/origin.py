@@ -89,8 +89,10 @@ def check_origin(config: Config, checkpoint: Checkpoint | None) -> None:
 
 def with_saved_origin(config: Config, saved: Config) -> Config:
     """Give a resumed run the `init_from` and `resume_from` that it began with, and refuse any others."""
+    # Pinned weights may move, since their digest is compared.
+    pinned_sources = [weights.source for weights in config.pinned_weights]
     for key in ("init_from", "resume_from"):
-        if getattr(config, key) not in (None, getattr(saved, key)):
+        if getattr(config, key) not in (None, getattr(saved, key), *pinned_sources):
             raise UserError(
                 f"{run_folder(config)} did not start from {key}={getattr(config, key)}, and has checkpoints of its "
                 f"own. Leave {key} out to go on from those, or start from it in a new folder with run.name=NAME."

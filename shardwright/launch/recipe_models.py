@@ -1,27 +1,32 @@
-"""Filling in the config's `model.transforms` and `companions`.
+"""Filling in the config's `model.transforms`, `companions` and `base`.
 
-A companion is a frozen model whose predictions the loss needs, such as a teacher.
+A companion is a frozen model whose predictions the loss needs, such as a teacher. The base is the frozen model that
+LoRA's adapters belong to. A run pins both to one checkpoint or revision, and to the digest of its weights.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from shardwright.conf.model_keys import SpecTransform
-from shardwright.conf.model_schema import Companion, ModelConfig
+from shardwright.conf.model_schema import Companion, ModelConfig, PinnedWeights
 from shardwright.conf.schema import Config
 from shardwright.convert.digest import weights_digest
 from shardwright.convert.find import find_weights
+from shardwright.convert.pinned import find_again, find_base, pin
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer
 from shardwright.errors import UserError
-from shardwright.models.checks import model_problems
+from shardwright.models.checks import model_problems, spec_problems
 from shardwright.models.spec import model_spec
 from shardwright.registry import RECIPES, choice_problems, require_plugins
+from shardwright.stored.checkpoint import Checkpoint
+from shardwright.training.start import run_folder
 
 
-def with_recipe_models(config: Config, is_continued: bool) -> Config:
-    """Fill in `model.transforms` and `companions`. A run stores both, so its checkpoints say what was trained.
+def with_recipe_models(config: Config, continued: Checkpoint | None) -> Config:
+    """Fill in `model.transforms`, `companions` and `base`. A run stores them, so its checkpoints say what was trained.
 
-    `is_continued` tells whether the run resumes or forks a checkpoint, whose last transform is then the run's own.
+    `continued` is the checkpoint that the run resumes or forks, whose last transform is then the run's own.
     """
     if choice_problems(config, RECIPES):  # The config's check reports them, together with all other problems.
         return config
@@ -31,15 +36,25 @@ def with_recipe_models(config: Config, is_continued: bool) -> Config:
         # The model of `init_from` keeps its transforms, and the same one is not applied twice in a row.
         inherited = list(model.transforms or ())
         transform = SpecTransform(recipe=config.recipe, options=config.recipe_options)
-        if inherited and (inherited[-1] == transform or (is_continued and inherited[-1].recipe == config.recipe)):
+        if inherited and (inherited[-1] == transform or (continued and inherited[-1].recipe == config.recipe)):
             inherited.pop()
         model = replace(model, transforms=[*inherited, transform])
-    companions = [_companion(name, source, config) for name, source in recipe.companions().items()]
-    return replace(config, model=model, companions=companions or None)
+
+    earlier = {companion.name: companion for companion in (continued and continued.config.companions) or ()}
+    companions = []
+    for name, source in recipe.companions(config).items():
+        if source is not None or name in earlier:
+            companions.append(_companion(name, source or earlier[name].source, earlier.get(name), config))
+    if companions and not continued:
+        model = replace(model, vocab_size=model.vocab_size or companions[0].model.vocab_size)
+    config = replace(config, model=model, companions=companions or None)
+    return replace(config, base=_base(config, continued))
 
 
-def _companion(name: str, source: str, config: Config) -> Companion:
-    checkpoint = find_weights(source)
+def _companion(name: str, source: str, earlier: Companion | None, config: Config) -> Companion:
+    """Open a companion. A run folder or a Hugging Face name keeps the meaning that it had `earlier` in the run."""
+    pinned_path = find_again(earlier) if earlier and earlier.source == source else None
+    checkpoint = find_weights(str(pinned_path or source), run_folder(config))
     require_plugins(checkpoint.config, checkpoint.path)
     model = replace(
         checkpoint.config.model.plainly_computed(),
@@ -47,14 +62,33 @@ def _companion(name: str, source: str, config: Config) -> Companion:
         mtp_num_layers=0,
         mtp_loss_scaling_factor=ModelConfig.mtp_loss_scaling_factor,
     )
-    digest = weights_digest(checkpoint.path)
-    return Companion(name=name, source=source, path=str(checkpoint.path), digest=digest, model=model)
+    return Companion(name=name, model=model, **asdict(pin(source, checkpoint.path)))
+
+
+def _base(config: Config, continued: Checkpoint | None) -> PinnedWeights | None:
+    """Pin `init_from` if the model has adapters. A run that continues must have the base that it began with."""
+    if continued and continued.config.base:
+        earlier = continued.config.base
+        # `init_from` may say where the base has moved to.
+        new_source = None if config.init_from == earlier.source else config.init_from
+        return pin(new_source or earlier.source, find_base(continued, new_source))
+    if continued or not config.init_from or spec_problems(config.model) or not model_spec(config.model).has_adapters:
+        return None
+    return pin(config.init_from, find_weights(config.init_from, run_folder(config)).path)
+
+
+def check_pinned_weights(config: Config) -> None:
+    """Refuse weights that have changed since the config was resolved, which a queued or requeued job may find."""
+    for pinned in config.pinned_weights:
+        path = Path(pinned.path)
+        if not path.exists() or weights_digest(path) != pinned.digest:
+            raise UserError(f"{path} no longer has the weights that this run was started with. Put them back.")
 
 
 def companion_problems(config: Config) -> Iterator[str]:
     """Yield the reasons why a companion cannot run beside the trained model."""
-    for companion in config.companions or ():
-        model = companion.model
+    for companion, companion_config in zip(config.companions or (), config.companion_configs().values(), strict=True):
+        model = companion_config.model
         # A dense companion has no experts, so it treats the expert-parallel ranks as data-parallel ranks.
         layout = config.parallel if model.has_experts else replace(config.parallel, expert=1)
         problems = list(model_problems(model, layout))
@@ -66,17 +100,25 @@ def companion_problems(config: Config) -> Iterator[str]:
             yield f"for the recipe's {companion.name} ({companion.path}), {problem}"
 
 
+def companion_tokenizer(config: Config) -> Tokenizer | None:
+    """Return the first companion's tokenizer, which a model that starts at random takes unless the user names one."""
+    if config.data.tokenizer or not config.companions:
+        return None
+    return _tokenizer_of(config.companions[0])
+
+
 def check_companion_tokenizers(config: Config, tokenizer: Tokenizer) -> None:
     """Refuse a companion for which the run's token ids would stand for other text."""
     for companion in config.companions or ():
-        name = companion.name
-        path = companion.path
-        if not has_tokenizer(path):
-            raise UserError(f"the recipe's {name} has no tokenizer.json. Copy the model's into {path}.")
-        if find_weights(path).load_tokenizer().digest != tokenizer.digest:
-            raise UserError(f"the recipe's {name} has another tokenizer than the run. Set data.tokenizer={path}.")
-        if companion.model.vocab_size != config.model.vocab_size:
+        if _tokenizer_of(companion).digest != tokenizer.digest:
             raise UserError(
-                f"the recipe's {name} has logits for {companion.model.vocab_size} tokens, and the run's model for "
-                f"{config.model.vocab_size}. Set model.vocab_size={companion.model.vocab_size}."
+                f"the recipe's {companion.name} ({companion.path}) has another tokenizer than the run, so their logits "
+                f"cannot be compared. Choose a {companion.name} with the run's tokenizer. A model that starts at "
+                "random takes the right one if data.tokenizer is left out."
             )
+
+
+def _tokenizer_of(companion: Companion) -> Tokenizer:
+    if not has_tokenizer(companion.path):
+        raise UserError(f"the recipe's {companion.name} has no tokenizer.json. Copy the model's into {companion.path}.")
+    return find_weights(companion.path).load_tokenizer()

@@ -8,6 +8,7 @@ import difflib
 import inspect
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from functools import cache
@@ -23,7 +24,8 @@ from shardwright.errors import UserError
 from shardwright.registry import OPTIMIZERS, PARTS, RECIPES
 
 _LIST_ENTRIES = {"stages": StageLength, "optim.groups": ParameterGroup}
-_FILLED_IN = ("companions", "model.transforms")  # A run writes their entries, so the reference omits their keys.
+# A run writes the contents of these, so the reference omits their keys.
+_FILLED_IN = ("companions", "base", "model.transforms")
 _WIDTH = 100
 _HEADING = """\
 # Reference of config keys
@@ -76,6 +78,8 @@ def _keys_of(schema: Any, prefix: str = "") -> Iterator[KeyDescription]:
         if prefix == "model." and field.name in COMPUTATION_OPTIONS and meaning:
             meaning += " It may change on a resume."
         values = "a list of entries or null" if name in (*_LIST_ENTRIES, *_FILLED_IN) else describe(field.type)
+        if name == "base":
+            values = "a mapping or null"
         default = "required" if field.default is MISSING else spell(field.default)
         yield KeyDescription(name, meaning, values, default)
         if name in _LIST_ENTRIES:
@@ -88,11 +92,13 @@ def _options_under(name: str) -> Iterator[KeyDescription]:
     for registry in (*PARTS, RECIPES, OPTIMIZERS):
         if registry.options_key != name:
             continue
+        entries_by_option: dict[KeyDescription, list[str]] = defaultdict(list)
         for entry_name, entry in sorted(registry.items()):
             if entry.__module__.startswith("shardwright."):
                 for key in _keys_of(entry, f"{name}."):
-                    meaning = f"With `{registry.key}={entry_name}`. {key.meaning}" if key.meaning else ""
-                    yield replace(key, meaning=meaning)
+                    entries_by_option[key].append(f"`{registry.key}={entry_name}`")
+        for key, entries in entries_by_option.items():
+            yield replace(key, meaning=f"With {' or '.join(entries)}. {key.meaning}" if key.meaning else "")
 
 
 def all_keys() -> list[KeyDescription]:

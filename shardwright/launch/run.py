@@ -44,7 +44,7 @@ from shardwright.launch.machine import (
 )
 from shardwright.launch.next_steps import next_steps
 from shardwright.launch.origin import check_origin, find_starting_point, with_saved_origin
-from shardwright.launch.recipe_models import check_companion_tokenizers
+from shardwright.launch.recipe_models import check_companion_tokenizers, check_pinned_weights
 from shardwright.launch.validation import refuse_trained_validation
 from shardwright.loggers.follower import check_logger, following
 from shardwright.progress import say
@@ -112,6 +112,7 @@ def plan_stage(
     If the checkpoint was saved at the end of the previous stage, `ended_stage` is the previous stage's config.
     """
     check_origin(config, checkpoint)
+    check_pinned_weights(config)
     if checkpoint and is_resumed:
         config = with_saved_origin(config, checkpoint.config)
 

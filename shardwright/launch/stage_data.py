@@ -16,6 +16,7 @@ from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from shardwright.errors import UserError
 from shardwright.launch.checks import check
 from shardwright.launch.origin import StartingPoint
+from shardwright.launch.recipe_models import companion_tokenizer
 from shardwright.launch.validation import not_among, refuse_trained_validation, with_earlier_validation
 from shardwright.registry import ARCHITECTURES, RECIPES
 from shardwright.stored.checkpoint import Checkpoint
@@ -73,7 +74,7 @@ def resolve_data(
 ) -> Start:
     """Have the recipe open or tokenize a stage's data. Return a first `Start`, which nothing has checked yet."""
     recipe = RECIPES.of(config)
-    tokenizer = _inherited_tokenizer(checkpoint, config) if checkpoint else None
+    tokenizer = _inherited_tokenizer(checkpoint, config) if checkpoint else companion_tokenizer(config)
     continues = is_resumed or config.resume_from is not None
     if checkpoint and tokenizer and continues:
         checkpoint = with_sources(checkpoint, ended_stage or config, tokenizer, say)

@@ -8,6 +8,7 @@ from shardwright.conf.schema import Config, OptimConfig
 from shardwright.errors import UserError, refuse
 from shardwright.models.init import width_multiplier
 from shardwright.models.language_model import meta_model
+from shardwright.parallel.adapters import is_adapter
 from shardwright.parallel.placement import Declaration
 from shardwright.registry import OPTIMIZERS, RECIPES
 
@@ -39,6 +40,8 @@ def is_trained_by_name(config: Config) -> dict[str, bool]:
     """Tell for each parameter whether it is trained. It asks the whole model, so that stages agree on a shared one."""
     model = meta_model(config.model)
     trainable = {parameter for parameter in RECIPES.of(config).trainable(model) if parameter.requires_grad}
+    if model.spec.has_adapters and any(p in trainable and not is_adapter(name) for name, p in model.named_parameters()):
+        raise UserError(f"recipe={config.recipe} trains more than its LoRA adapters, and a checkpoint has only those.")
     return {
         name: parameter in trainable and not _setting(config.optim, name, "freeze", False)
         for name, parameter in model.named_parameters()

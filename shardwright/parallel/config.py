@@ -9,6 +9,7 @@ import torch.distributed as dist
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import ParallelConfig
 from shardwright.kernels.table import KernelOptions
+from shardwright.parallel.adapters import Adapters, Role
 from shardwright.parallel.mcore import ModelParallelConfig, TransformerConfig
 
 
@@ -20,6 +21,8 @@ class ExtendedConfig(ModelParallelConfig):
     """The kernels that the run has asked for."""
     shard: str = "optimizer"
     """The run's `parallel.shard`."""
+    adapters: Adapters | None = None
+    """The LoRA adapters of the linear layers that are built with this config."""
     is_standalone: bool = False
     """Whether the module is trained without megatron-core's process groups and training loop."""
     standalone_group: dist.ProcessGroup | None = None
@@ -54,6 +57,22 @@ def changed(config: ModelParallelConfig, **settings: object) -> ModelParallelCon
     for name, value in settings.items():
         setattr(result, name, value)
     return result
+
+
+def with_adapters(config: ModelParallelConfig, adapters: Adapters | None) -> ModelParallelConfig:
+    """Return the config for a sublayer that has these adapters."""
+    return changed(config, adapters=adapters) if adapters else config
+
+
+def adapters_for(config: ModelParallelConfig, role: Role) -> Adapters | None:
+    """Return the settings of the adapter that a linear layer in this role gets, if it gets one."""
+    adapters = config.adapters if isinstance(config, ExtendedConfig) else None
+    return adapters if adapters and role in adapters.roles else None
+
+
+def inside_adapter(config: ModelParallelConfig) -> ModelParallelConfig:
+    """Return the config for an adapter's own two layers, which are too thin to gain from fp8."""
+    return changed(config, adapters=None, kernels=extended(config).kernels._replace(fp8=False))
 
 
 def _field_names(config: ModelParallelConfig) -> set[str]:

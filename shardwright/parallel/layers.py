@@ -16,6 +16,7 @@ from shardwright.errors import UserError
 from shardwright.kernels.table import choose, kernel_options_of, target
 from shardwright.parallel.buffered_linear import buffered_linear
 from shardwright.parallel.collectives import all_gather, all_reduce, all_reduce_both_ways, reduce_scatter, sum_gradients
+from shardwright.parallel.config import adapters_for, inside_adapter
 from shardwright.parallel.fp8_weights import MatmulLayer
 from shardwright.parallel.gradients import buffer_of, buffered
 from shardwright.parallel.groups import Group, expert_group, is_standalone, rank_in, size_of, tensor_group
@@ -94,6 +95,24 @@ class ReplicatedLinear(nn.Module):
         return F.linear(x, buffered(self.weight))
 
 
+class Adapter(nn.Module):
+    """LoRA's low-rank addition to a linear layer: `b` times `a`, which are split over ranks as that layer is."""
+
+    def __init__(self, a: nn.Module, b: nn.Module, scale: float) -> None:
+        super().__init__()
+        self.a = a
+        self.b = b
+        self.scale = scale
+
+    def forward(self, x: Tensor, *arguments: Tensor) -> Tensor:
+        return self.b(self.a(x, *arguments) * self.scale, *arguments)
+
+
+def first_adapter_weights(rows: int, inputs: int) -> Init:
+    """Return the initial values of an adapter's `a`: those of `nn.Linear`, as in PEFT. Its `b` starts at 0."""
+    return lambda: torch.empty(rows, inputs).uniform_(-(inputs**-0.5), inputs**-0.5)
+
+
 class _SplitLinear(MatmulLayer):
     """The weight and the matmul that column-parallel and row-parallel layers have in common."""
 
@@ -149,9 +168,16 @@ class ColumnLinear(_SplitLinear):
         if self.bias is not None:
             declare(self.bias, Placement((outputs,), rows, 1), init=0)
             tensor_parallel.set_tensor_model_parallel_attributes(self.bias, True, 0, 1)
+        self.lora: Adapter | None = None
+        if adapters := adapters_for(config, "column"):
+            inner = inside_adapter(config)
+            a = ReplicatedLinear(inner, inputs, adapters.rank, init=first_adapter_weights(adapters.rank, inputs))
+            b = ColumnLinear(inner, adapters.rank, outputs, False, parts, init=0, matrices=declared["matrices"])
+            self.lora = Adapter(a, b, adapters.scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._matmul(x, self.bias, self.group)
+        y = self._matmul(x, self.bias, self.group)
+        return y if self.lora is None else y + self.lora(x)
 
 
 class RowLinear(_SplitLinear):
@@ -163,8 +189,18 @@ class RowLinear(_SplitLinear):
         placement = Placement((outputs, inputs), (Span(0, 0, outputs),), columns, rank_in(self.group) * columns)
         self._declare_weight(placement, declared.pop("init", Normal(is_projection=True)), **declared)
         self.bias = replicated(config, outputs, init=0) if bias else None
+        self.lora: Adapter | None = None
+        if adapters := adapters_for(config, "row"):
+            inner = inside_adapter(config)
+            a = RowLinear(inner, inputs, adapters.rank, False, init=first_adapter_weights(adapters.rank, inputs))
+            b = ReplicatedLinear(inner, adapters.rank, outputs, init=0)
+            self.lora = Adapter(a, b, adapters.scale)
 
     def forward(self, x: Tensor) -> Tensor:
+        y = self._sum_over_ranks(x)
+        return y if self.lora is None else y + self.lora(x)
+
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
         if self.group is None:
             return self._matmul(x, self.bias)
         y = self._matmul(x, None)

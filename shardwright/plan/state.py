@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardwright.conf.schema import Config
 from shardwright.models.language_model import meta_model
 from shardwright.optim.groups import frozen_names
+from shardwright.parallel.adapters import is_adapter
 from shardwright.parallel.exact_sums import buffer_dtype
 from shardwright.parallel.placement import Declaration, declaration_of, placed_tensors
 from shardwright.parallel.replicas import owned_elements
@@ -157,10 +158,12 @@ def model_size(config: Config) -> ModelSize:
     rule = OPTIMIZERS.of(config.optim)
     frozen = frozen_names(config)
     parameters = checkpoint_bytes = 0
-    for name, tensor in placed_tensors(meta_model(config.model)):
+    model = meta_model(config.model)
+    for name, tensor in placed_tensors(model):
         declared = declaration_of(tensor)
         size = math.prod(declared.placement.shape)
         states = len(rule.state(declared)) if tensor.requires_grad and name not in frozen else 0
         parameters += size
-        checkpoint_bytes += _FP32 * size * (1 + states)
+        if is_adapter(name) or not model.spec.has_adapters:
+            checkpoint_bytes += _FP32 * size * (1 + states)
     return ModelSize(parameters, checkpoint_bytes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardwright.kernels.table import Target
 from shardwright.models.ffn.kinds import mlp_flops
 from shardwright.models.ffn.moe.loads import CHUNKS, ranks_per_token
-from shardwright.models.flops import layer_flops, mtp_flops
+from shardwright.models.flops import backward_matmuls, layer_flops, mtp_flops
 from shardwright.models.kinds import AttentionKind
 from shardwright.models.spec import LayerSpec
 from shardwright.plan.cluster import Cluster, Collective
@@ -132,9 +132,9 @@ def _micro_batch_cost(
         layer = sizes.spec.layers[kind]
         forwards = count + recomputed[kind]
         passes = forwards + count
-        # A backward pass has twice the matmuls of a forward pass, and the same collectives.
+        # A backward pass has the same collectives as a forward pass.
         matmuls, attention = _forward_seconds(sizes, layer, cluster)
-        seconds += (forwards + 2 * count) * matmuls
+        seconds += (forwards + backward_matmuls(sizes.spec) * count) * matmuls
         seconds += (forwards + count * (ATTENTION_BACKWARD + is_selective)) * attention
         moved_bytes += passes * trips * saved_bytes[kind]
         all_reduces += passes * _tensor_all_reduces(sizes, layer)
@@ -146,7 +146,8 @@ def _micro_batch_cost(
     if rank.stages[-1].is_last:
         logits = (1 + model.mtp_num_layers) * sizes.table_tokens * sizes.table_rows
         mtp = 3 * mtp_flops(sizes.spec, sizes.config) * sizes.tokens / layout.tensor
-        seconds += cluster.rates.matmul(6 * logits * sizes.table_columns + mtp, sizes.element)
+        output = 2 * (1 + backward_matmuls(sizes.spec)) * logits * sizes.table_columns
+        seconds += cluster.rates.matmul(output + mtp, sizes.element)
         # Uncompiled, the loss makes several passes over fp32 logits.
         moved_bytes += logits * (16 if sizes.config.train.compile is False else 2 * sizes.element)
     # Each micro-batch, however small, reads and writes the fp32 gradient buffer of every weight.

@@ -4,6 +4,8 @@ A companion has the run's layout, and a pipeline of its own. In each step it fir
 last stage keeps their final hidden states. The recipe's loss turns those into logits as it needs them.
 """
 
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 from shardwright.conf.schema import Config
@@ -14,6 +16,8 @@ from shardwright.parallel.pipeline import Pipeline
 from shardwright.parallel.placement import Piece, cut, declaration_of
 from shardwright.parallel.world import World
 from shardwright.training.building import build_stages
+
+_BY_TOKEN = ("embedding.words.weight", "output.weight", "output.bias")  # These tensors have a row for each token.
 
 
 class CompanionStage(LanguageModel):
@@ -44,6 +48,13 @@ class CompanionModel:
             piece
             for name, part in self.pipeline.named_slices()
             for piece in cut(name, declaration_of(part.parameter), part.weight, part.elements(part.replica).start)
+        ]
+
+    def pieces_as_stored(self, stored_vocab_size: int) -> list[Piece]:
+        """Return `pieces` as parts of the stored tensors, whose vocabulary may have more padding than the run keeps."""
+        return [
+            replace(piece, shape=(stored_vocab_size, *piece.shape[1:])) if piece.name in _BY_TOKEN else piece
+            for piece in self.pieces()
         ]
 
     def predict(self, batch: Batch[Tensor]) -> list[Prediction]:

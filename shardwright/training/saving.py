@@ -26,7 +26,7 @@ class Saver:
         self._counters = counters
         self._folder = folder
         self._background = (
-            BackgroundSave(trainer.world, trainer.optimizer.state()) if start.config.checkpoint.background else None
+            BackgroundSave(trainer.world, trainer.state()) if start.config.checkpoint.background else None
         )
         self._is_writing = False
         self._newest_step = counters.step if start.is_resumed else 0
@@ -79,7 +79,7 @@ class Saver:
         checkpoint = self.checkpoint
         tokenizer = self._start.dataset.tokenizer
         if blocking or not self._background:
-            state.save(self._trainer.world, self._trainer.optimizer.state(), checkpoint, tokenizer)
+            state.save(self._trainer.world, self._trainer.state(), checkpoint, tokenizer)
             self._record_saved(checkpoint.path)
         else:
             self._background.start(checkpoint, tokenizer)
@@ -90,7 +90,7 @@ class Saver:
         self.finish()
         self._trainer.world.on_all_ranks(lambda: clear_diverged(self._folder.path) if self._folder else None)
         checkpoint = replace(self.checkpoint, path=diverged_path(self._start.folder, self._counters.step))
-        state.save(self._trainer.world, self._trainer.optimizer.state(), checkpoint, self._start.dataset.tokenizer)
+        state.save(self._trainer.world, self._trainer.state(), checkpoint, self._start.dataset.tokenizer)
         return checkpoint.path
 
     def finish(self) -> None:

@@ -34,6 +34,8 @@ def summary(start: Start, parameters: int, device: torch.device, device_name: st
     for companion in config.companions or ():
         shape = f"{companion.model.num_layers} layers × {companion.model.hidden_size}"
         yield f"Frozen  {companion.name}, {shape}, from {companion.path}"
+    if config.base:
+        yield f"LoRA    trains and saves only its adapters, for the base in {config.base.path}"
     compiled = ", compiled" if train.compile else ""
     yield f"Layout  {describe_layout(config.parallel, device_name)}; {train.precision}{compiled}"
     if config.parallel.pipeline > 1:
@@ -57,7 +59,7 @@ def _model_lines(model: ModelConfig, parameters: int, tokenizer: Tokenizer) -> I
         f"{model.hidden_size}, {model.num_attention_heads} heads, {vocabulary}"
     )
     spec = model_spec(model)
-    if model.layer_pattern or model.transforms:
+    if model.layer_pattern or (model.transforms and not spec.has_adapters):
         for first in spec.distinct_mixers():
             count = sum(layer.mixes_like(first) for layer in spec.layers)
             yield f"        {count} layer(s) like layer {first.number}: {_describe_mixer(first, first.model)}"

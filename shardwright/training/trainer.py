@@ -18,9 +18,10 @@ from shardwright.models.output import RECIPE_METRICS, Prediction
 from shardwright.models.statistics import ActivationStatistics, StepStatistics
 from shardwright.optim.groups import frozen_names
 from shardwright.optim.optimizer import ShardedOptimizer
+from shardwright.parallel.adapters import is_adapter
 from shardwright.parallel.exact_sums import exact_scale
 from shardwright.parallel.pipeline import Pipeline
-from shardwright.parallel.placement import placement_of
+from shardwright.parallel.placement import Piece, placement_of
 from shardwright.parallel.randomness import sample_seeds
 from shardwright.parallel.world import World
 from shardwright.registry import RECIPES
@@ -100,6 +101,13 @@ class Trainer:
             for name, parameter in stage.named_parameters():
                 if (placement_of(parameter).name or name) in frozen:
                     parameter.requires_grad = False
+
+    def state(self) -> dict[str, list[Piece]]:
+        """Return this rank's part of all that a checkpoint holds, by kind. With LoRA, that is only the adapters."""
+        state = self.optimizer.state()
+        if self.spec.has_adapters:
+            state["weight"] = [piece for piece in state["weight"] if is_adapter(piece.name)]
+        return state
 
     def step(self, step: int, batch: Batch[np.ndarray], lr: float, observers: Iterable[Observer] = ()) -> StepResult:
         """Train on this data rank's micro-batches."""

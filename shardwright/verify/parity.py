@@ -3,6 +3,7 @@
 `tools/verify.py` and the parity tests both record their steps here, and compare them with differences.py.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from shardwright.conf.schema import Config
 from shardwright.data.batch import Batch
 from shardwright.data.loader import Loader
 from shardwright.models.init import Initializer
+from shardwright.parallel.adapters import is_adapter
 from shardwright.parallel.placement import Piece, pieces_of
 from shardwright.parallel.world import World
 from shardwright.plugins import load_plugins
@@ -37,7 +39,7 @@ class StepRecord(NamedTuple):
 
 
 def randomised_trainer(world: World, config: Config) -> Trainer:
-    """Build a trainer with initial weights. Its vectors get noise, since gains of 1 and biases of 0 hide mistakes."""
+    """Build a trainer with initial weights. Constants get noise, since gains of 1 and biases of 0 hide mistakes."""
     load_plugins(config.plugins)  # This may be a new process.
     trainer = Trainer(world, config, end_id=0)
     _randomise(trainer.optimizer.pieces("weight"), Initializer(config.model, config.seed))
@@ -50,9 +52,10 @@ def randomised_trainer(world: World, config: Config) -> Trainer:
 def _randomise(pieces: Sequence[Piece], initializer: Initializer) -> None:
     initializer.fill(pieces)
     for piece in pieces:
-        if len(piece.shape) == 1:
+        if len(piece.shape) == 1 or is_adapter(piece.name):
             noise = torch.randn(piece.shape, generator=torch.Generator().manual_seed(derive_seed(piece.name)))
-            piece.values.add_(0.2 * noise[piece.slices].to(piece.values.device))
+            size = 0.2 / math.sqrt(math.prod(piece.shape[1:]))
+            piece.values.add_(size * noise[piece.slices].to(piece.values.device))
 
 
 def take_steps(world: World, config: Config, followed: Sequence[Sequence[StepRecord]] = ()) -> list[StepRecord]:

@@ -9,7 +9,7 @@ from shardwright.conf.schema import Config, ParallelConfig
 from shardwright.convert.load import load_model
 from shardwright.convert.source import open_model
 from shardwright.launch.local import run_ranks
-from shardwright.recipes.weights import Weights
+from shardwright.recipes.weights import load_weights
 from shardwright.training.trainer import Trainer
 
 SIZES = {"vocab_size": 301, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 8}
@@ -135,9 +135,7 @@ def _logits_in_rank(world, checkpoints, tokens):
     results = []
     for checkpoint in checkpoints:
         trainer = Trainer(world, Config(model=checkpoint.config.model, parallel=world.layout))
-        trainer.recipe.first_weights(
-            Weights(world, checkpoint.config, trainer.stages, trainer.optimizer.pieces("weight"), checkpoint)
-        )
+        load_weights(world, trainer.optimizer.pieces("weight"), checkpoint.path)
         trainer.optimizer.start(updates=0)
         (module,) = trainer.pipeline.stages
         with torch.no_grad():

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from shardwright.registry import FAMILIES, PARTS, RECIPES
-from tests.recipes.support import CHATML
+from tests.recipes.support import CHATML, make_records, write_records
 from tests.support import ROOT
 
 
@@ -19,6 +19,11 @@ def chat_tokenizer(tokenizer, tmp_path_factory):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "chat_template": CHATML}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return write_records(tmp_path_factory.mktemp("chats") / "chats.jsonl", make_records(60))
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ class Taught(Recipe):
     teacher: str = "teacher"
     metrics = ("kl",)
 
-    def companions(self):
+    def companions(self, config):
         return {"teacher": self.teacher}
 
     def denominator(self, batch):
@@ -120,5 +120,5 @@ class WithLeakyMixer(Recipe):
 
 @RECIPES.register("taught_chat")
 class TaughtChat(Finetune):
-    def companions(self):
+    def companions(self, config):
         return {"teacher": "teacher"}

@@ -89,6 +89,12 @@ def reference_step(model, folder, micro_batches, extra_loss=None):
             total += F.cross_entropy(outputs[-1][-1].logits[0, :-1][counted[1:]], ids[1:][counted[1:]], reduction="sum")
     loss = total / sum(sum(counted[1:]) for examples in micro_batches for _, counted in examples)
     (loss + (extra_loss(outputs) if extra_loss else 0)).backward()
+    save_gradients(model, folder)
+    return loss.item()
+
+
+def save_gradients(model, folder):
+    """Store a transformers model's gradients under our names, for `assert_step_matches`."""
     for parameter in model.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     model.save_pretrained(folder)  # which writes the gradients under the names of a stored model
@@ -100,12 +106,12 @@ def reference_step(model, folder, micro_batches, extra_loss=None):
     }
     gradients = {name: lazy.load().clone() for name, lazy in from_family(lazies, options, family, folder).items()}
     torch.save(gradients, Path(folder, "gradients.pt"))
-    return loss.item()
 
 
 def _errors_in_rank(world, start, file):
     trainer, train, wanted = build_trainer(world, start), start.config.train, torch.load(file, mmap=True)
-    loader = Loader(train.global_batch_size, train.micro_batch_size, 0, world.data_rank, world.data_size)
+    vocab_size = start.dataset.tokenizer.vocab_size
+    loader = Loader(train.global_batch_size, train.micro_batch_size, vocab_size, world.data_rank, world.data_size)
     (batch,) = loader.batches(trainer.recipe.training_samples(start.blend), [0])
     loss, squares, elements = trainer.compute_gradients(1, trainer.inputs(batch)).loss, Counter(), Counter()
     for piece in trainer.optimizer.pieces("grad"):

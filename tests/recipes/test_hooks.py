@@ -86,14 +86,11 @@ def test_a_companion_that_does_not_fit_or_has_changed_is_refused(train, trained)
     trained("teacher", *TEACHER)
     error = train("run", *TAUGHT, "model.num_layers=8", "parallel.pipeline=8", ok=False).err
     assert re.search(r"for the recipe's teacher \(.*\), parallel.pipeline=8 leaves a stage without a layer", error)
-    assert "has another tokenizer than the run" in train("run", *TAUGHT, "model.vocab_size=280", ok=False).err
     train("run", *TAUGHT, "train.stop_at=2")
     shutil.move("teacher", "moved")
     train("teacher", *TEACHER, "seed=7")  # It has the same path, shape and step.
     assert "has other weights than the run has used" in train("run", *TAUGHT, ok=False).err
     train("run", *TAUGHT, "+recipe_options.teacher=moved")
-    padded = "data.tokenizer=moved/checkpoints/step_00000001", "model.vocab_size=512"
-    assert "and the run's model for 512. Set model.vocab_size=" in train("other", *TAUGHT, *padded, ok=False).err
     assert "fills in `companions` by itself" in train("other", "+companions=null", ok=False).err
 
 
