@@ -35,10 +35,10 @@ def layer_problems(spec: ModelSpec, layout: ParallelConfig) -> Iterator[str]:
     """Yield the problems of every kind of layer."""
     model = spec.model
     by_entry = []
-    for number, entry in enumerate(model.pattern_entries or [{}], 1):
+    for number, entry in enumerate(model.pattern_entries or [{}]):
         keys = with_entry(model, entry)
         problems = list(ignored_key_problems(keys, ATTENTIONS))
-        by_entry.append(_Findings(f"entry {number} of model.layer_pattern", keys, problems))
+        by_entry.append(_Findings(f"model.layer_pattern.{number}", keys, problems))
     yield from _merged(model, by_entry)
     if len(by_entry) > 1 or model.transforms:
         for layer in spec.distinct_mixers():
@@ -58,15 +58,22 @@ def _merged(model: ModelConfig, findings: Sequence[_Findings]) -> Iterator[str]:
 
     A key of the whole model need only act in some layer: a recurrent layer ignores the RoPE that its neighbours use.
     """
-    idle_everywhere = set.intersection(*(set(map(_key_without_effect, kind.problems)) for kind in findings))
+
+    def acts_in(kind: _Findings, key: str) -> bool:
+        return getattr(kind.keys, key) == getattr(model, key) and key not in map(_key_without_effect, kind.problems)
+
+    def has_other_positions(kind: _Findings) -> bool:
+        return kind.keys.position_embedding_type != model.position_embedding_type
+
     reported = set()
-    for place, keys, problems in findings:
+    # A key is reported once. The reason is clearest in a layer that has the positions which the user has set.
+    for place, keys, problems in sorted(findings, key=has_other_positions):
         for problem in problems:
             key = _key_without_effect(problem)
-            acts_elsewhere = key and key not in idle_everywhere and getattr(keys, key) == getattr(model, key)
-            if acts_elsewhere or problem in reported:
+            is_the_models = key and getattr(keys, key) == getattr(model, key)
+            if (is_the_models and any(acts_in(kind, key) for kind in findings)) or (key or problem) in reported:
                 continue
-            reported.add(problem)
+            reported.add(key or problem)
             is_everywhere = all(problem in kind.problems for kind in findings)
             yield problem if is_everywhere or not model.layer_pattern else f"in {place}, {problem}"
 

@@ -103,8 +103,8 @@ def pattern_problems(model: ModelConfig) -> Iterator[str]:
         yield "model.global_layer_every is a layer pattern too; set it to null, or leave model.layer_pattern out"
         return
     problems = [
-        f"in entry {number} of model.layer_pattern, {problem}"
-        for number, entry in enumerate(model.pattern_entries, 1)
+        f"in model.layer_pattern.{number}, {problem.replace('model.options.', 'options.')}"
+        for number, entry in enumerate(model.pattern_entries)
         for problem in _entry_problems(model, entry)
     ]
     yield from problems

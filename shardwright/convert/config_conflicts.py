@@ -36,6 +36,8 @@ def conflicts(config: Mapping[str, Any], values: Mapping[str, Any], family: Fami
     for key in _KEYS_REQUIRED_BY_SCALING.get(str(values.get("rope_scaling.rope_type")), ()):
         if f"rope_scaling.{key}" not in values:
             yield f"rope_scaling lacks its {key}"
+    if family.linear_layer and config.get("output_gate_type") not in (None, "swish", "silu"):
+        yield f"output_gate_type is {json.dumps(config['output_gate_type'])}, and Gated DeltaNet's gate here is swish"
     if family is OLMO_HYBRID and config.get("rope_parameters", {}) is None and "rope_theta" not in config:
         yield (
             "rope_parameters is null, which transformers reads as RoPE and other libraries as no positions; set "

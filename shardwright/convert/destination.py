@@ -4,6 +4,7 @@ from pathlib import Path
 
 from shardwright.convert.hf_config import CONFIG
 from shardwright.convert.megatron.folder import INDEX, RELEASE, TRACKER
+from shardwright.convert.pinned import folders_read_for
 from shardwright.convert.publish import is_occupied
 from shardwright.errors import UserError
 from shardwright.files import read_json
@@ -24,7 +25,8 @@ def check_destination(path: Path, is_folder: bool, overwrite: bool) -> None:
 def check_replaceable(destination: Path, source: Path) -> None:
     """Refuse to overwrite anything that a conversion could not make again."""
     path = destination.resolve()
-    source_parts = [part for part in (source, *source.iterdir()) if not _is_exported_file(part)]
+    folders = folders_read_for(source)
+    source_parts = [part for folder in folders for part in (folder, *folder.iterdir()) if not _is_exported_file(part)]
     if any(part.resolve().is_relative_to(path) for part in source_parts):
         raise UserError(f"replacing {destination} would remove the source, or a part of it. Choose another name.")
     if Path.cwd().is_relative_to(path):

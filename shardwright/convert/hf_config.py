@@ -4,6 +4,7 @@ This module does not import torch.
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
@@ -32,6 +33,7 @@ from shardwright.convert.towers import TEXT_MODEL_TYPES, text_config
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json
 from shardwright.models.checks import model_problems
+from shardwright.models.mixers.linear_attention import DeltaNetKind
 from shardwright.models.pattern import one_period, with_default_options
 from shardwright.models.spec import model_spec
 
@@ -111,7 +113,7 @@ def parse_config(config: Json, family: Family, where: str) -> ImportedConfig:
         refuse(heading, [_with_config_key(problem, family) for problem in error.problems])
     if model.vocab_size is None:
         refuse(heading, ["vocab_size is missing"])
-    refuse(heading, list(model_problems(model, ParallelConfig())))
+    refuse(heading, [_with_linear_key(problem, family) for problem in model_problems(model, ParallelConfig())])
     return ImportedConfig(family, with_default_options(model), context)
 
 
@@ -124,6 +126,15 @@ def _with_config_key(problem: str, family: Family) -> str:
     """Replace the name of our option, with which a problem begins, with the family's key."""
     option, complaint = problem.split(" ", 1)
     return f"{_key_of(option, family)} {complaint}"
+
+
+def _with_linear_key(problem: str, family: Family) -> str:
+    """Name an option of the linear attention layers by the family's key, if a problem begins with one."""
+    for key, rule in family.keys.items():
+        if isinstance(rule, OptionKey) and rule.option.startswith(hybrid.PREFIX):
+            option = re.escape(rule.option.removeprefix(hybrid.PREFIX))
+            problem = re.sub(rf"^in model\.layer_pattern\.\d+, options\.{option}\b", key, problem)
+    return problem
 
 
 def _has_tensor(folder: Path, name: str) -> bool:
@@ -302,8 +313,9 @@ def can_express(model: ModelConfig, families: Iterable[Family]) -> bool:
 
 
 def nearest_family(model: ModelConfig, families: Iterable[Family]) -> Family:
-    """Return the first of the families with the fewest obstacles."""
-    return min(families, key=lambda family: len(obstacles(model, family)))
+    """Return the first of the families with the fewest obstacles. For a hybrid, the hybrid families come first."""
+    is_hybrid = any(isinstance(layer.mixer, DeltaNetKind) for layer in model_spec(model).layers)
+    return min(families, key=lambda family: (is_hybrid and not family.linear_layer, len(obstacles(model, family))))
 
 
 def choose_family(model: ModelConfig, families: Iterable[Family], format_name: str) -> Family:

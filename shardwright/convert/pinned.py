@@ -4,11 +4,11 @@ from pathlib import Path
 
 from shardwright.conf.model_schema import PinnedWeights
 from shardwright.convert.digest import weights_digest
-from shardwright.convert.find import find_weights
+from shardwright.convert.find import find_weights, is_foreign
 from shardwright.convert.hub import download, revision_of
 from shardwright.convert.lineage import run_folder_of
 from shardwright.errors import UserError
-from shardwright.stored.checkpoint import Checkpoint
+from shardwright.stored.checkpoint import Checkpoint, open_checkpoint
 
 BASE_LINK = "base"  # A user puts a base that has moved into a run folder or a checkpoint, under this name.
 
@@ -27,6 +27,12 @@ def find_again(pinned: PinnedWeights) -> Path | None:
     if revision and pinned.source != pinned.path:  # This machine's cache lacks a model from Hugging Face.
         return download(pinned.source, revision)
     return None
+
+
+def folders_read_for(path: Path) -> list[Path]:
+    """Return the folder of a model, and with LoRA's adapters also that of their base, and of its base in turn."""
+    checkpoint = None if is_foreign(path) else open_checkpoint(path)
+    return [path, *folders_read_for(find_base(checkpoint))] if checkpoint and checkpoint.config.base else [path]
 
 
 def find_base(checkpoint: Checkpoint, source: str | None = None) -> Path:

@@ -12,7 +12,8 @@ from shardwright.convert.destination import check_destination, check_replaceable
 from shardwright.convert.extras import TOKEN_ID_KEYS, informative_settings, stop_ids, unusable_tokens
 from shardwright.convert.families import FAMILIES
 from shardwright.convert.families.qwen import QWEN
-from shardwright.convert.hf_config import can_express, choose_family
+from shardwright.convert.find import find_weights
+from shardwright.convert.hf_config import CONFIG, can_express, choose_family
 from shardwright.convert.hf_folder import SHARD_BYTES
 from shardwright.convert.megatron.write import write_megatron
 from shardwright.convert.mindspore_ckpt import write_ckpt
@@ -26,6 +27,7 @@ from shardwright.convert.to_hf import find_tower, plan_release, tokenizer_warnin
 from shardwright.convert.to_peft import write_adapter
 from shardwright.convert.to_shardwright import write_weights_checkpoint
 from shardwright.errors import UserError, missing_extra
+from shardwright.files import read_json
 
 _FOLDER_TARGETS = ("hf", "peft", "megatron", "shardwright")
 _RETRO_TARGETS = ("hf", "shardwright")
@@ -70,6 +72,8 @@ def convert(source: str, destination: Path, target: str, options: ConvertOptions
         stored = stored.with_context(options.context)
     if options.overwrite:
         check_replaceable(destination, stored.checkpoint.path)
+        if options.tower:
+            check_replaceable(destination, find_weights(options.tower).path)
     with published(destination, options.overwrite) as partial_path:
         summary = _WRITERS[target](stored, partial_path, options)
     return [*summary.notes, *notes, f"Wrote {destination}: {summary.description}"]
@@ -112,12 +116,13 @@ def _to_hf(stored: StoredModel, folder: Path, options: ConvertOptions) -> _Expor
     if tower:
         notes.append(f"It has the vision tower of {options.tower}, unchanged")
     notes += warnings
+    architecture = read_json(folder / CONFIG)["architectures"][0]
     if not options.verify:
-        return _ExportSummary(f"{release.family.architecture}, not verified", notes)
+        return _ExportSummary(f"{architecture}, not verified", notes)
     from shardwright.convert.verification import verify  # This imports transformers, which is optional.
 
     results = verify(stored, folder, options.torch_dtype, auto_tokenizer=not warnings)
-    return _ExportSummary(release.family.architecture, [*results, *notes])
+    return _ExportSummary(architecture, [*results, *notes])
 
 
 def _to_peft(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:

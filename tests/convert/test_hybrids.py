@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shardwright.convert.formats import describe_formats
 from shardwright.convert.load import load_model
 from shardwright.convert.source import fill, open_model
 from shardwright.data.batch import IGNORED, Batch
@@ -28,6 +29,7 @@ from tests.convert.families import (
     their_logits,
 )
 from tests.convert.test_todays_models import CPU, SEQUENCE, as_ours, summed_loss
+from tests.launch.test_plan import composed
 from tests.observe import assert_parity, observe_two_steps
 from tests.options import name
 from tests.support import ANY_LENGTH, FOUR_MICRO_BATCHES, assert_tensors_agree, column, small_config
@@ -162,7 +164,9 @@ def test_kimi_linear_is_read_and_written_in_its_published_spelling(own_copy, con
         ("qwen3_5", {"hidden_act": "gelu"}, 'hidden_act is "gelu", not "silu"'),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate is false"),
         ("qwen3_5", {"linear_num_value_heads": 6}, "num_key_heads=4 must divide num_value_heads=6"),
-        ("qwen3_5", {"linear_key_head_dim": "big"}, "key_head_dim must be a whole number"),
+        ("qwen3_5", {"linear_key_head_dim": "big"}, "- linear_key_head_dim must be a whole number"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, 'output_gate_type is "sigmoid"'),
+        ("olmo_hybrid", {"num_attention_heads": 0, "linear_num_key_heads": None}, "num_attention_heads must be"),
         ("qwen3_next", {"shared_expert_intermediate_size": 36}, "shared_expert_intermediate_size / moe_inter"),
         ("qwen3_next", {"mlp_only_layers": [0]}, "mlp_only_layers is [0]"),
         ("kimi_linear", {"mlp_layer_types": ["sparse", "dense"] * 2}, "mlp_layer_types is"),
@@ -175,3 +179,14 @@ def test_kimi_linear_is_read_and_written_in_its_published_spelling(own_copy, con
 def test_a_setting_that_we_lack_is_refused_by_name(case, changes, message, own_copy, refused):
     edit_config(folder := own_copy(case), **changes)
     assert message in refused(folder, "shardwright")
+
+
+@pytest.mark.parametrize(
+    ("settings", "obstacle"),
+    [
+        ("+exp=tiny_hybrid model.layer_pattern.0.attention=kda", "attention=kda in layer 0 (it has gated_delta_net)"),
+        ("+exp=tiny model.layer_pattern=[gated_delta_net,gqa]", "qwen3_5_text: model.normalization"),
+    ],
+)
+def test_the_nearest_family_of_a_hybrid_is_a_hybrid(settings, obstacle, call):
+    assert obstacle in describe_formats(composed(call, settings.split()))

@@ -51,7 +51,9 @@ def test_the_text_model_trains_and_gets_its_tower_back(case, tokenizer, train, c
         settings=[key for key in SMALL_RUN if not key.startswith("model.")],
     )
     assert difference(our_logits("original"), original(input_ids=TOKENS).logits) < 1e-4
-    assert "It has the vision tower of original, unchanged" in convert("run", "whole", "hf", "--tower=original")
+    out = convert("run", "whole", "hf", "--tower=original")
+    assert "It has the vision tower of original, unchanged" in out
+    assert f"Wrote whole: {type(original).__name__}" in out
     whole, report = transformers.AutoModelForImageTextToText.from_pretrained("whole", output_loading_info=True)
     assert not any(report.values())
     assert difference(our_logits("run"), original(input_ids=TOKENS).logits) > 1e-3
@@ -72,6 +74,8 @@ def test_a_tower_that_does_not_suit_is_refused(original, tokenizer, refused, tmp
     assert "is for a gemma3_text of hidden size 32 and 301 tokens, and this model is a llama" in refused(
         original("llama"), "hf", "--tower=original"
     )
+    replacing = original("gemma3"), "hf", "--tower=original", "--overwrite"
+    assert "would remove the source" in refused(*replacing, destination="original")
     assert "has no vision tower" in refused(original("gemma3"), "hf", f"--tower={original('gemma3')}")
 
 

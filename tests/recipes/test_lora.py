@@ -146,6 +146,7 @@ def test_deterministic_mode_keeps_its_bits_and_a_run_replays(lora, call):
 def test_a_base_may_move_and_must_not_change(lora, call, tokenizer):
     lora("run", "train.stop_at=1", case="llama")
     wanted = our_logits("run")
+    assert "would remove the source" in call(convert.main, "run", "base", "--to=hf", "--overwrite").err
     shutil.move("base", "moved")
     assert "their base is gone from" in call(generate.main, "run").err
     save_model("llama", Path("base"), tokenizer, torch.bfloat16)

@@ -9,7 +9,9 @@ from typing import Any
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.families.table import FULL, ConfigKeys, Family, Json, Link, OptionKey, layer_links
+from shardwright.models.mixers.linear_attention import DeltaNetKind
 from shardwright.models.pattern import PatternEntry, one_period, shortest_pattern
+from shardwright.registry import ATTENTIONS
 
 LINEAR = "linear_attention"  # This is the other value in config.json's `layer_types`.
 PREFIX = "linear."
@@ -64,6 +66,8 @@ def linear_options(model: ModelConfig, family: Family) -> Json:
     assert family.linear_layer is not None
     period = one_period(model)
     entries = period * (model.num_layers // len(period))
-    linear = [entry for entry in entries if entry.get("attention") == family.linear_layer["attention"]]
+    linear = [
+        entry for entry in entries if issubclass(ATTENTIONS[entry.get("attention", model.attention)], DeltaNetKind)
+    ]
     options = {PREFIX + name: value for name, value in linear[0].get("options", {}).items()} if linear else {}
     return options | {LAYER_TYPES: [LINEAR if entry in linear else FULL for entry in entries]}

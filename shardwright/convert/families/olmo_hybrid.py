@@ -33,7 +33,7 @@ def _read_config(config: Json) -> Json:
         derived["layer_types"] = types if FULL in types else [*[LINEAR] * (len(types) - 1), FULL]
     hidden_size = config.get("hidden_size")
     key_heads = config.get("linear_num_key_heads") or config.get("num_attention_heads")
-    if type(hidden_size) is int and type(key_heads) is int:
+    if type(hidden_size) is int and type(key_heads) is int and key_heads > 0:
         derived["linear_key_head_dim"] = int(0.75 * hidden_size / key_heads)
     derived |= dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), config.get("num_attention_heads"))
     config = config | {key: value for key, value in derived.items() if config.get(key) is None}
