@@ -34,7 +34,7 @@ ON_LIBRARIES := tests/conf tests/data/test_prepare.py tests/data/test_documents.
 
 .PHONY: install cuda-torch gpu-kit train test test-slow test-long test-cuda test-gpu test-cluster test-s3 test-runtimes
 .PHONY: test-versions test-install test-peers lint format reference
-.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer bench-checks
+.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer bench-checks bench-distill
 
 install: $(INSTALLED)
 
@@ -170,3 +170,6 @@ bench-checks: $(INSTALLED)
 
 bench-retro: $(INSTALLED)
 	$(BIN)/python -m benchmarks.retro
+
+bench-distill: $(INSTALLED)
+	$(BIN)/python -m benchmarks.distill

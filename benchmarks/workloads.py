@@ -128,7 +128,8 @@ GPU = {
     ),
     "hybrid-1b": Workload(f"{_HYBRID} {_batch(16, 4, 4096)} {_BF16}", _WITH_FULL_ATTENTION, fits_one_gpu=False),
     "hybrid-1b-long": Workload(
-        f"{_HYBRID} {_batch(1, 1, 65536)} {_BF16} {_POINTWISE} model.reset_attention_mask=false",
+        f"{_HYBRID} {_batch(1, 1, 65536)} {_BF16} model.reset_attention_mask=false "
+        "model.activations_checkpoint_granularity=full",
         _WITH_FULL_ATTENTION,
         fits_one_gpu=False,
     ),

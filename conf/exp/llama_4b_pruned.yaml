@@ -1,6 +1,6 @@
 # @package _global_
 # 4.5 billion parameters, pruned from a Llama 8B and distilled from it on 94 billion tokens of data.path.
-# docs/distillation.md says where the shape and the recipe come from.
+# The shape and the tokens are those of NVIDIA's Llama-3.1-Minitron-4B-Width. Llama 3.1 is gated, so set HF_TOKEN.
 defaults:
   - override /data: own
 

@@ -48,7 +48,7 @@ def fill_pruned(world: World, start: Start, pieces: list[Piece], samples: Iterab
     world.on_all_ranks(lambda: fill(pieces, pruned_tensors(tensors, original, choice)))
     removed = sorted(set(range(len(original.layers))) - {layer.number for layer in choice.layers})
     if removed and world.is_leader:
-        announce(RunFolder(start.folder), f"Pruned  the layers {', '.join(map(str, removed))} of init_from")
+        announce(RunFolder(start.folder), f"Pruned  without these layers of init_from: {', '.join(map(str, removed))}")
 
 
 @contextmanager

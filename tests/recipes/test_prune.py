@@ -151,7 +151,7 @@ def test_the_choice_and_the_run_are_the_same_on_any_layout_and_after_the_origina
     settings = [*RUN, *PRUNE, *(f"model.{key}" for key in shape.split()), "train.micro_batch_size=2"]
     settings += ["train.skip_steps=[1]", "checkpoint.milestone_every=1"]
     out = train("whole", "init_from=original", settings=settings).out
-    assert "Pruned  the layers" in out
+    assert "Pruned  without these layers" in out
     train("run", "init_from=original", "parallel.tensor=2", "parallel.expert=2", "train.stop_at=3", settings=settings)
     assert_identical(stored_tensors("run", 1), stored_tensors("whole", 1))
     shutil.move("original", "moved")
