@@ -7,8 +7,8 @@ import pytest
 from tests.support import ROOT
 
 ORDER = [
-    *("tools", "verify", "plan", "launch", "recipes", "loggers", "report", "inference", "convert", "training"),
-    *("stored", "optim", "models", "parallel", "data", "kernels", "conf"),
+    *("tools", "verify", "plan", "launch", "recipes", "prune", "loggers", "report", "inference", "convert"),
+    *("training", "stored", "optim", "models", "parallel", "data", "kernels", "conf"),
 ]
 # `data` reads stored files too, so the migrations of its formats rank with it.
 DATA_MIGRATIONS = ("stored.migrations.corpora", "stored.migrations.databases")

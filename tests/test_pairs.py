@@ -32,8 +32,12 @@ def loss_of(call, *arguments):
     return json.loads(use(call, evaluate, *arguments, "--json"))["loss"]
 
 
+# Those that prune need a trained model. tests/recipes/test_prune.py and tests/cuda/test_experiments.py have them.
+FROM_SCRATCH = {path.stem for path in (ROOT / "conf/exp").glob("*.yaml")} - {"tiny_distill", "llama_4b_pruned"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("experiment", sorted(path.stem for path in (ROOT / "conf/exp").glob("*.yaml")))
+@pytest.mark.parametrize("experiment", sorted(FROM_SCRATCH))
 def test_every_experiment_passes_the_checks_and_trains_when_shrunk(call, text, tokenizer, experiment):
     arguments, found = [f"+exp={experiment}", f"data.path={text}", f"data.tokenizer={tokenizer}"], []
     call(lambda: command.run_with_config(lambda config, _: found.append(config)), *arguments)

@@ -1,7 +1,7 @@
 # @package _global_
 # A model of a quarter of the size of `+exp=tiny`, which must have run: pruned from it, and then distilled.
 recipe: prune
-init_from: runs/tiny
+init_from: ./runs/tiny
 
 model:
   num_layers: 3

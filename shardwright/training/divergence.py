@@ -114,7 +114,7 @@ class DivergenceDetector:
         step = self.latest_healthy_step or self.latest_update_step
         (batch,) = feed.batches([step])
         result = trainer.compute_gradients(step, trainer.inputs(batch))
-        return result.loss if result.is_finite else math.nan
+        return result.judged_loss if result.is_finite else math.nan
 
     def final_weights_have_diverged(self, probed_loss: float, validation_losses: Sequence[float]) -> bool:
         """Judge the weights after a stage's last step, by the loss from `probe` and by their validation losses.

@@ -21,7 +21,7 @@ from shardwright.training.saving import Saver
 from shardwright.training.start import Start
 from shardwright.training.stopping import STOPS, Stop, StopConditions
 from shardwright.training.summary import summary
-from shardwright.training.trainer import Observer, StepResult, Trainer
+from shardwright.training.trainer import RECIPE_CROSS_ENTROPY, Observer, StepResult, Trainer
 from shardwright.training.usage import Usage, keep_freed_memory
 
 MetricsRow = dict[str, Any]  # This is one line of metrics.jsonl.
@@ -187,7 +187,7 @@ class Loop:
             counters.tokens += result.tokens
             counters.updates += 1
             counters.nonfinite_in_a_row = 0
-            self.divergence.observe(step, result.loss)
+            self.divergence.observe(step, result.judged_loss)
             self._warn_of_collapsed_routers(row)
             # A healthy loss shows that the weights of the newest checkpoint work, so a rollback may return to it.
             if self.divergence.latest_healthy_step == step and not counters.spiking:
@@ -253,7 +253,8 @@ class Loop:
     def _is_checkpoint_due(self, row: MetricsRow) -> bool:
         """Tell whether this step gets a periodic checkpoint. Weights that may be beyond recovery get none."""
         counters = self.counters
-        if counters.nonfinite_in_a_row or self.divergence.has_diverged(row["loss"] or 0):
+        judged_loss = row.get(RECIPE_CROSS_ENTROPY, row["loss"])
+        if counters.nonfinite_in_a_row or self.divergence.has_diverged(judged_loss or 0):
             return False
         if self.config.checkpoint.is_milestone(counters.step):
             return True

@@ -34,6 +34,7 @@ from shardwright.training.qk_clip import QkClip
 FIRST_SCALE = 2.0**10
 SMALLEST_SCALE = 2.0**-10
 STEPS_TO_DOUBLE_SCALE = 1000
+RECIPE_CROSS_ENTROPY = RECIPE_METRICS + "cross_entropy"
 
 # An observer is called when a step's gradients are ready. It returns a function that is called after the update, and
 # that returns metrics.
@@ -50,6 +51,11 @@ class StepResult(NamedTuple):
     """The number of counted labels."""
     metrics: dict[str, Any]
     """The metrics of MoE layers, MTP, fp16, the recipe and the observers."""
+
+    @property
+    def judged_loss(self) -> float:
+        """The loss by which the run's health is judged: the cross-entropy, if a recipe logs that beside its loss."""
+        return self.metrics.get(RECIPE_CROSS_ENTROPY, self.loss)
 
     @property
     def is_finite(self) -> bool:

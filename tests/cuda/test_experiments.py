@@ -1,14 +1,20 @@
 """Every shipped experiment on the mock H100, at full size, and the planner's memory and time against it."""
 
+import json
+
 import pytest
 
+from shardwright.convert.families.llama import LLAMA
+from shardwright.convert.hf_config import write_config
 from shardwright.devices import DEVICES
+from shardwright.launch.inherit import resolve_models
 from shardwright.launch.machine import fit_to_machine
 from shardwright.models.spec import model_spec
 from shardwright.models.stages import stage_layers
 from shardwright.plan.cluster import Cluster
 from shardwright.plan.command import completed
 from shardwright.plan.search import estimate
+from shardwright.plan.state import model_size
 from shardwright.plan.trace import Traces
 from shardwright.verify.rehearsal.command import on_mock
 from shardwright.verify.rehearsal.printing import step_seconds
@@ -37,10 +43,10 @@ VOCABULARY = {
 }
 
 
-def rehearsed(call, mock, gpus, *arguments):
+def rehearsed(call, mock, gpus, *arguments, given=()):
     """Return the config, its pipeline ranks' results, and the planner's memory over the fullest rank's."""
-    cluster = Cluster(gpus, 8, "h100", DEVICES["h100"], 80, 0.1)
-    config = fit_to_machine(completed(composed(call, arguments), cluster), 8, gpus)
+    cluster = Cluster(gpus, min(gpus, 8), "h100", DEVICES["h100"], 80, 0.1)
+    config = fit_to_machine(completed(resolve_models(composed(call, arguments), given), cluster), min(gpus, 8), gpus)
     ranks = [on_mock(mock, config, cluster, rank) for rank in range(0, gpus, gpus // config.parallel.pipeline)]
     for result in ranks:
         assert isinstance(result, Rehearsed), result.cause
@@ -60,8 +66,11 @@ def rehearsed(call, mock, gpus, *arguments):
 EXPERIMENTS = {path.stem for path in (ROOT / "conf/exp").glob("*.yaml")}
 
 
-# Those that are left out have the kinds of block of `tiny`, `retro_172m` and `hybrid_1b`.
-@pytest.mark.parametrize("experiment", sorted(EXPERIMENTS - {"scaling", "tiny_staged", "tiny_retro", "tiny_hybrid"}))
+# These have the kinds of block of another, or a test of their own below.
+LEFT_OUT = {"scaling", "tiny_staged", "tiny_retro", "tiny_hybrid", "tiny_distill", "llama_4b_pruned"}
+
+
+@pytest.mark.parametrize("experiment", sorted(EXPERIMENTS - LEFT_OUT))
 def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call, h100, experiment):
     vocabulary = [f"model.vocab_size={VOCABULARY[experiment]}"] if experiment in VOCABULARY else []
     config, ranks, ratio = rehearsed(call, h100, GPUS.get(experiment, 8), f"+exp={experiment}", *vocabulary)
@@ -89,3 +98,24 @@ def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call,
 )
 def test_so_it_is_with_other_ways_to_compute(call, h100, settings):
     assert 1 <= rehearsed(call, h100, 8, "+exp=llama_1b", *settings.split())[2] <= 1.1
+
+
+@pytest.fixture
+def llama_8b(call, tmp_path):
+    """A rehearsal reads only the config of the model that a run starts from."""
+    (tmp_path / "llama").mkdir()
+    config = write_config(composed(call, ["model=llama_8b"]).model, LLAMA, 8192)
+    (tmp_path / "llama/config.json").write_text(json.dumps(config))
+    return "init_from=llama"
+
+
+def test_so_it_is_with_a_teacher(call, h100, llama_8b):
+    given = "model.hidden_size", "model.ffn_hidden_size"
+    config, _, ratio = rehearsed(call, h100, 64, "+exp=llama_4b_pruned", llama_8b, given=given)
+    assert round(model_size(config).parameters / 1e9, 2) == 4.51
+    assert 1 <= ratio <= 1.1
+
+
+def test_lora_on_llama_8b_fits_one_h100(call, h100, llama_8b):
+    batch = "train.seq_length=4096", "train.micro_batch_size=1", "train.global_batch_size=2"
+    assert 1 <= rehearsed(call, h100, 1, "recipe=lora", llama_8b, *batch)[2] <= 1.1

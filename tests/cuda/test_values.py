@@ -51,6 +51,13 @@ def test_a_sound_step_passes(call, arguments, kernel):
     assert "gradients match one process" in result.out
 
 
+def test_the_loss_of_distillation_and_the_adapters_of_experts_pass(call, trained):
+    trained("teacher", "train.steps=1")
+    small = "+exp=tiny_moe", "train.seq_length=64", "plugins=[tests.cuda.taught_adapters]", "recipe=taught_adapters"
+    result = call(verify.main, "--cuda", *small, "+recipe_options.teacher=teacher", "parallel.expert=2")
+    assert (result.code, result.err) == (0, ""), result.out
+
+
 def planted(fault, world, config):
     fault()
     return take_cuda_steps(world, config)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -139,6 +138,13 @@ def test_without_the_kl_it_is_pretraining_and_with_only_the_kl_the_z_loss_still_
     assert column("itself", "grad_norm")[0] < 1e-5 < 0.1 < column("with_z", "grad_norm")[0]
 
 
+def test_a_runs_health_is_judged_by_its_cross_entropy(train, trained):
+    trained("teacher", *TEACHER)
+    train("run", *DISTILL, *MIX, "train.steps=1")
+    counters = json.loads(Path("run/checkpoints/step_00000001/checkpoint.json").read_text())["counters"]
+    assert counters["first_loss"] == column("run", "recipe/cross_entropy")[0] != column("run")[0]
+
+
 def test_a_teacher_is_pinned_to_one_checkpoint_and_a_changed_one_is_refused(train, planned, tokenizer):
     train("teacher", "train.stop_at=1", "checkpoint.keep=9")
     train("run", *DISTILL, "train.stop_at=1")
@@ -148,7 +154,7 @@ def test_a_teacher_is_pinned_to_one_checkpoint_and_a_changed_one_is_refused(trai
     shutil.rmtree("teacher/checkpoints/step_00000001")
     assert "has other weights than the run has used" in planned("run", *DISTILL)
     with pytest.raises(ValueError, match="no longer has the weights"):  # as a requeued job, whose config is resolved
-        plan_start(replace(start.config), print)
+        plan_start(start.config, print)
 
     shutil.rmtree("teacher")
     save_model("mistral", Path("teacher"), tokenizer)

@@ -1,6 +1,8 @@
-"""Fine-tuning a published chat model."""
+"""Fine-tuning and pruning a published chat model."""
 
+import pydoc_data.topics
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from tests.recipes.support import (
     reference_step,
     write_records,
 )
+from tests.support import column
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -78,3 +81,18 @@ def test_its_export_chats_in_transformers_and_llama_cpp(call):
     chat = ["-m", "chat.gguf", "--jinja", "-cnv", "-st", "-p", question, "-n", 30, "--temp", 0, "-t", 1, "-c", 256]
     # It prints from a thread that it does not wait for, so a busy machine may lose the end.
     assert any(f"{answer} [end of text]" in llama("llama-completion", *chat)[0] for _ in range(5))
+
+
+@pytest.mark.slow
+def test_pruned_by_a_third_it_still_knows_english_and_runs_in_transformers(call):
+    text = Path(pydoc_data.topics.__file__)
+    settings = ["recipe=prune", f"init_from={NAME}", "model.num_layers=26", "model.ffn_hidden_size=864"]
+    settings += [f"data.path={text}", "data.val_tokens=512", "+recipe_options.calibration_samples=4", "run.dir=run"]
+    settings += ["train.steps=2", "train.seq_length=128", "train.global_batch_size=1", "optim.lr=1e-4"]
+    assert call(command.main, *settings).code == 0
+    assert column("run", "val_loss")[-1] < 6  # Guessing gives 10.8.
+    result = call(convert.main, "run", "release", "--to=hf")
+    assert "logits differ by" in result.out, result.err
+    assert reload("release").num_parameters() < 134_515_008 * 2 / 3
+    for folder in ("run", "release"):
+        shutil.rmtree(folder)

@@ -6,6 +6,7 @@ a folder with a README, a CSV file and end tokens on lines of their own; a `.bin
 corpus. Its tokenizer has a start token. In v2-blend/, step 1 was of another length, blend and schedule.
 v2-muon/ has a run of `MUON` on the corpus of v2/, which two fully sharded ranks stopped at step 2.
 v2-staged/ and v3-staged/ each have a run of `STAGED` on that corpus, which two pipeline ranks stopped at step 5.
+v3-lora/ has a run of `LORA` on that corpus at step 2, whose base is the run of v3-staged/ at step 3.
 expected.json has what the code that wrote them made of them.
 """
 
@@ -54,6 +55,10 @@ STAGED = [
     *("model.num_query_groups=2", "model.init_method_std=0.3", "train.seq_length=16", "train.global_batch_size=4"),
     "stages=[{steps:3,schedule_steps:6},{steps:4,train:{global_batch_size:2},optim:{lr:0.02,warmup_steps:3}},"
     "{steps:2,train:{seq_length:32},optim:{schedule:linear,min_lr_ratio:0}}]",
+]
+LORA = [
+    *("recipe=lora", "+recipe_options.rank=2", "+recipe_options.alpha=3", "data.path=corpus", "run.dir=run"),
+    *("optim.lr=0.05", "optim.eps=0.001", "train.steps=4", "train.seq_length=16", "train.global_batch_size=4"),
 ]
 
 
@@ -124,6 +129,16 @@ def test_a_run_with_stages_goes_on_with_its_own_batches_and_schedule(call, name)
     use(call, command, *STAGED)
     assert "Resuming from run/checkpoints/step_00000005" in Path("run/train.log").read_text()
     assert column("run", "lr") == pytest.approx(expected["lr"], rel=1e-12)
+    assert column("run") == pytest.approx(expected["loss"], rel=1e-5)
+
+
+def test_a_lora_run_knows_its_base_merges_and_resumes_as_it_did(call):
+    shutil.copytree(Path(__file__).with_name("v2") / "corpus", "corpus")
+    expected = copied("v3-lora")
+    Path("run/base").symlink_to(Path(__file__).with_name("v3-staged") / "run/checkpoints/step_00000003")
+    scores = json.loads(use(call, evaluate, "run", "--data", "corpus", "--json"))
+    assert scores["loss"] == pytest.approx(expected["evaluation"], rel=1e-5)
+    use(call, command, *LORA, "init_from=/srv/example/base")
     assert column("run") == pytest.approx(expected["loss"], rel=1e-5)
 
 

@@ -1,0 +1,234 @@
+seed: 0
+plugins: null
+recipe: lora
+recipe_options:
+  conversations: false
+  chat_template: null
+  drop_long: false
+  rank: 2
+  alpha: 3
+  targets: '*'
+companions: null
+base:
+  source: /srv/example/base
+  path: /srv/example/base
+  digest: 014a4ed9d1fab94e
+init_from: /srv/example/base
+resume_from: null
+run:
+  name: run
+  dir: run
+  allow_changes: false
+  device: cpu
+  timeout: 600
+  stop_margin: 300
+model:
+  arch: transformer
+  num_layers: 2
+  hidden_size: 8
+  ffn_hidden_size: 8
+  num_attention_heads: 2
+  init_method_std: 0.3
+  transformer_block_type: pre_ln
+  layer_type: encoder
+  attention: gqa
+  layer_pattern: null
+  transforms:
+  - recipe: lora
+    options:
+      conversations: false
+      chat_template: null
+      drop_long: false
+      rank: 2
+      alpha: 3
+      targets: '*'
+  mlp: dense
+  normalization: rmsnorm
+  activation: swiglu
+  options: null
+  layernorm_epsilon: 1.0e-05
+  openai_gelu: false
+  bias: false
+  fp32_residual_connection: false
+  hidden_dropout: 0.0
+  attention_dropout: 0.0
+  ffn_dropout: 0.0
+  num_query_groups: 2
+  kv_channels: null
+  qkv_bias: null
+  qk_layernorm: false
+  qk_layernorm_across_heads: false
+  headscale: false
+  attention_sinks: false
+  attention_output_gate: false
+  attn_logit_softcapping: null
+  qk_clip: null
+  normalize_attention_scores: true
+  query_pre_attn_scalar: null
+  decoder_attn_mask_type: causal
+  sliding_window: null
+  reset_attention_mask: false
+  global_layer_every: null
+  no_rope_layers: null
+  local_rotary_base: null
+  position_embedding_type: rope
+  max_position_embeddings: null
+  rotary_base: 10000.0
+  rotary_percentage: 1.0
+  rotary_scaling_factor: null
+  rotary_scaling_type: llama3
+  rotary_low_freq_factor: 1.0
+  rotary_high_freq_factor: 4.0
+  rotary_original_max_positions: 8192
+  rotary_beta_fast: 32.0
+  rotary_beta_slow: 1.0
+  rotary_truncate: true
+  rotary_attention_factor: null
+  rotary_mscale: null
+  rotary_mscale_all_dim: null
+  vocab_size: 270
+  share_embeddings_and_output_weights: true
+  output_bias: false
+  final_logit_softcapping: null
+  freeze_embedding: false
+  scale_embedding: false
+  mtp_num_layers: 0
+  mtp_loss_scaling_factor: 0.1
+  num_moe_experts: 1
+  moe_frequency: 1
+  moe_dense_layers: null
+  moe_top_k: 1
+  moe_groups: 1
+  moe_top_groups: 1
+  moe_router: null
+  moe_router_bias: false
+  moe_renormalize: false
+  moe_scaling_factor: 1.0
+  moe_ffn_hidden_size: null
+  moe_shared_experts: 0
+  moe_shared_expert_gate: false
+  moe_dropout: 0.0
+  moe_capacity_factor: null
+  moe_aux_loss_coeff: 0.0
+  moe_z_loss_coeff: 0.0
+  moe_expert_bias: false
+  moe_bias_update_rate: 0.001
+  chunk_size: 64
+  turn_off_rop: false
+  version: 1
+  dec_cross_attention: null
+  enc_num_layers: 2
+  enc_cross_attention: null
+  use_flash_attention: true
+  apply_query_key_layer_scaling: false
+  layer_number_offset: 0
+  activations_checkpoint_granularity: null
+  activations_checkpoint_method: null
+  activations_checkpoint_num_layers: null
+  bias_activation_fusion: true
+  bias_dropout_add_fusion: true
+  masked_softmax_fusion: true
+  persist_layer_norm: false
+  onnx_safe: false
+  megatron_legacy: false
+  embedding_split: vocab
+  make_vocab_size_divisible_by: 128
+  precision: null
+  sequence_parallel: null
+  parent_model_type: encoder_or_decoder
+  hidden_steps: -1
+parallel:
+  tensor: 2
+  pipeline: 1
+  virtual_pipeline: 1
+  context: 1
+  expert: 1
+  data: 1
+  sequence: false
+  shard: optimizer
+  shard_size: null
+data:
+  path: /srv/example/corpus
+  weights: null
+  val_path: null
+  tokenizer: null
+  text_field: text
+  val_fraction: 0.05
+  val_tokens: 4000000
+  cache_dir: null
+  workers: 8
+retrieval:
+  path: null
+  neighbors: 2
+  embedder: null
+  index: null
+train:
+  steps: 4
+  tokens: null
+  global_batch_size: 4
+  ramp_batch_size: null
+  ramp_steps: null
+  micro_batch_size: 4
+  seq_length: 16
+  precision: fp32
+  kernels: torch
+  compile: false
+  deterministic: false
+  stop_at: 2
+  skip_steps: null
+  max_nonfinite_steps: 5
+  on_spike: continue
+  spike_steps: 5
+  max_rollbacks: 3
+  health_every: 100
+  peak_tflops: null
+  profile: null
+optim:
+  name: adamw
+  options: null
+  groups: null
+  lr: 0.05
+  schedule: cosine
+  warmup_steps: 0
+  min_lr_ratio: 0.1
+  decay_fraction: 0.2
+  decay_steps: null
+  weight_decay: 0.1
+  decay_embeddings: true
+  beta1: 0.9
+  beta2: 0.95
+  eps: 0.001
+  clip_grad: 1.0
+  z_loss: 0.0
+  mup_base_width: null
+stages: null
+eval:
+  every: 1000
+  tasks: null
+checkpoint:
+  every: 1000
+  keep: 2
+  milestone_every: null
+  background: true
+logger:
+  kind: none
+  project: shardwright
+  entity: null
+  group: null
+  offline: false
+launcher:
+  kind: local
+  nodes: 1
+  gpus_per_node: 8
+  cpus_per_rank: null
+  time: null
+  account: null
+  partition: null
+  container: null
+  mounts: null
+  python: null
+  setup: null
+  sbatch_options: null
+  srun_options: null
+  max_restarts: 2
+  dry_run: false
