@@ -17,7 +17,7 @@ from shardwright.report.table import aligned
 from shardwright.stored.metrics import read_metrics
 
 _SEEDS = (0, 1, 2)
-_RATES = (2e-3, 4e-3, 8e-3, 1.6e-2)
+_RATES = (1e-3, 2e-3, 4e-3, 8e-3)
 _TOKENS_IN_A_STEP = 8 * 128
 # These turn the experiment into the same model with random weights, and the schedule of `+exp=tiny`.
 _FROM_SCRATCH = "recipe=pretrain", "init_from=null", "model.kv_channels=32", "train.steps=1500", "optim.warmup_steps=50"

@@ -15,6 +15,7 @@ from shardwright.errors import UserError, refuse
 from shardwright.launch.checks import check_choices
 from shardwright.launch.inherit import resolve_models
 from shardwright.launch.machine import fit_to_machine
+from shardwright.models.spec import model_spec
 from shardwright.optim.groups import check_groups
 from shardwright.plan.cluster import GIB, Cluster
 from shardwright.plan.printing import detail_lines, heading_lines, spelled, table_lines
@@ -37,7 +38,8 @@ def plan(config: Config, given: Collection[str], cluster: Cluster, top: int) -> 
     config = completed(resolve_models(config, given), cluster)
     fixed = fixed_keys(config, given)
     traces = Traces(cluster.device.capability)
-    if any(name.startswith("decoder") for name in traces.frozen(config)):
+    has_frozen_layers = any(name.startswith("decoder") for name in traces.frozen(config))
+    if has_frozen_layers and not model_spec(config.model).has_adapters:
         print("Note: some layers are frozen. They need fewer activations and less time than these estimates say.")
     search = Search(config, fixed, cluster, traces)
     plans = sorted(search.plans(), key=lambda plan: plan.cost(cluster))

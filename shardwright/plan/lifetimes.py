@@ -41,6 +41,7 @@ class Storage:
     is_stored: bool  # False if a compiled kernel would keep it in registers
     sources: list["Storage"] = field(default_factory=list)  # what it is computed from
     is_cheap: bool = False  # True if a compiled kernel computes it, and only its own part reads it
+    is_product: bool = False  # True if a matmul computes it
     uses: list[int] = field(default_factory=list)
     last_used: int = 0
     freed: int = sys.maxsize
@@ -109,11 +110,14 @@ class Recorder(OperatorMode):
             storage.is_cheap &= storage.place == place
             storage.is_stored |= not is_fused or storage.place.part != place.part
         largest_input = max((tensor.numel() for tensor in inputs), default=0)
+        # The compiler keeps the sum of two matmuls, such as a layer's and its adapter's, and not both terms.
+        is_sum_of_matmuls = name_of(operator) == "add" and [storage.is_product for storage in read] == [True, True]
         for tensor in outputs:
-            is_reduction = _REDUCTION_RATIO * tensor.numel() <= largest_input
+            is_reduction = is_sum_of_matmuls or _REDUCTION_RATIO * tensor.numel() <= largest_input
             written = self._storage_of(tensor, place, not is_fused or is_reduction, inputs)
             if written is not None:
                 written.is_cheap = is_fused and not is_reduction
+                written.is_product |= is_matmul(operator)
                 written.sources += [source for source in read if source is not written]
 
     def _storage_of(self, tensor: Tensor, place: Place, is_stored: bool, inputs: list[Tensor]) -> Storage | None:

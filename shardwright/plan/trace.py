@@ -21,6 +21,7 @@ from shardwright.models.output import Prediction
 from shardwright.models.pattern import one_period
 from shardwright.models.spec import model_spec
 from shardwright.optim.groups import frozen_names
+from shardwright.parallel.adapters import is_adapter
 from shardwright.parallel.cpu import run_megatron_on_cpu
 from shardwright.parallel.fp8_weights import fp8_layers
 from shardwright.parallel.gradients import give_buffer
@@ -182,7 +183,9 @@ def _with_fewest_layers(model: ModelConfig) -> ModelConfig:
 
 def _trace(model: LanguageModel, companions: dict[str, LanguageModel], config: Config) -> dict[Hashable, Use]:
     """Run one micro-batch forward and backward, and return the memory of each part."""
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if model.spec.has_adapters:
+            parameter.requires_grad_(is_adapter(name))
         if parameter.requires_grad:
             give_buffer(parameter, torch.empty_like(parameter, dtype=torch.float32))
             parameter.register_post_accumulate_grad_hook(lambda trained: setattr(trained, "grad", None))

@@ -86,7 +86,7 @@ def test_its_export_chats_in_transformers_and_llama_cpp(call):
 @pytest.mark.slow
 def test_pruned_by_a_third_it_still_knows_english_and_runs_in_transformers(call):
     text = Path(pydoc_data.topics.__file__)
-    settings = ["recipe=prune", f"init_from={NAME}", "model.num_layers=26", "model.ffn_hidden_size=864"]
+    settings = ["recipe=prune", f"init_from={NAME}", "model.num_layers=26", "model.ffn_hidden_size=832"]
     settings += [f"data.path={text}", "data.val_tokens=512", "+recipe_options.calibration_samples=4", "run.dir=run"]
     settings += ["train.steps=2", "train.seq_length=128", "train.global_batch_size=1", "optim.lr=1e-4"]
     assert call(command.main, *settings).code == 0
