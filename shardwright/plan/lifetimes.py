@@ -2,7 +2,8 @@
 
 Uncompiled, each lives until PyTorch frees it. A compiled part stores only what goes into or comes out of a kernel that
 the compiler cannot fuse, what leaves the part, and reductions. It computes all else again from those, where needed.
-With pointwise recomputation, it does that in the backward pass even for what goes into such a kernel.
+It keeps a cheap tensor for the backward pass only if such a kernel reads it there, and with pointwise recomputation,
+not even then.
 """
 
 import sys
@@ -44,6 +45,7 @@ class Storage:
     is_product: bool = False  # True if a matmul computes it
     uses: list[int] = field(default_factory=list)
     last_used: int = 0
+    last_unfused_use: int = 0
     freed: int = sys.maxsize
 
 
@@ -79,7 +81,8 @@ class Recorder(OperatorMode):
     def lifetimes(self, backward_start: int, recomputes_pointwise: bool) -> Iterator[tuple[Storage, int, int]]:
         """Yield the first and the last time of each period in which a storage takes memory."""
         for storage in reversed(self._storages):
-            is_recomputed = recomputes_pointwise and storage.is_cheap and storage.made < backward_start
+            is_worth_keeping = storage.last_unfused_use >= backward_start and not recomputes_pointwise
+            is_recomputed = storage.is_cheap and storage.made < backward_start and not is_worth_keeping
             if is_recomputed or not storage.is_stored:  # Its sources must live until it is computed again.
                 for source in storage.sources:
                     source.last_used = max(source.last_used, storage.last_used)
@@ -107,6 +110,8 @@ class Recorder(OperatorMode):
         for storage in read:
             storage.last_used = self._now
             storage.uses.append(self._now)
+            if not is_fused:
+                storage.last_unfused_use = self._now
             storage.is_cheap &= storage.place == place
             storage.is_stored |= not is_fused or storage.place.part != place.part
         largest_input = max((tensor.numel() for tensor in inputs), default=0)

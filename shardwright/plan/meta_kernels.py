@@ -25,6 +25,8 @@ def meta_kernels() -> Iterator[None]:
     with (
         evenly_loaded_experts(),
         patch.object(flex, "_compiled", lambda: _flex_attention),
+        # The machine with the GPUs may have fla, even if this one has not.
+        patch.object(fla, "obstacle", lambda gpu, decays_by_channel: None),
         patch.object(fla, "_kernel", lambda decays_by_channel: _fused_delta_rule),
         patch.object(F, "scaled_dot_product_attention", _sdpa),
         patch.object(Tensor, "tolist", lambda tensor: np.zeros(tensor.shape, int).tolist()),

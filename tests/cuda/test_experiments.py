@@ -7,6 +7,7 @@ import pytest
 from shardwright.convert.families.llama import LLAMA
 from shardwright.convert.hf_config import write_config
 from shardwright.devices import DEVICES
+from shardwright.kernels import fla
 from shardwright.launch.inherit import resolve_models
 from shardwright.launch.machine import fit_to_machine
 from shardwright.models.spec import model_spec
@@ -67,7 +68,7 @@ EXPERIMENTS = {path.stem for path in (ROOT / "conf/exp").glob("*.yaml")}
 
 
 # These have the kinds of block of another, or a test of their own below.
-LEFT_OUT = {"scaling", "tiny_staged", "tiny_retro", "tiny_hybrid", "tiny_distill", "llama_4b_pruned"}
+LEFT_OUT = {"scaling", "tiny_staged", "tiny_retro", "tiny_hybrid", "tiny_distill", "llama_4b_pruned", "hybrid_1b"}
 
 
 @pytest.mark.parametrize("experiment", sorted(EXPERIMENTS - LEFT_OUT))
@@ -98,6 +99,13 @@ def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call,
 )
 def test_so_it_is_with_other_ways_to_compute(call, h100, settings):
     assert 1 <= rehearsed(call, h100, 8, "+exp=llama_1b", *settings.split())[2] <= 1.1
+
+
+@pytest.mark.newest
+def test_so_it_is_with_linear_attention(call, h100):
+    if obstacle := fla.obstacle((9, 0), decays_by_channel=False):
+        pytest.skip(obstacle)
+    assert 1 <= rehearsed(call, h100, 8, "+exp=hybrid_1b")[2] <= 1.1
 
 
 @pytest.fixture

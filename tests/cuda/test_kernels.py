@@ -16,7 +16,6 @@ from shardwright.kernels.table import TABLE
 from shardwright.models.ffn.moe.sinkhorn import sinkhorn
 from shardwright.parallel.world import join
 from shardwright.training.trainer import Trainer
-from shardwright.verify.rehearsal.ledger import Ledger
 from shardwright.verify.rehearsal.timeline import price_of
 from tests.kernels.cases import CASES, COMPILED, results
 from tests.kernels.test_apex import stand_in_modules
@@ -111,6 +110,8 @@ def test_the_backward_pass_runs_in_the_thread_that_the_watchdog_reads(h100):
 
 
 def waits_of_sinkhorn():
+    from shardwright.verify.rehearsal.ledger import Ledger  # It needs Triton, which collecting this file must not.
+
     logits, ledger, rounds = torch.zeros(64, 8, device="cuda"), Ledger(H100S), Operators()
     with rounds, ledger.recording():
         sinkhorn(logits)

@@ -64,7 +64,7 @@ def compiled_graphs(world, config):
     """Count the compiled graphs after each of three steps. A break in a graph is an error."""
     graphs, counts, compile = [], [], torch.compile
 
-    def count(graph, inputs):
+    def count(graph, inputs, options=None):
         graphs.append(graph)
         return graph.forward
 
