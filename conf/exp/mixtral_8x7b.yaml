@@ -10,6 +10,7 @@ parallel:
   tensor: 2
   sequence: true
   pipeline: 2
+  virtual_pipeline: 2
   expert: 8
 train:
   steps: 40000

@@ -80,12 +80,13 @@ class Recorder(OperatorMode):
 
     def lifetimes(self, backward_start: int, recomputes_pointwise: bool) -> Iterator[tuple[Storage, int, int]]:
         """Yield the first and the last time of each period in which a storage takes memory."""
+        needed_until = {storage: storage.last_used for storage in self._storages}
         for storage in reversed(self._storages):
             is_worth_keeping = storage.last_unfused_use >= backward_start and not recomputes_pointwise
             is_recomputed = storage.is_cheap and storage.made < backward_start and not is_worth_keeping
             if is_recomputed or not storage.is_stored:  # Its sources must live until it is computed again.
                 for source in storage.sources:
-                    source.last_used = max(source.last_used, storage.last_used)
+                    needed_until[source] = max(needed_until[source], needed_until[storage])
             if not storage.is_stored:
                 continue
             if is_recomputed:
@@ -95,9 +96,9 @@ class Recorder(OperatorMode):
                 if backward_uses:
                     yield storage, backward_uses[0], backward_uses[-1]
             elif storage.place.is_compiled:
-                yield storage, storage.made, storage.last_used
+                yield storage, storage.made, needed_until[storage]
             else:
-                yield storage, storage.made, max(storage.last_used, storage.freed)
+                yield storage, storage.made, max(needed_until[storage], storage.freed)
 
     @property
     def _now(self) -> int:

@@ -62,6 +62,13 @@ class Use(NamedTuple):
     """The most in either pass, above what the parts before it have saved."""
 
 
+class _Traced(NamedTuple):
+    """Each part's memory. Pointwise recomputation is the compiler's work, so one trace gives both."""
+
+    plain: dict[Hashable, Use]
+    pointwise: dict[Hashable, Use]
+
+
 class Traces:
     """The traces of one model on one kind of GPU. Layouts that give a rank the same blocks share a trace."""
 
@@ -69,7 +76,7 @@ class Traces:
         self._gpu = gpu
         self._is_companion = is_companion
         self._companions: dict[str, Traces] = {}
-        self._uses: dict[str, dict[Hashable, Use]] = {}
+        self._uses: dict[str, _Traced] = {}
         self._parameters: dict[str, list[Parameter]] = {}
         self._frozen: set[str] | None = None
 
@@ -105,7 +112,8 @@ class Traces:
             with _fake_ranks(small.parallel):
                 companions = {name: self._build(_one_stage(other)) for name, other in small.companion_configs().items()}
                 self._uses[key] = _trace(self._build(small), companions, small)
-        return self._uses[key]
+        traced = self._uses[key]
+        return traced.pointwise if config.model.activations_checkpoint_granularity == "pointwise" else traced.plain
 
     def parameters(self, config: Config) -> list[Parameter]:
         """Return a rank's parts of the parameters of a model that has one layer of each kind."""
@@ -147,11 +155,11 @@ def _parameters_of(model: LanguageModel) -> list[Parameter]:
 
 
 def _one_stage(config: Config) -> Config:
-    """Cut a config down to one pipeline stage without full recomputation, and to the fewest layers and replicas."""
+    """Cut a config down to one pipeline stage, the fewest layers and replicas, and at most selective recomputation."""
     granularity = config.model.activations_checkpoint_granularity
     model = replace(
         _with_fewest_layers(config.model),
-        activations_checkpoint_granularity=None if granularity == "full" else granularity,
+        activations_checkpoint_granularity=granularity if granularity == "selective" else None,
         activations_checkpoint_method=None,
         activations_checkpoint_num_layers=None,
         persist_layer_norm=False,
@@ -181,7 +189,7 @@ def _with_fewest_layers(model: ModelConfig) -> ModelConfig:
     return short if signatures_of(short) == signatures_of(model)[:count] else model
 
 
-def _trace(model: LanguageModel, companions: dict[str, LanguageModel], config: Config) -> dict[Hashable, Use]:
+def _trace(model: LanguageModel, companions: dict[str, LanguageModel], config: Config) -> _Traced:
     """Run one micro-batch forward and backward, and return the memory of each part."""
     for name, parameter in model.named_parameters():
         if model.spec.has_adapters:
@@ -206,8 +214,10 @@ def _trace(model: LanguageModel, companions: dict[str, LanguageModel], config: C
                 loss = model(batch, options)
             backward_start = len(recorder.parts)
             loss.backward()
-    recomputes_pointwise = config.model.activations_checkpoint_granularity == "pointwise"
-    return _uses_by_part(recorder, backward_start, recomputes_pointwise)
+    return _Traced(
+        plain=_uses_by_part(recorder, backward_start, recomputes_pointwise=False),
+        pointwise=_uses_by_part(recorder, backward_start, recomputes_pointwise=True),
+    )
 
 
 def _prediction_of(companion: LanguageModel, batch: Batch[Tensor]) -> Prediction:

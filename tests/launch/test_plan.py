@@ -200,7 +200,8 @@ def test_train_accepts_the_layouts_as_the_same_run_and_they_are_those_of_the_tab
 
 
 def test_a_layout_with_room_to_spare_beats_a_full_one_that_is_a_little_quicker(call):
-    out, configs = planned(call, 256, ["+exp=llama_8b", "parallel.pipeline=1", "parallel.shard=optimizer"], "--top", 6)
+    kept = ["parallel.pipeline=1", "parallel.shard=optimizer", "model.activations_checkpoint_granularity=null"]
+    out, configs = planned(call, 256, ["+exp=llama_8b", *kept], "--top", 6)
     plans = [estimate(config, replace(H100S, gpus=256), Traces((9, 0))) for config in configs]
     quickest = min(plans, key=lambda plan: plan.timing.seconds)
     assert plans[0].memory.total < 0.8 * H100S.room < quickest.memory.total

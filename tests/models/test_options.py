@@ -100,6 +100,14 @@ def test_the_lists_have_every_option_and_value():
     }
     elsewhere |= {"mtp_num_layers", "mtp_loss_scaling_factor", "layer_pattern", "transforms"}
     elsewhere |= {"ffn_dropout", "moe_dropout", "sequence_parallel", "parent_model_type"}
+    # The families of transformers are the oracle for these, and QK-clip belongs to the optimizer's tests.
+    elsewhere |= {
+        "attention_output_gate",
+        "moe_shared_expert_gate",
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+    }
+    elsewhere |= {"qk_clip"}
     for option in (option for option in fields(ModelConfig) if option.name not in elsewhere):
         values = [pick[option.name] for pick in picks if option.name in pick]
         literals = [kind for kind in (option.type, *get_args(option.type)) if get_origin(kind) is Literal]

@@ -116,7 +116,7 @@ def test_a_default_that_changes_under_a_run_is_noticed(train, forget):
     [
         (["plugins=[nowhere.near]"], "there is no plugin nowhere.near"),
         (["plugins=[./gated_attention.py]"], "such as my.module"),
-        (GATED[1:], "model.attention must be gqa or mla, not 'gated'; plugins="),
+        (GATED[1:], "model.attention must be gqa or gated_delta_net or kda or mla, not 'gated'; plugins="),
         ([*GATED, "+model.options.gate_bais=1"], "no model.options.gate_bais; its options are gate_bias"),
         ([*GATED[:2], "+model.options.gate_bias=high"], "model.options.gate_bias must be a number"),
         ([*GATED, "model.headscale=true"], "the gate scales each head already"),
