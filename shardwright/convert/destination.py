@@ -6,6 +6,7 @@ from shardwright.convert.hf_config import CONFIG
 from shardwright.convert.megatron.folder import INDEX, RELEASE, TRACKER
 from shardwright.convert.pinned import folders_read_for
 from shardwright.convert.publish import is_occupied
+from shardwright.convert.to_peft import ADAPTER_CONFIG
 from shardwright.errors import UserError
 from shardwright.files import read_json
 from shardwright.stored.checkpoint import DESCRIPTION
@@ -57,10 +58,10 @@ def _is_exported_file(path: Path) -> bool:
 
 
 def _is_exported_folder(folder: Path) -> bool:
-    """Tell whether a folder looks like an export to Hugging Face, to Megatron-LM or to our own format."""
+    """Tell whether a folder looks like an export to Hugging Face, to PEFT, to Megatron-LM or to our own format."""
     names = {path.name for path in folder.iterdir()}
     if "tokenizer.json" not in names:
         return False
     if TRACKER in names:
         return (folder / RELEASE / INDEX).is_file() and not any(folder.glob("iter_*"))
-    return CONFIG in names or DESCRIPTION in names
+    return bool(names & {CONFIG, DESCRIPTION, ADAPTER_CONFIG})

@@ -25,6 +25,7 @@ from shardwright.errors import UserError
 from shardwright.files import read_json, write_json
 from shardwright.stored.checkpoint import Checkpoint, open_checkpoint
 
+ADAPTER_CONFIG = "adapter_config.json"
 _MERGE = "Merge the adapters with --to hf."
 _EXPERT = re.compile(r".*\.experts\.\d+\.(\w+)")  # This matches a module of a routed expert.
 # transformers stacks the experts, and renames some modules, as it loads a model. PEFT 0.22 follows that for the
@@ -70,7 +71,7 @@ def write_adapter(stored: StoredModel, folder: Path, dtype: torch.dtype | None) 
     }
     folder.mkdir()
     write_safetensors(folder / "adapter_model.safetensors", tensors, dtype)
-    write_json(folder / "adapter_config.json", config)
+    write_json(folder / ADAPTER_CONFIG, config)
     write_tokenizer(stored, folder)
     return hub_name or (str(base.path) if is_hugging_face(base.path) else f"{base.path}, once that is exported --to hf")
 

@@ -65,6 +65,10 @@ def _refuse_other_shape(checkpoint: Checkpoint, config: Config, changed: dict[st
     if "model.transforms" in changed and _layers(saved) == _layers(replace(saved, transforms=config.model.transforms)):
         free_keys.add("model.transforms")  # The recipe's changed options do not concern its transform.
     problems = [text for key, text in changed.items() if key.startswith("model.") and key not in free_keys]
+    recipe_changes = [text for key, text in changed.items() if key.startswith("recipe")]
+    if changed.get("model.transforms") in problems and recipe_changes:  # These say the same in the user's own keys.
+        problems.remove(changed["model.transforms"])
+        problems += recipe_changes
     refuse(f"the weights of {checkpoint.path} do not fit this model", problems)
 
 

@@ -54,7 +54,11 @@ def with_recipe_models(config: Config, continued: Checkpoint | None) -> Config:
 def _companion(name: str, source: str, earlier: Companion | None, config: Config) -> Companion:
     """Open a companion. A run folder or a Hugging Face name keeps the meaning that it had `earlier` in the run."""
     pinned_path = find_again(earlier) if earlier and earlier.source == source else None
-    checkpoint = find_weights(str(pinned_path or source), run_folder(config))
+    try:
+        checkpoint = find_weights(str(pinned_path or source), run_folder(config))
+    except UserError as error:
+        advice = " If it has moved, name its new place, and give the same run.name." if earlier else ""
+        raise UserError(f"for the recipe's {name}, {error}{advice}") from None
     require_plugins(checkpoint.config, checkpoint.path)
     model = replace(
         checkpoint.config.model.plainly_computed(),

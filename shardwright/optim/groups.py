@@ -1,6 +1,7 @@
 """What `optim.groups` and the recipe say of each parameter: its learning rate, its decay, and whether it is trained."""
 
 import difflib
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -41,7 +42,10 @@ def is_trained_by_name(config: Config) -> dict[str, bool]:
     model = meta_model(config.model)
     trainable = {parameter for parameter in RECIPES.of(config).trainable(model) if parameter.requires_grad}
     if model.spec.has_adapters and any(p in trainable and not is_adapter(name) for name, p in model.named_parameters()):
-        raise UserError(f"recipe={config.recipe} trains more than its LoRA adapters, and a checkpoint has only those.")
+        raise UserError(
+            f"recipe={config.recipe} trains more than its LoRA adapters, and a checkpoint has only those. Go on with "
+            "recipe=lora, or train the merged model with init_from=."
+        )
     return {
         name: parameter in trainable and not _setting(config.optim, name, "freeze", False)
         for name, parameter in model.named_parameters()
@@ -57,6 +61,7 @@ def check_groups(config: Config) -> None:
     if not config.optim.groups:
         return
     is_trained = is_trained_by_name(config)
+    is_trainable = is_trained_by_name(replace(config, optim=replace(config.optim, groups=None)))
     problems = []
     for group in config.optim.groups:
         matched = [name for name in is_trained if fnmatchcase(name, group.pattern)]
@@ -64,6 +69,9 @@ def check_groups(config: Config) -> None:
             containing = [name for name in is_trained if fnmatchcase(name, f"*{group.pattern}*")]
             nearest = containing[:3] or difflib.get_close_matches(group.pattern, is_trained, cutoff=0)
             problems.append(f"{group.pattern} matches no parameter's whole name; the nearest are {', '.join(nearest)}")
+        elif config.base and not any(is_trainable[name] for name in matched):
+            example = next(name for name in is_trainable if is_trainable[name])
+            problems.append(f"{group.pattern} matches no adapter, and LoRA trains only those, such as {example}")
         elif not group.freeze and not any(is_trained[name] for name in matched):
             problems.append(f"{group.pattern} matches only parameters that are frozen, so its entry has no effect")
     refuse("optim.groups does not fit the model", problems)

@@ -1,5 +1,6 @@
 """Cutting the original's tensors down to what is kept. No data moves until rows are read."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 
@@ -61,6 +62,9 @@ _IN_A_LAYER: _Table = {
     "mlp.router": ("experts", "channels"),
     "mlp.shared_gate": (None, "channels"),
 }
+_WORDS = "embedding.words.weight"
+_FINAL_GAIN = "decoder.final_norm.weight"
+_FINAL_BIAS = "decoder.final_norm.bias"
 _Axes = Mapping[str | None, Kept | None]
 
 
@@ -68,6 +72,8 @@ def pruned_tensors(tensors: Mapping[str, LazyTensor], original: ModelSpec, choic
     """Return the tensors of the pruned model, whose layers are numbered anew."""
     places = {layer.number: place for place, layer in enumerate(choice.layers)}
     gain_offset = NORMS.of(original.model).gain_offset if choice.gain_factors else 0
+    if original.model.scale_embedding and len(choice.channels.numbers) < choice.channels.total:
+        tensors = _with_embedding_scale_kept(tensors, original, choice, gain_offset)
     pruned = {}
     for name, tensor in tensors.items():
         factor = choice.gain_factors.get(name.removesuffix(".weight"))
@@ -82,6 +88,24 @@ def pruned_tensors(tensors: Mapping[str, LazyTensor], original: ModelSpec, choic
             cut = _cut_in_layer(tensor, in_layer[2], original.layers[kept.number], kept, choice.channels)
             pruned[f"decoder.layers.{place}.{in_layer[2]}"] = cut
     return pruned
+
+
+def _with_embedding_scale_kept(
+    tensors: Mapping[str, LazyTensor], original: ModelSpec, choice: Choice, gain_offset: float
+) -> Mapping[str, LazyTensor]:
+    """Make up for the embedding's factor of √hidden_size, which shrinks. The logits of a tied table must not grow."""
+    factor = math.sqrt(choice.channels.total / len(choice.channels.numbers))
+    table = tensors[_WORDS]
+
+    def read_rows(start: int, stop: int) -> Iterator[torch.Tensor]:
+        return (block.float() * factor for block in table.rows(start, stop))
+
+    changed = {_WORDS: LazyTensor.of_rows(table.shape, torch.float32, read_rows)}
+    if original.model.share_embeddings_and_output_weights:
+        changed[_FINAL_GAIN] = _with_scaled_gain(tensors[_FINAL_GAIN], 1 / factor, gain_offset)
+        if _FINAL_BIAS in tensors:
+            changed[_FINAL_BIAS] = _with_scaled_gain(tensors[_FINAL_BIAS], 1 / factor, offset=0)
+    return {**tensors, **changed}
 
 
 def _cut_in_layer(tensor: LazyTensor, name: str, layer: LayerSpec, kept: LayerChoice, channels: Kept) -> LazyTensor:

@@ -42,10 +42,11 @@ def heads_of(layer: LayerSpec) -> Heads:
 def shape_problems(original: ModelConfig, pruned: ModelConfig) -> Iterator[str]:
     """Yield the reasons why `pruned` cannot be cut out of `original`."""
     larger = [key for key, size in _SIZES.items() if getattr(pruned, size) > getattr(original, size)]
-    for key in larger:
-        if getattr(pruned, key) is not None:  # Otherwise it follows another key, which is named too.
-            limit = getattr(original, _SIZES[key])
-            yield f"model.{key}={getattr(pruned, key)} is above the {limit} of init_from, and pruning only removes"
+    # A key that is null follows another. If that one is too large, it alone is named.
+    for key in [key for key in larger if getattr(pruned, key) is not None] or larger:
+        size = getattr(pruned, _SIZES[key])
+        setting = f"model.{key}={size}" if getattr(pruned, key) else f"model.{key}=null stands for {size}, which"
+        yield f"{setting} is above the {getattr(original, _SIZES[key])} of init_from, and pruning only removes"
     if larger:
         return
     if pruned.mtp_num_layers:
@@ -57,6 +58,10 @@ def shape_problems(original: ModelConfig, pruned: ModelConfig) -> Iterator[str]:
         yield "recipe=prune keeps the MoE layers, so model.num_moe_experts must be at least 2"
     if original.has_attention_bias and pruned.num_attention_heads != original.num_attention_heads:
         yield f"a head's {original.position_embedding_type} bias goes by its number; keep model.num_attention_heads"
+    has_final_norm = not model_spec(original).layers[-1].norms.after_residual_add
+    is_scaled_and_tied = original.scale_embedding and original.share_embeddings_and_output_weights
+    if is_scaled_and_tied and not has_final_norm and pruned.hidden_size != original.hidden_size:
+        yield "a scaled and tied embedding can lose channels only in a model with a final norm; keep model.hidden_size"
     pairs = zip(model_spec(original).layers, model_spec(pruned).layers, strict=False)
     yield from dict.fromkeys(problem for old, new in pairs for problem in _layer_problems(old, new))
 

@@ -22,7 +22,8 @@ from shardwright.stored.migrations.secrets import without_stored_secrets
 from shardwright.training.run_folder import CONFIG, STATUS, RunFolder
 
 MetricsRow = dict[str, Any]
-_SECTIONS_NOT_COMPARED = ("run.", "launcher.", "logger.")
+# A run fills in the last three from `init_from`, `recipe` and `recipe_options`, which are compared.
+_SECTIONS_NOT_COMPARED = ("run.", "launcher.", "logger.", "companions", "base", "model.transforms")
 _SEARCH_DEPTH = 2
 
 

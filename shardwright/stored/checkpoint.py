@@ -182,6 +182,12 @@ def prune(run: Path, keep: int, proven: int = 0) -> None:
     clear_unpublished(run)
 
 
+def is_prunable(path: Path) -> bool:
+    """Tell whether `path` is a checkpoint that its run may remove once it has newer ones."""
+    is_in_a_run = path.parent.name == FOLDER and (path / DESCRIPTION).exists()
+    return is_in_a_run and not (path / KEEP).exists() and not _ends_a_stage(path)
+
+
 def _ends_a_stage(path: Path) -> bool:
     with suppress(UserError):
         checkpoint = open_checkpoint(path)

@@ -14,7 +14,7 @@ import yaml
 from shardwright.errors import UserError
 from shardwright.files import locked, parse_versioned, sync, write_json, write_whole, writing
 from shardwright.progress import say
-from shardwright.stored.checkpoint import clear_unpublished, list_checkpoints, prune, unpublished
+from shardwright.stored.checkpoint import KEEP, clear_unpublished, is_prunable, list_checkpoints, prune, unpublished
 from shardwright.stored.metrics import METRICS, read_metrics, validation_loss
 from shardwright.stored.stretches import DATA, read_stretches
 from shardwright.training.rollbacks import write_rollbacks
@@ -98,11 +98,22 @@ class RunFolder:
         write_whole(self.path / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True))
         start.dataset.tokenizer.save(self.path)
         self._record_data(start)
+        self._protect_pinned_weights(start)
         if start.rollbacks:
             write_rollbacks(self.path, start.rollbacks)
         # Steps after the checkpoint will be done again, and the record keeps one row for each.
         rows = read_metrics(self.path) if step else []
         write_whole(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
+
+    def _protect_pinned_weights(self, start: Start) -> None:
+        """Keep another run from pruning a checkpoint that this one needs as its teacher or its base."""
+        for path in filter(is_prunable, (Path(pinned.path) for pinned in start.config.pinned_weights)):
+            try:
+                (path / KEEP).touch()
+            except OSError as error:
+                announce(self, f"Warning: this run needs {path}, whose own run may remove it ({error}). Copy it.")
+            else:
+                announce(self, f"Note    {path} now has a file {KEEP}, since this run needs it")
 
     def _record_data(self, start: Start) -> None:
         """Record in data.json what the steps from here on will read. Earlier steps may have had other settings."""

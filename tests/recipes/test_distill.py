@@ -24,6 +24,7 @@ from tests.support import (
     SMALL_RUN,
     assert_identical,
     assert_tensors_agree,
+    checkpoints,
     column,
     make_documents,
     stored_tensors,
@@ -146,9 +147,11 @@ def test_a_runs_health_is_judged_by_its_cross_entropy(train, trained):
 
 
 def test_a_teacher_is_pinned_to_one_checkpoint_and_a_changed_one_is_refused(train, planned, tokenizer):
-    train("teacher", "train.stop_at=1", "checkpoint.keep=9")
+    train("teacher", "train.stop_at=1")
     train("run", *DISTILL, "train.stop_at=1")
-    train("teacher", "train.stop_at=2", "checkpoint.keep=9")
+    train("teacher", "train.stop_at=4", "checkpoint.every=1", "checkpoint.keep=1")
+    assert checkpoints("teacher")[0] == "step_00000001"
+    assert "step_00000002" not in checkpoints("teacher")
     start = planned("run", *DISTILL)
     assert start.config.companions[0].path.endswith("step_00000001")
     shutil.rmtree("teacher/checkpoints/step_00000001")
@@ -157,6 +160,7 @@ def test_a_teacher_is_pinned_to_one_checkpoint_and_a_changed_one_is_refused(trai
         plan_start(start.config, print)
 
     shutil.rmtree("teacher")
+    assert "If it has moved, name its new place" in planned("run", *DISTILL)
     save_model("mistral", Path("teacher"), tokenizer)
     train("other", *DISTILL, "train.stop_at=1")
     edit_config(Path("teacher"), sliding_window=3)

@@ -69,6 +69,7 @@ def test_an_adapter_gives_our_logits_in_peft_and_merged_in_transformers(case, ta
     for to in ("hf", "peft"):
         result = call(convert.main, "run", to, f"--to={to}", *["--no-verify"] * (to == "hf"))
         assert result.code == 0, result.err
+    assert call(convert.main, "run", "peft", "--to=peft", "--overwrite").code == 0
     ours = our_logits("run")
     assert difference(ours, their_logits("base")) > 1e-2
     assert difference(their_logits("hf"), ours) < 1e-4
@@ -189,6 +190,10 @@ def test_bad_input_is_refused(lora, call):
     assert "has no LoRA adapters" in call(convert.main, "base", "out", "--to=peft").err
     lora("some", "+recipe_options.targets=1.mlp.*", "train.steps=1")
     assert "experts of all layers or of none" in call(convert.main, "some", "out", "--to=peft").err
+    error = lora("some", "+recipe_options.targets=1.mlp.*", "++recipe_options.alpha=8", ok=False).err
+    assert "recipe_options.alpha was 6 and is now 8" in error.replace(".0", "")
+    assert "model.transforms" not in error
+    assert "matches no adapter" in lora("run", 'optim.groups=[{pattern:"*.qkv.weight",freeze:true}]', ok=False).err
     lora("longer", "model.rotary_base=5", "train.steps=1")
     assert "another model.rotary_base than its base" in call(convert.main, "longer", "out", "--to=peft").err
 

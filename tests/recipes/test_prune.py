@@ -133,9 +133,10 @@ def test_removing_dead_channels_leaves_the_logits_since_the_gains_make_up_for_th
                 weight[::4] = 0
         model.model.embed_tokens.weight[:, ::4] = 0
 
-    source = planted("mistral", tokenizer, kill, rms_norm_eps=1e-9)
-    ((logits, _),) = pruned((source, "hidden_size=24"))
-    assert difference(logits, their_logits(source)) < 1e-4
+    # Gemma multiplies its tied embedding by √hidden_size.
+    sources = [planted(case, tokenizer, kill, rms_norm_eps=1e-9) for case in ("mistral", "gemma2")]
+    for source, (logits, _) in zip(sources, pruned(*((source, "hidden_size=24") for source in sources)), strict=True):
+        assert difference(logits, their_logits(source)) < 1e-4, source
 
 
 def test_the_layers_that_stay_keep_the_pattern_of_kinds(tokenizer, tmp_path):
@@ -167,6 +168,7 @@ def test_the_choice_and_the_run_are_the_same_on_any_layout_and_after_the_origina
         ("", "needs the model's new shape. Set one or more of model.num_layers, "),
         ("model.num_layers=1 model.ffn_hidden_size=65", "model.ffn_hidden_size=65 is above the 64 of init_from"),
         ("model.num_attention_heads=6 model.num_query_groups=1", "model.num_attention_heads can be at most 4"),
+        ("model.num_layers=1 model.num_query_groups=null", "model.num_query_groups=null stands for 8, which is above"),
         ("model.num_layers=1 model.activation=gelu", "model.activation is swiglu there"),
         ("model.num_layers=1 init_from=null", "give that as init_from"),
     ],
