@@ -24,6 +24,9 @@ Time = Annotated[
 ]
 NodeRange = Annotated[str, Constraint(lambda text: bool(number_range(text)), "a range of nodes, such as 8-16")]
 Line = Annotated[str, Constraint(str.isprintable, "one line")]
+KubernetesName = Annotated[
+    str, Constraint(lambda text: bool(re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", text)), "a name such as my-name")
+]
 Flag = Annotated[str, Constraint(lambda text: text.startswith("--") and text.isprintable(), "such as --mem=0")]
 
 
@@ -31,11 +34,12 @@ Flag = Annotated[str, Constraint(lambda text: text.startswith("--") and text.isp
 class LauncherConfig:
     """The `launcher` section: where a run trains."""
 
-    kind: Literal["local", "slurm"] = "local"
-    """`local` trains on this machine, and `slurm` submits a job. Choose it with the preset: `launcher=slurm`."""
+    kind: Literal["local", "slurm", "kubernetes"] = "local"
+    """`local` trains on this machine, `slurm` submits a job, and `kubernetes` writes a manifest (docs/kubernetes.md).
+    Choose it with the preset, as in `launcher=slurm`."""
     nodes: Count | NodeRange = 1
-    """The number of nodes. With a range such as `8-16`, the job goes on with the nodes that it gets, also when it is
-    requeued, and picks the data-parallel size. See docs/reproducibility.md#a-range-of-nodes."""
+    """The number of nodes. With a range such as `8-16`, a Slurm job goes on with the nodes that it gets, also when it
+    is requeued, and picks the data-parallel size. See docs/reproducibility.md#a-range-of-nodes."""
     gpus_per_node: Natural = 8
     """The job has one task for each GPU, and `parallel.data` fills them. With 0, the layout's ranks are spread over the
     nodes as CPU ranks."""
@@ -49,8 +53,14 @@ class LauncherConfig:
     partition: Line | None = None
     """The Slurm partition."""
     container: Line | None = None
-    """An image for Pyxis, which must have shardwright's dependencies installed. This has never been run with a real
-    container."""
+    """An image. For Slurm's Pyxis it must have shardwright's dependencies installed, and for Kubernetes shardwright
+    too. This has never been run with a real container."""
+    namespace: KubernetesName | None = None
+    """The Kubernetes namespace. The default is kubectl's."""
+    secret: KubernetesName | None = None
+    """The name of a Kubernetes Secret, whose entries become environment variables of the pods."""
+    service_account: KubernetesName | None = None
+    """The pods' Kubernetes service account, where that gives them access to the bucket."""
     mounts: list[Line] | None = None
     """More `HOST:INSIDE` mounts, for what a plugin reads. The working folder, the run folder, the cache
     and the folders of all paths in the config are always mounted."""
@@ -65,10 +75,10 @@ class LauncherConfig:
     srun_options: list[Flag] | None = None
     """More flags for srun, each as `--name=value`. They must not change the number of tasks."""
     max_restarts: Natural = 2
-    """A job whose ranks crash or hang requeues itself. It gives up after this many restarts in a row without a new
+    """A job whose ranks crash or hang starts them again. It gives up after this many restarts in a row without a new
     checkpoint."""
     dry_run: bool = False
-    """Only print the batch script. This needs neither Slurm nor the data."""
+    """Only print the batch script or the manifest. This needs neither Slurm nor the data."""
 
 
 @dataclass(frozen=True, kw_only=True)

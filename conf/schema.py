@@ -310,6 +310,9 @@ class CheckpointConfig:
     background: bool = True
     """Save asynchronously: training waits only while each rank copies its shard to host memory, and a thread writes
     that copy. `false` saves this memory, which is 12 bytes a parameter over all ranks."""
+    retry_seconds: Natural = 1800
+    """A save that fails is tried again for this long, and only then ends the run. A full disk ends it at once. See
+    docs/buckets.md#when-the-store-fails."""
 
     def is_milestone(self, step: int) -> bool:
         return self.milestone_every is not None and step % self.milestone_every == 0
@@ -323,7 +326,8 @@ class RunConfig:
     """The run's name. The default is the experiment's name, followed by the command line's settings that change
     results. See docs/training.md#the-run-folder."""
     dir: str | None = None
-    """The run folder. The default is `runs/NAME`."""
+    """The run folder, on a disk or at a URL such as `s3://BUCKET/NAME` (docs/buckets.md). The default is
+    `runs/NAME`."""
     allow_changes: bool = False
     """Resume although settings that change results differ from the checkpoint's. Another model shape or tokenizer is
     still refused."""
@@ -334,7 +338,9 @@ class RunConfig:
     docs/troubleshooting.md#a-hang."""
     stop_margin: Count = 300
     """Save and stop this many seconds before a Slurm job's time limit. Allow for a step, an evaluation and two
-    saves."""
+    saves. On Kubernetes, it is a pod's grace period."""
+    lease_seconds: Count = 60
+    """With a URL as `run.dir`, another job may take over a run whose job has been silent for this long."""
 
 
 @dataclass(frozen=True, kw_only=True)

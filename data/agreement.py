@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 from shardwright.data.documents import DocumentReader
@@ -17,8 +16,10 @@ from shardwright.data.rules import DataRules
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import is_locked, locked, write_whole
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.migrations.corpora import rules_numbered, upgrade_agreement
 
+AGREEMENT = "agreement.json"
 SHARD_TOKENS = 1 << 27
 SHARD_FILE = re.compile(r"\d{5,}-\d{5,}\.(tar|index\.npy)")
 
@@ -40,7 +41,7 @@ class Agreement(NamedTuple):
     files_by_part: list[list[InputFile]]
 
 
-def part_lock(out: Path, part: int) -> Path:
+def part_lock(out: AnyPath, part: int) -> AnyPath:
     return out / FOLDER / f"part-{part:05}.lock"
 
 
@@ -53,7 +54,7 @@ def fingerprint(tokenizer: Tokenizer | int) -> str:
 
 def agree(
     files: Sequence[InputFile],
-    out: Path,
+    out: AnyPath,
     tokenizer: Tokenizer | int,
     settings: PrepareSettings,
     part: int,
@@ -63,7 +64,7 @@ def agree(
 
     Other settings than those it began with are refused once it has a shard, or while another part is running.
     """
-    path = out / FOLDER / "agreement.json"
+    path = out / FOLDER / AGREEMENT
     reader = settings.reader
     requested = {
         "text_field": reader.text_field,
@@ -101,7 +102,7 @@ def agree(
         return Agreement(tokenizer, reader.rules, _files_by_part(files, owners, settings.parts))
 
 
-def _is_under_way(out: Path, part: int) -> bool:
+def _is_under_way(out: AnyPath, part: int) -> bool:
     """Tell whether the preparation has written a shard, or has another part than `part` running."""
     if any(SHARD_FILE.fullmatch(file.name) for file in out.iterdir()):
         return True

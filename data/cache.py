@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,26 +11,28 @@ from rich import filesize
 
 from shardwright.conf.schema import DataConfig
 from shardwright.data import journal, shards
-from shardwright.data.agreement import PrepareSettings, fingerprint
+from shardwright.data.agreement import AGREEMENT, PrepareSettings, fingerprint
 from shardwright.data.documents import DocumentReader
 from shardwright.data.encode import sample_texts
 from shardwright.data.inputs import InputFile, find_files
 from shardwright.data.prepare import prepare
 from shardwright.data.rules import PRESENT_RULES, DataRules
+from shardwright.data.storage import size_of
 from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
 from shardwright.errors import UserError
-from shardwright.files import locked
+from shardwright.files import default_cache, locked
 from shardwright.urls import is_url
 
 LARGEST_RAW_TEXT = 10**9
 
 
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwright"
-
-
 def cache_folder(data: DataConfig) -> Path:
     return Path(data.cache_dir or default_cache())
+
+
+def _has_agreement(url: str) -> bool:
+    """Tell whether a preparation has begun in a bucket. `prepare` writes to no web server."""
+    return not url.startswith("http") and size_of(f"{url}/{journal.FOLDER}/{AGREEMENT}") is not None
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Cache:
 
     def raw_files(self, location: str) -> list[InputFile]:
         """List the files of raw text at `location`, and refuse more than a run should prepare itself."""
-        if (Path(location) / journal.FOLDER).exists():
+        if (Path(location) / journal.FOLDER).exists() or (is_url(location) and _has_agreement(location)):
             raise UserError(f"the preparation of {location} is not finished. Run its `prepare` command again.")
         files = find_files([location], self.folder, self.say, self.rules)
         size = sum(file.size for file in files)

@@ -15,6 +15,7 @@ from braceexpand import braceexpand
 from shardwright.data.rules import PRESENT_RULES, DataRules
 from shardwright.data.storage import absolute, file_system, look_up, refuse_pointer_of
 from shardwright.errors import TransientError, UserError
+from shardwright.store.url_path import AnyPath
 from shardwright.urls import is_url
 
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
@@ -37,7 +38,7 @@ class InputFile(NamedTuple):
 
 def find_files(
     inputs: Sequence[str],
-    outside: Path | None = None,
+    outside: AnyPath | None = None,
     say: Callable[[str], None] | None = None,
     rules: DataRules = PRESENT_RULES,
 ) -> list[InputFile]:
@@ -50,7 +51,7 @@ def find_files(
 
 
 def list_files(
-    inputs: Sequence[str], outside: Path | None = None, say: Callable[[str], None] | None = None
+    inputs: Sequence[str], outside: AnyPath | None = None, say: Callable[[str], None] | None = None
 ) -> list[InputFile]:
     """List the files of the inputs in the order given, and those of one input sorted by path.
 

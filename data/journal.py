@@ -4,13 +4,13 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 from shardwright.data.encode import InputPosition
 from shardwright.data.inputs import InputFile
 from shardwright.data.shards import Shard
 from shardwright.files import sync, write_json
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.migrations.corpora import upgrade_shard
 
 FOLDER = ".progress"
@@ -37,7 +37,7 @@ class JournalEntry:
 class Journal:
     """The entries that still hold for `files`. Those from a file that has changed since are forgotten."""
 
-    def __init__(self, out: Path, part: int, files: Sequence[InputFile]) -> None:
+    def __init__(self, out: AnyPath, part: int, files: Sequence[InputFile]) -> None:
         self._path = out / FOLDER / f"part-{part:05}.json"
         self._files = files
         self._digests = []  # This gets a digest of every prefix of the files, and then one of the complete list.
@@ -70,5 +70,5 @@ class Journal:
         self.save()
 
     def save(self) -> None:
-        sync(self._path.parents[1])  # The shards' names must be durable before the journal counts on them.
+        sync(self._path.parent.parent)  # The shards' names must be durable before the journal counts on them.
         write_json(self._path, [asdict(entry) for entry in self.entries])

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from rich import filesize
@@ -19,11 +18,12 @@ from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
 from shardwright.files import locked, sync
 from shardwright.progress import Progress, quantity
+from shardwright.store.url_path import AnyPath, UrlPath
 
 
 def prepare(
     files: Sequence[InputFile],
-    out: Path,
+    out: AnyPath,
     tokenizer: Tokenizer | int,
     settings: PrepareSettings = PrepareSettings(),  # noqa: B008 (it is frozen)
     part: int = 0,
@@ -38,6 +38,9 @@ def prepare(
         raise UserError(f"{out} is not empty. Choose a new folder.")
     settings.reader.refuse_unused_separator(files)
     with locked(part_lock(out, part), f"another process is preparing part {part} of {out}."):
+        if isinstance(out, UrlPath):
+            with suppress(OSError):  # This needs rights of its own.
+                out.abort_uploads(lambda name: name.startswith(f"{part:05}-") and bool(SHARD_FILE.fullmatch(name)))
         tokenizer, rules, files_by_part = agree(files, out, tokenizer, settings, part, say)
         if not rules.frames_documents:
             tokenizer = tokenizer.with_start([])
@@ -59,13 +62,13 @@ def prepare(
             _conclude(journals, out, tokenizer, say)
 
 
-def _journals(out: Path, files_by_part: list[list[InputFile]]) -> list[Journal]:
+def _journals(out: AnyPath, files_by_part: list[list[InputFile]]) -> list[Journal]:
     return [Journal(out, part, files) for part, files in enumerate(files_by_part)]
 
 
 def _write_part(
     files: Sequence[InputFile],
-    out: Path,
+    out: AnyPath,
     part: int,
     journal: Journal,
     tokenizer: Tokenizer,
@@ -110,7 +113,7 @@ def _write_part(
         journal.add(replace(entry, shard=last_shard, after=InputPosition(len(files))))
 
 
-def _conclude(journals: list[Journal], out: Path, tokenizer: Tokenizer, say: Callable[[str], None]) -> None:
+def _conclude(journals: list[Journal], out: AnyPath, tokenizer: Tokenizer, say: Callable[[str], None]) -> None:
     """Report on the preparation, and write the manifest if all parts are complete."""
     if missing := [part for part, journal in enumerate(journals) if not journal.is_complete]:
         listed = abridged(missing)

@@ -7,10 +7,9 @@ import json
 import tarfile
 import zlib
 from bisect import bisect_right
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +19,8 @@ from shardwright.data.storage import expect_size, read_file, read_range, read_va
 from shardwright.data.tokenizer import Tokenizer
 from shardwright.errors import UserError
 from shardwright.files import parse_versioned, sync, write_json, write_whole, writing
+from shardwright.store.transfer import made_on_disk
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.migrations.corpora import upgrade_manifest
 
 FORMAT = "shardwright corpus"
@@ -68,12 +69,15 @@ def token_type(tokenizer: Tokenizer) -> np.dtype:
 class ShardWriter:
     """A writer that packs documents into the blocks of one shard. The same documents give the same bytes."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: AnyPath, name: str) -> None:
         from webdataset import TarWriter  # It imports torch, which takes seconds.
 
         self.tokens = 0
         self._name = name
-        self._path = folder / f"{name}.tar"
+        self._index_path = folder / f"{name}.index.npy"
+        # The tar is read again for its index, so one for a bucket is made on the disk.
+        self._placing = ExitStack()
+        self._path = self._placing.enter_context(made_on_disk(folder / f"{name}.tar"))
         self._file = self._path.open("wb")
         self._writer = TarWriter(self._file, encoder=False, mtime=0)
         self._block: list[np.ndarray] = []
@@ -111,10 +115,12 @@ class ShardWriter:
                 digest.update(page)
                 page_checksums.append(zlib.crc32(page))
         index = _npy(np.array(self._index(), _END_TYPE)) + _npy(np.array(page_checksums, _CHECKSUM_TYPE))
-        write_whole(self._path.with_suffix(".index.npy"), index)
+        size = self._path.stat().st_size
+        self._placing.close()
+        write_whole(self._index_path, index)
         return Shard(
             name=self._name,
-            size=self._path.stat().st_size,
+            size=size,
             documents=sum(block.documents for block in self._block_sizes),
             tokens=self.tokens,
             blocks=len(self._block_sizes),
@@ -144,6 +150,7 @@ class ShardWriter:
             with suppress(OSError):  # The disk may be full.
                 self._writer.close()
                 self._file.close()
+            self._placing.close()
 
 
 def _npy(array: np.ndarray) -> bytes:
@@ -152,7 +159,7 @@ def _npy(array: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
-def write_manifest(folder: Path, tokenizer: Tokenizer, shards: list[Shard], dropped: dict[str, int]) -> None:
+def write_manifest(folder: AnyPath, tokenizer: Tokenizer, shards: list[Shard], dropped: dict[str, int]) -> None:
     """Write the manifest, which completes a corpus. `dropped` counts the dropped documents by reason."""
     manifest = {
         "format": FORMAT,

@@ -6,12 +6,13 @@ import os
 import stat
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 
 from shardwright.errors import TransientError, UserError, missing_extra
 from shardwright.files import POINTER_SIZES, refuse_pointer
+from shardwright.store.range_file import RangeFile
 from shardwright.urls import is_url, set_secret_aside, signed_link_of, with_secret
 
 RETRY_SECONDS = 120.0
@@ -35,7 +36,9 @@ def file_system(url: str) -> tuple[Any, str]:
 
     whole = with_secret(url)
     try:
-        return fsspec.url_to_fs(whole, **(_web_options(whole) if url.startswith("http") else {}))
+        # A run or `prepare` may add files that this process looks for later, so a bucket's listing is never reused.
+        options = _web_options(whole) if url.startswith("http") else {"use_listings_cache": False}
+        return fsspec.url_to_fs(whole, **options)
     except ImportError as error:
         if url.startswith("s3"):
             raise missing_extra(url, "s3", "s3fs") from None
@@ -185,7 +188,9 @@ def expect_size(location: str, size: int) -> None:
 
 def open_stream(location: str, size: int) -> IO[bytes]:
     """Open a file of a known size for buffered reading."""
-    return io.BufferedReader(_RemoteFile(location, size), 1 << 23) if is_url(location) else Path(location).open("rb")
+    if is_url(location):
+        return io.BufferedReader(RangeFile(partial(read_range, location), size), 1 << 23)
+    return Path(location).open("rb")
 
 
 def _fetch(url: str, start: int, stop: int) -> bytes:
@@ -211,32 +216,6 @@ def _retried(url: str, request: Callable[[Any, str], Any], seconds: float) -> An
                 ) from None
         time.sleep(pause)
         pause = min(2 * pause, 5.0)
-
-
-class _RemoteFile(io.RawIOBase):
-    """A file at a URL, whose reads are retried."""
-
-    def __init__(self, url: str, size: int) -> None:
-        self._url = url
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(min(len(buffer), self._size - self._position), 0)
-        buffer[:count] = read_range(self._url, self._position, self._position + count)
-        self._position += count
-        return count
 
 
 class _OpenFile:

@@ -16,6 +16,7 @@ from shardwright.data.storage import absolute, read_file, size_of
 from shardwright.data.tokenizer_settings import apply_settings, named_token
 from shardwright.errors import UserError
 from shardwright.files import write_json, write_whole
+from shardwright.store.url_path import AnyPath
 from shardwright.urls import is_url
 
 END_OF_TEXT = "<|endoftext|>"
@@ -122,7 +123,7 @@ class Tokenizer:
             post_processor = json.loads(template.__getstate__())
         return replace(self, definition=json.dumps(json.loads(self.definition) | {"post_processor": post_processor}))
 
-    def save(self, folder: Path, more_settings: Mapping[str, object] | None = None) -> None:
+    def save(self, folder: AnyPath, more_settings: Mapping[str, object] | None = None) -> None:
         """Write the two files from which `load_tokenizer`, and transformers, read it."""
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
         write_json(folder / _SETTINGS, {**settings, **(more_settings or {})})

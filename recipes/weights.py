@@ -1,7 +1,6 @@
 """What a recipe fills a run's initial weights with. A rank draws or reads only its own share of them."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from torch import nn
 
@@ -11,6 +10,7 @@ from shardwright.models.init import Initializer, width_multiplier
 from shardwright.models.language_model import LanguageModel
 from shardwright.parallel.placement import Piece, placed_tensors, placement_of
 from shardwright.parallel.world import World
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.checkpoint import open_checkpoint
 from shardwright.training import state
 from shardwright.training.start import Start
@@ -48,7 +48,7 @@ class Weights:
         load_weights(self.world, pieces, self.origin.path)
 
 
-def load_weights(world: World, pieces: list[Piece], path: Path) -> None:
+def load_weights(world: World, pieces: list[Piece], path: AnyPath) -> None:
     """Fill `pieces` from a checkpoint of ours, of Megatron-LM or of Hugging Face. All ranks call this together."""
     if is_foreign(path) or open_checkpoint(path).config.base:  # LoRA's adapters are merged as they are read.
         world.on_all_ranks(lambda: fill(pieces, read_tensors(path)))

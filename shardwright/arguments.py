@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shardwright.devices import DEFAULT_DEVICE, DEVICES, RESERVE
-from shardwright.errors import reported
+from shardwright.errors import UserError, reported
 from shardwright.plugins import load_plugins
+from shardwright.store.url_path import AnyPath, path_of
 from shardwright.urls import is_url
 
 _HYDRA_FLAG_PREFIXES = (
@@ -52,6 +53,14 @@ def share(holds: Callable[[float], bool]) -> Callable[[str], float]:
         return value
 
     return share
+
+
+def path_or_url(text: str) -> AnyPath:
+    """Parse a path on disk, or a URL in a bucket."""
+    try:
+        return path_of(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def local_path(text: str) -> Path:

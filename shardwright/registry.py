@@ -7,7 +7,6 @@ torch, so the entries are typed `Any` here, and get their types in `ModelSpec`. 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from pathlib import Path
 from typing import Any, TypeVar, dataclass_transform
 
 from shardwright.conf.advice import spell
@@ -142,7 +141,7 @@ def with_defaults(section: object, *registries: ClassRegistry) -> dict[str, Any]
     return (defaults | registries[0].options_in(section)) or None
 
 
-def require_plugins(saved: Config, where: Path, with_recipe: bool = False) -> None:
+def require_plugins(saved: Config, where: object, with_recipe: bool = False) -> None:
     """Refuse a stored config that chooses something which no loaded plugin has registered."""
     model = saved.model
     chosen = [(registry, registry.name_in(model)) for registry in PARTS]

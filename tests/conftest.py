@@ -16,7 +16,8 @@ from shardwright.data.tokenizer import train_tokenizer
 from shardwright.launch import command, run
 from shardwright.launch.local import warm_up
 from shardwright.launch.run import plan_start
-from tests.support import ROOT, SMALL_RUN, Result, make_documents, pretrain_after
+from tests.s3 import Server
+from tests.support import ROOT, SMALL_RUN, Result, make_documents, pretrain_after, wait_until
 
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as a launch sets it, which is too late for the warm process
 # Every rank and command would compile the source anew.
@@ -88,6 +89,16 @@ def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     train_tokenizer(make_documents(60), 300).save(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """An S3 server that has the bucket `bucket`."""
+    server = Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    wait_until(lambda: server.accepts_writes("bucket"))
+    yield server
+    server.stop()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ python tools/average.py runs/tiny/checkpoints/step_* --out soup
 
 import argparse
 
-from shardwright.arguments import add_plugins, local_path
+from shardwright.arguments import add_plugins, path_or_url
 from shardwright.cores import spin_briefly
 from shardwright.errors import reported
 
@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="+", metavar="CHECKPOINT", help="checkpoints, run folders or Hugging Face models"
     )
-    parser.add_argument("--out", type=local_path, required=True, metavar="DEST", help="a new folder")
+    parser.add_argument("--out", type=path_or_url, required=True, metavar="DEST", help="a new folder")
     add_plugins(parser)
     args = parser.parse_args()
     if len(args.models) < 2:
@@ -24,7 +24,7 @@ def main() -> None:
     with reported(f"Nothing was written to {args.out}."):
         from shardwright.convert.average import write_average
 
-        print(*write_average(args.models, args.out.expanduser()), sep="\n")
+        print(*write_average(args.models, args.out), sep="\n")
 
 
 if __name__ == "__main__":

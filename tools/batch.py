@@ -7,9 +7,8 @@ import argparse
 import json
 import signal
 from dataclasses import asdict
-from pathlib import Path
 
-from shardwright.arguments import add_plugins
+from shardwright.arguments import add_plugins, path_or_url
 from shardwright.errors import reported
 from shardwright.training.step_samples import samples_of_step
 
@@ -21,7 +20,7 @@ def printable(text: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("run", type=path_or_url, metavar="RUN", help="a run folder")
     parser.add_argument("--step", type=int, required=True, metavar="N", help="from 1; it may be yet to come")
     parser.add_argument("--json", action="store_true", help="print one object per sample, with its token ids")
     add_plugins(parser)

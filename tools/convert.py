@@ -2,7 +2,7 @@
 
 import argparse
 
-from shardwright.arguments import add_model, dtype_name, local_path, positive
+from shardwright.arguments import add_model, dtype_name, path_or_url, positive
 from shardwright.cores import spin_briefly
 from shardwright.errors import reported
 
@@ -22,7 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model(parser, "SOURCE")
     parser.add_argument(
-        "destination", type=local_path, metavar="DEST", help="a new folder, or for gguf and mindspore a new file"
+        "destination", type=path_or_url, metavar="DEST", help="a new folder, or for gguf and mindspore a new file"
     )
     parser.add_argument("--to", choices=DTYPES_BY_FORMAT, required=True, help="the format to write")
     parser.add_argument(
@@ -80,7 +80,7 @@ def main() -> None:
             context=args.context,
             tower=args.tower,
         )
-        print(*convert(args.model, args.destination.expanduser(), args.to, options), sep="\n")
+        print(*convert(args.model, args.destination, args.to, options), sep="\n")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from shardwright.data.storage import absolute
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.data.verify import verify
 from shardwright.errors import UserError, reported
+from shardwright.store.url_path import path_of
 from shardwright.urls import is_url
 
 
@@ -94,8 +95,6 @@ def parse_arguments() -> argparse.Namespace:
             parser.error("--check takes no other option")
     elif args.eod_token and not args.tokenizer:
         parser.error("--eod-token needs --tokenizer")
-    elif is_url(args.out):
-        parser.error("--out must be a folder on disk; upload it afterwards")
     return args
 
 
@@ -117,7 +116,7 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"{location} is a prepared corpus already. Train on it with data.path={location}")
     if args.workers:
         os.environ["RAYON_NUM_THREADS"] = str(args.workers)
-    out = Path(args.out).expanduser()
+    out = path_of(args.out)
     number, parts = args.part
     tokenizer = load_tokenizer(args.tokenizer, args.eod_token) if args.tokenizer else args.vocab_size
     reader = DocumentReader(args.text_field, args.format, args.skip_bad, args.separator)

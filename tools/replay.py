@@ -8,12 +8,11 @@ It uses this machine's devices, or the ranks of torchrun or srun. The exit statu
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from shardwright.arguments import add_plugins
+from shardwright.arguments import add_plugins, path_or_url
 from shardwright.conf.parse import number_range
 from shardwright.cores import spin_briefly
 from shardwright.errors import UserError, reported
@@ -43,7 +42,7 @@ def _parse_setting(text: str) -> tuple[str, Any]:
 def main() -> None:
     spin_briefly()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("run", type=path_or_url, metavar="RUN", help="a run folder")
     parser.add_argument("--steps", type=_parse_steps, required=True, metavar="A-B")
     parser.add_argument("settings", type=_parse_setting, nargs="*", metavar="KEY=VALUE", help="such as parallel.data=2")
     add_plugins(parser)

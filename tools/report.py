@@ -2,9 +2,8 @@
 
 import argparse
 import signal
-from pathlib import Path
 
-from shardwright.arguments import local_path, positive
+from shardwright.arguments import path_or_url, positive
 from shardwright.errors import reported
 from shardwright.report.curves import curves_of
 from shardwright.report.page import check_destination, write_page
@@ -17,9 +16,13 @@ from shardwright.report.table import print_runs, printable
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP", help="a run folder, a sweep, or a folder of those"
+        "folders",
+        type=path_or_url,
+        nargs="+",
+        metavar="RUN_OR_SWEEP",
+        help="a run folder, a sweep, or a folder of those",
     )
-    parser.add_argument("--out", type=local_path, default="report.html", metavar="FILE", help="default: %(default)s")
+    parser.add_argument("--out", type=path_or_url, default="report.html", metavar="FILE", help="default: %(default)s")
     parser.add_argument(
         "--scaling",
         type=positive(float),

@@ -33,7 +33,7 @@ def _gpus_of(config: Config, per_node: int) -> int:
     if layout.data:
         return layout.world_size
     on_nodes = number_range(config.launcher.nodes)[0] * per_node
-    return on_nodes if config.launcher.kind == "slurm" else math.lcm(layout.world_size, on_nodes)
+    return on_nodes if config.launcher.kind != "local" else math.lcm(layout.world_size, on_nodes)
 
 
 def main() -> None:

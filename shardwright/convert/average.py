@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -18,9 +17,10 @@ from shardwright.convert.tensors import LazyTensor, Shape, first_few
 from shardwright.convert.to_shardwright import write_weights_checkpoint
 from shardwright.errors import UserError, refuse
 from shardwright.parallel.placement import PIECE_ELEMENTS
+from shardwright.store.url_path import AnyPath
 
 
-def write_average(sources: Sequence[str], destination: Path) -> list[str]:
+def write_average(sources: Sequence[str], destination: AnyPath) -> list[str]:
     """Write the mean of the models as a checkpoint of weights, and return the lines to print."""
     if is_occupied(destination):
         raise UserError(f"{destination} exists already. Choose another name.")

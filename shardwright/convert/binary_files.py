@@ -1,28 +1,19 @@
 """Opening and checksumming the binary files of a model. This module does not import torch."""
 
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from io import BufferedReader, BufferedWriter
-from pathlib import Path
+from io import BufferedReader
 from typing import BinaryIO
 
-from shardwright.files import refuse_pointer_at, writing
+from shardwright.files import refuse_pointer_at
+from shardwright.store.url_path import AnyPath
 
 _CHECKSUM_BLOCK_BYTES = 1 << 20
 
 
-def open_to_read(path: Path) -> BufferedReader:
+def open_to_read(path: AnyPath) -> BufferedReader:
     """Open a file of weights or their index, and refuse a Git LFS pointer. Every reader opens its files this way."""
     refuse_pointer_at(path)
     return path.open("rb")
-
-
-@contextmanager
-def open_to_write(path: Path) -> Iterator[BufferedWriter]:
-    """Create a file, and name it in the error if the disk fills up."""
-    with writing(path), path.open("wb") as file:
-        yield file
 
 
 def crc32_of(file: BinaryIO, start: int, size: int) -> int:

@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from shardwright.convert.hf_config import CONFIG
@@ -14,6 +13,7 @@ from shardwright.data.tokenizer import Tokenizer
 from shardwright.data.tokenizer_settings import named_token
 from shardwright.errors import UserError
 from shardwright.files import read_json, write_whole
+from shardwright.store.url_path import AnyPath, sorted_by_name
 from shardwright.stored.extras import Extras
 
 GENERATION_CONFIG = "generation_config.json"
@@ -26,7 +26,7 @@ _DEFAULT_TEMPLATE_FILE = "chat_template.jinja"
 _TEMPLATES_FOLDER = "additional_chat_templates"
 
 
-def read_extras(folder: Path, hub_name: str | None, context: int) -> Extras:
+def read_extras(folder: AnyPath, hub_name: str | None, context: int) -> Extras:
     """Read the extras of a Hugging Face folder. `hub_name` is the model's name, if the user asked for it by name."""
     config = _read_settings(folder / CONFIG)
     config = {key: value for key, value in text_config(config).items() if value is not None} | config
@@ -42,20 +42,20 @@ def read_extras(folder: Path, hub_name: str | None, context: int) -> Extras:
     )
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
+def _read_settings(path: AnyPath) -> dict[str, Any]:
     """Read the keys of an optional JSON file that are not null."""
     if not path.is_file():
         return {}
     return {key: value for key, value in read_json(path).items() if value is not None}
 
 
-def _name_of_folder(folder: Path) -> str:
+def _name_of_folder(folder: AnyPath) -> str:
     """Return OWNER/NAME for a folder in Hugging Face's cache, and the folder's own name for any other."""
     in_cache = re.search(r"/models--([^/]+)--([^/]+)/snapshots/[^/]+$", str(folder))
     return "/".join(in_cache.groups()) if in_cache else folder.name
 
 
-def _read_tokenizer_settings(folder: Path) -> dict[str, Any]:
+def _read_tokenizer_settings(folder: AnyPath) -> dict[str, Any]:
     """Read the settings of tokenizer_config.json that a release passes on."""
     path = folder / "tokenizer_config.json"
     settings = _read_settings(folder / "special_tokens_map.json") | _read_settings(path)
@@ -66,15 +66,15 @@ def _read_tokenizer_settings(folder: Path) -> dict[str, Any]:
     return kept
 
 
-def _read_templates(folder: Path) -> dict[str, str]:
+def _read_templates(folder: AnyPath) -> dict[str, str]:
     """Read the chat templates that have files of their own, by name."""
-    paths = {path.stem: path for path in sorted(folder.glob(f"{_TEMPLATES_FOLDER}/*.jinja"))}
+    paths = {path.stem: path for path in sorted_by_name((folder / _TEMPLATES_FOLDER).glob("*.jinja"))}
     if (folder / _DEFAULT_TEMPLATE_FILE).is_file():
         paths[_DEFAULT_TEMPLATE] = folder / _DEFAULT_TEMPLATE_FILE
     return {name: read_file(str(path)).decode("utf-8-sig", "replace") for name, path in paths.items()}
 
 
-def write_templates(extras: Extras, folder: Path) -> None:
+def write_templates(extras: Extras, folder: AnyPath) -> None:
     """Write the chat templates that have files of their own."""
     for name, template in extras.templates.items():
         if "/" in name:

@@ -17,7 +17,8 @@ from shardwright.data.storage import absolute
 from shardwright.errors import UserError
 from shardwright.files import read_json
 from shardwright.models.spec import model_spec
-from shardwright.stored.checkpoint import DESCRIPTION, FOLDER, Checkpoint, Counters, list_checkpoints, open_checkpoint
+from shardwright.store.url_path import AnyPath, path_of
+from shardwright.stored.checkpoint import DESCRIPTION, FOLDER, Checkpoint, Counters, newest_checkpoint, open_checkpoint
 from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.exports import stored_extras
 from shardwright.stored.stretches import read_stretches
@@ -25,21 +26,21 @@ from shardwright.stored.stretches import read_stretches
 _DEFAULT_ROUTER_AUX_LOSS_COEF = 0.001  # This is the default in transformers.
 
 
-def _is_shardwright(folder: Path) -> bool:
+def _is_shardwright(folder: AnyPath) -> bool:
     """Tell whether a folder is one of our checkpoints, or a run folder that has one."""
-    return (folder / DESCRIPTION).exists() or bool(list_checkpoints(folder))
+    return (folder / DESCRIPTION).exists() or bool(newest_checkpoint(folder))
 
 
-def is_hugging_face(folder: Path) -> bool:
+def is_hugging_face(folder: AnyPath) -> bool:
     return (folder / CONFIG).is_file() and not _is_shardwright(folder) and not is_megatron(folder)
 
 
-def is_foreign(folder: Path) -> bool:
+def is_foreign(folder: AnyPath) -> bool:
     """Tell whether a folder holds weights in Megatron-LM's or Hugging Face's format."""
     return is_megatron(folder) or is_hugging_face(folder)
 
 
-def find_weights(source: str, run: Path | None = None) -> Checkpoint:
+def find_weights(source: str, run: AnyPath | None = None) -> Checkpoint:
     """Open a run folder, a checkpoint of ours or of Megatron-LM, or a Hugging Face folder or name.
 
     A model in a foreign format is described as a checkpoint without optimizer state. If the run in the folder `run`
@@ -47,11 +48,12 @@ def find_weights(source: str, run: Path | None = None) -> Checkpoint:
     described as the model that merging its adapters gives.
     """
     hub_name = source if is_hub_name(source) else None
+    path: AnyPath
     if hub_name:
         revision = _recorded_revision(run, hub_name) if run else None
         path = download(hub_name, revision)
     else:
-        path = Path(absolute(source))
+        path = path_of(absolute(str(path_of(source))))
     if is_megatron(path):
         return _megatron_checkpoint(path)
     if is_hugging_face(path):
@@ -66,7 +68,7 @@ def find_weights(source: str, run: Path | None = None) -> Checkpoint:
     return replace(checkpoint, config=checkpoint.config.merged())
 
 
-def _recorded_revision(run: Path, hub_name: str) -> str | None:
+def _recorded_revision(run: AnyPath, hub_name: str) -> str | None:
     """Return the revision of `hub_name` from which the run first started, if it did."""
     first_start = next(iter(read_stretches(run)), {})
     if first_start.get("checkpoint") and first_start.get("config", {}).get("init_from") == hub_name:
@@ -74,14 +76,14 @@ def _recorded_revision(run: Path, hub_name: str) -> str | None:
     return None
 
 
-def _megatron_checkpoint(folder: Path) -> Checkpoint:
+def _megatron_checkpoint(folder: AnyPath) -> Checkpoint:
     _, model, context = parse_config(read_arguments(iteration_folder(folder)), MEGATRON, str(folder))
     config = Config(init_from=str(folder), model=model, train=TrainConfig(seq_length=context))
     extras = Extras(base_model=folder.name, context=context)
     return Checkpoint(folder, config, Counters(), data={}, has_optimizer=False, extras=extras)
 
 
-def _hugging_face_checkpoint(folder: Path, hub_name: str | None) -> Checkpoint:
+def _hugging_face_checkpoint(folder: AnyPath, hub_name: str | None) -> Checkpoint:
     init_from = hub_name or str(folder)
     if is_retro_release(folder / CONFIG):
         config = replace(read_release_config(folder / CONFIG), init_from=init_from)
@@ -92,7 +94,7 @@ def _hugging_face_checkpoint(folder: Path, hub_name: str | None) -> Checkpoint:
     return Checkpoint(folder, config, Counters(), data={}, has_optimizer=False, family=family.name, extras=extras)
 
 
-def _with_aux_loss(model: ModelConfig, folder: Path) -> ModelConfig:
+def _with_aux_loss(model: ModelConfig, folder: AnyPath) -> ModelConfig:
     """Give an MoE model the load-balancing loss that its config.json asks for.
 
     transformers' loss is a mean over the layers, and equals top-k when the experts are evenly loaded, so its
@@ -116,7 +118,7 @@ def _extras_if_available(source: str) -> Extras:
     """Read the extras of a Hugging Face folder or name, without its weights. If it is gone, keep only the name."""
     hub_name = source if is_hub_name(source) else None
     with suppress(UserError):
-        folder = download_settings(hub_name) if hub_name else Path(source)
+        folder = download_settings(hub_name) if hub_name else path_of(source)
         if is_hugging_face(folder):
             return read_extras(folder, hub_name, read_config(folder / CONFIG).context)
     return Extras(base_model=hub_name)

@@ -9,10 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from itertools import cycle
-from pathlib import Path
 from typing import Any, NamedTuple
-
-from safetensors import SafetensorError, safe_open
 
 from shardwright.conf.advice import spell
 from shardwright.conf.model_schema import (
@@ -29,6 +26,7 @@ from shardwright.convert.config_conflicts import conflicts, layer_type_conflicts
 from shardwright.convert.families import FAMILIES, hybrid
 from shardwright.convert.families.deepseek_v3 import MTP_PROJECTION
 from shardwright.convert.families.table import ChoiceKey, Family, Json, OptionKey, rope_scaling_key
+from shardwright.convert.safetensors_header import read_header
 from shardwright.convert.towers import TEXT_MODEL_TYPES, text_config
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json
@@ -36,6 +34,7 @@ from shardwright.models.checks import model_problems
 from shardwright.models.mixers.linear_attention import DeltaNetKind
 from shardwright.models.pattern import one_period, with_default_options
 from shardwright.models.spec import model_spec
+from shardwright.store.url_path import AnyPath
 
 CONFIG = "config.json"
 _DEFAULT_CONTEXT = 2048
@@ -70,7 +69,7 @@ class ImportedConfig(NamedTuple):
     context: int  # The model is made for this sequence length.
 
 
-def read_config(path: Path) -> ImportedConfig:
+def read_config(path: AnyPath) -> ImportedConfig:
     """Read a Hugging Face config.json. Of a model with a vision tower, this reads the text model."""
     config = text_config(read_json(path))
     model_type = str(config.get("model_type"))
@@ -137,12 +136,12 @@ def _with_linear_key(problem: str, family: Family) -> str:
     return problem
 
 
-def _has_tensor(folder: Path, name: str) -> bool:
+def _has_tensor(folder: AnyPath, name: str) -> bool:
     """Look for a tensor in a folder's safetensors files. A damaged one is skipped, and named when it is read."""
     for path in folder.iterdir():
         if path.suffix.lower() == ".safetensors":
-            with suppress(SafetensorError, OSError), safe_open(path, "np") as file:
-                if name in file.offset_keys():
+            with suppress(UserError, FileNotFoundError):
+                if name in read_header(path):
                     return True
     return False
 

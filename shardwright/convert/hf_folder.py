@@ -14,6 +14,7 @@ from shardwright.convert.safetensors_file import DTYPES, read_safetensors, write
 from shardwright.convert.tensors import LazyTensor, dtype_name, first_few, map_saved_tensor
 from shardwright.errors import UserError, refuse
 from shardwright.files import read_json, write_json
+from shardwright.store.url_path import AnyPath
 
 SHARD_BYTES = 5 * 10**9
 # The weights are in the files that match the first of these patterns that any file matches.
@@ -30,7 +31,7 @@ _SHARD_NAME = re.compile(r"(?P<prefix>.*-)\d{5}(?P<suffix>-of-(?P<count>\d{5})\.
 _DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES.values()}
 
 
-def read_weights(folder: Path) -> dict[str, LazyTensor]:
+def read_weights(folder: AnyPath) -> dict[str, LazyTensor]:
     """Return a folder's tensors, dequantized. Its files are checked against one another, and no data is loaded."""
     file_names = _find_weight_files(folder)
     if file_names[0].lower().endswith(".json"):
@@ -40,7 +41,7 @@ def read_weights(folder: Path) -> dict[str, LazyTensor]:
     return dequantize(tensors, folder / CONFIG)
 
 
-def _find_weight_files(folder: Path) -> list[str]:
+def _find_weight_files(folder: AnyPath) -> list[str]:
     """Return the sorted names of the files that hold the weights, or the name of their index."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the one that holds the model's weights and config.json.")
@@ -60,7 +61,7 @@ def _sibling_shards(file_name: str) -> list[str]:
     return [f"{shard['prefix']}{number:05}{shard['suffix']}" for number in range(1, int(shard["count"]) + 1)]
 
 
-def _read_indexed_shards(index: Path) -> dict[str, LazyTensor]:
+def _read_indexed_shards(index: AnyPath) -> dict[str, LazyTensor]:
     """Read the shards that an index lists, and check that they hold what it says."""
     listed_in = read_json(index).get("weight_map")
     maps_to_names = isinstance(listed_in, dict) and all(isinstance(name, str) for name in listed_in.values())
@@ -82,7 +83,7 @@ def _read_indexed_shards(index: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _read_files(folder: Path, file_names: set[str]) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+def _read_files(folder: AnyPath, file_names: set[str]) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """Return the tensors in these files, and the name of the file that each is in."""
     missing = [file_name for file_name in sorted(file_names) if not (folder / file_name).is_file()]
     refuse(f"{folder} lacks some of its weights. Download or copy these", first_few(missing))
@@ -99,7 +100,7 @@ def _read_files(folder: Path, file_names: set[str]) -> tuple[dict[str, LazyTenso
     return tensors, found_in
 
 
-def _read_state_dict(path: Path) -> dict[str, LazyTensor]:
+def _read_state_dict(path: AnyPath) -> dict[str, LazyTensor]:
     """Return the tensors of a pytorch_model*.bin file."""
     state = read_torch_save(path)
     values = list(state.values()) if isinstance(state, dict) else [state]
@@ -125,7 +126,7 @@ def _is_tensor(value: object) -> bool:
 
 
 def write_weights(
-    folder: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
+    folder: AnyPath, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None, shard_bytes: int = SHARD_BYTES
 ) -> None:
     """Write model.safetensors, or shards and their index. A tensor above `shard_bytes` gets a shard of its own."""
     shards = _split_into_shards(tensors, dtype, shard_bytes)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardwright.convert.hf_config import CONFIG, read_config
 from shardwright.errors import UserError
+from shardwright.store.url_path import AnyPath
 
 _SETTINGS_FILES = (
     CONFIG,
@@ -31,9 +32,9 @@ def is_hub_name(source: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not Path(source).parent.exists()
 
 
-def revision_of(folder: Path) -> str | None:
+def revision_of(folder: AnyPath) -> str | None:
     """Return the commit that a folder in Hugging Face's cache holds, or None for any other folder."""
-    is_snapshot = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
+    is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     return folder.name if is_snapshot else None
 
 

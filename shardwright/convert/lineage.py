@@ -4,12 +4,13 @@ This module does not import torch.
 """
 
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from shardwright.conf.schema import as_list
 from shardwright.conf.stages import stage_ends
 from shardwright.convert.find import checkpoint_extras
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.checkpoint import FOLDER, Checkpoint
 from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.exports import stored_parent
@@ -30,9 +31,9 @@ def _last_part(location: str) -> str:
     return PurePosixPath(location.partition("?")[0].rpartition("@")[2]).name
 
 
-def run_folder_of(checkpoint: Checkpoint) -> Path | None:
+def run_folder_of(checkpoint: Checkpoint) -> AnyPath | None:
     """Return the folder of the checkpoint's run, or None if the checkpoint does not lie in one."""
-    return checkpoint.path.parents[1] if checkpoint.path.parent.name == FOLDER else None
+    return checkpoint.path.parent.parent if checkpoint.path.parent.name == FOLDER else None
 
 
 def inherited_extras(checkpoint: Checkpoint | None, is_resumed: bool) -> Extras:

@@ -13,14 +13,15 @@ import os
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import groupby
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 import torch
 
-from shardwright.convert.binary_files import crc32_of, open_to_read, open_to_write
+from shardwright.convert.binary_files import crc32_of, open_to_read
 from shardwright.convert.tensors import LazyTensor, Shape, byte_chunks, empty_mapped
 from shardwright.errors import UserError
+from shardwright.files import open_to_write
+from shardwright.store.url_path import AnyPath
 
 SLICE_BYTES = 512 << 20
 DTYPES = {
@@ -50,14 +51,14 @@ _CRC_MARK = b"crc_num"
 _CRC_BYTES = 10
 
 
-def write_ckpt(path: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
+def write_ckpt(path: AnyPath, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
     """Write the tensors in `dtype`, loading one at a time."""
     with open_to_write(path) as file:
         for name, lazy in tensors.items():
             _write_tensor(file, name, lazy, dtype)
 
 
-def _write_tensor(file: BinaryIO, name: str, lazy: LazyTensor, dtype: torch.dtype | None) -> None:
+def _write_tensor(file: IO[bytes], name: str, lazy: LazyTensor, dtype: torch.dtype | None) -> None:
     """Write a tensor as entries with at most `SLICE_BYTES` of data."""
     header = partial(_entry_header, name, lazy.shape, _DTYPE_NAMES[lazy.written_dtype(dtype)])
     left_in_tensor = lazy.nbytes(dtype)
@@ -103,7 +104,7 @@ class _CkptEntry(NamedTuple):
     data_size: int
 
 
-def read_ckpt(path: Path) -> dict[str, LazyTensor]:
+def read_ckpt(path: AnyPath) -> dict[str, LazyTensor]:
     """Return the tensors of a file. Only the headers are read, unless there is a checksum to verify."""
     tensors: dict[str, LazyTensor] = {}
     with open_to_read(path) as file:
@@ -126,11 +127,11 @@ def read_ckpt(path: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _damaged(path: Path, cause: object) -> UserError:
+def _damaged(path: AnyPath, cause: object) -> UserError:
     return UserError(f"{path} is truncated, damaged or not a MindSpore checkpoint: {cause}. Copy or save it again.")
 
 
-def _read_entries(file: BinaryIO, path: Path) -> Iterator[_CkptEntry]:
+def _read_entries(file: BinaryIO, path: AnyPath) -> Iterator[_CkptEntry]:
     """Yield the entries of a file, and then verify its checksum if it has one."""
     file_size = path.stat().st_size
     while (start := file.tell()) < file_size:
@@ -185,7 +186,7 @@ def _read_varint(file: BinaryIO) -> int:
     raise ValueError("a number is too long")
 
 
-def _load(path: Path, entries: list[_CkptEntry], shape: Shape) -> torch.Tensor:
+def _load(path: AnyPath, entries: list[_CkptEntry], shape: Shape) -> torch.Tensor:
     """Read the data of a tensor's entries into one tensor."""
     tensor = empty_mapped(shape, DTYPES[entries[0].dtype])
     unfilled = tensor.view(-1).view(torch.uint8).numpy().data

@@ -4,18 +4,19 @@ Tensors are only located, and `tensors.map_saved_tensor` reads them. This module
 """
 
 import io
-import mmap
 import operator
 import pickle
 import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from shardwright.convert.binary_files import crc32_of, open_to_read
 from shardwright.errors import UserError
+from shardwright.files import map_range
+from shardwright.store.range_file import RangeFile
+from shardwright.store.url_path import AnyPath
 
 # A zip member's header ends with the lengths of the two fields that lie between it and the member's data.
 _ZIP_HEADER = struct.Struct("<26xHH")
@@ -65,7 +66,7 @@ class Placeholder:
 class SavedStorage(NamedTuple):
     """The place of a tensor's storage in a file."""
 
-    path: Path
+    path: AnyPath
     class_name: str  # An example is FloatStorage.
     start: int  # This and `size` are in bytes.
     size: int
@@ -81,10 +82,7 @@ class SavedStorage(NamedTuple):
 
     def memory_map(self) -> memoryview:
         """Map the bytes privately into memory, which saves the copies that loading them would make."""
-        padding = self.start % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), padding + self.size, access=mmap.ACCESS_COPY, offset=self.start - padding)
-        return memoryview(pages)[padding:]
+        return map_range(self.path, self.start, self.size)
 
 
 class SavedTensor(NamedTuple):
@@ -162,7 +160,7 @@ class _FileSlice:
 class _ArchiveUnpickler(_InertUnpickler):
     """Unpickles the zip archive that `torch.save` writes, which has a pickle and one member for every storage."""
 
-    def __init__(self, path: Path, file: _FileSlice) -> None:
+    def __init__(self, path: AnyPath, file: _FileSlice) -> None:
         archive = zipfile.ZipFile(file)  # type: ignore[call-overload]
         self._path = path
         self._file = file
@@ -182,7 +180,7 @@ class _ArchiveUnpickler(_InertUnpickler):
         return SavedStorage(self._path, storage_class.__name__, start, member.file_size, member.CRC)
 
 
-def read_torch_save(path: Path, start: int = 0, length: int | None = None) -> Any:
+def read_torch_save(path: AnyPath, start: int = 0, length: int | None = None) -> Any:
     """Read what `torch.save` wrote to a file, or to a range of its bytes. Tensors become `SavedTensor`s."""
     with open_to_read(path) as file:
         try:
@@ -196,7 +194,16 @@ def read_torch_save(path: Path, start: int = 0, length: int | None = None) -> An
             raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
 
-def read_pickle(path: Path) -> Any:
+def parse_torch_save(path: AnyPath, content: memoryview) -> Any:
+    """Do as `read_torch_save` for bytes of `path` that are in memory. A storage's `start` then counts within those."""
+    file: Any = RangeFile(lambda start, stop: content[start:stop], len(content))
+    try:
+        return _ArchiveUnpickler(path, _FileSlice(file, 0, len(content))).load()
+    except _DAMAGE_ERRORS as error:
+        raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from None
+
+
+def read_pickle(path: AnyPath) -> Any:
     """Read what `pickle.dump` wrote. Objects become `Placeholder`s."""
     with open_to_read(path) as file:
         content = file.read()

@@ -2,17 +2,23 @@
 
 import shutil
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from shardwright.errors import UserError
 from shardwright.files import locked, sync
+from shardwright.store.folders import BucketStore, in_order, transfers_for
+from shardwright.store.url_path import AnyPath, UrlPath
+
+UNFINISHED = ".unfinished-export"  # A folder in a bucket has this file while it is being filled.
+# A reader takes a folder for a model once it has one of these files.
+_HEADS = ("config.json", "adapter_config.json", "checkpoint.json", "latest_checkpointed_iteration.txt")
 
 
 @contextmanager
-def published(path: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a path at which to make a file or folder. It is synced and renamed to `path` if the block succeeds.
+def published(path: AnyPath, overwrite: bool = False) -> Iterator[AnyPath]:
+    """Yield a path at which to make a file or folder. It is moved to `path` if the block succeeds.
 
     `overwrite` replaces a file with a file, or a folder and all in it with a folder.
     """
@@ -22,6 +28,59 @@ def published(path: Path, overwrite: bool = False) -> Iterator[Path]:
         # SIGTERM is treated like Ctrl-C, since a scheduler's would otherwise leave gigabytes in a hidden folder.
         previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         cleanup.callback(signal.signal, signal.SIGTERM, previous_handler)
+        if isinstance(path, UrlPath):
+            yield cleanup.enter_context(_copied(path, overwrite))
+        else:
+            yield cleanup.enter_context(_renamed(path, overwrite))
+
+
+@contextmanager
+def _copied(path: UrlPath, overwrite: bool) -> Iterator[UrlPath]:
+    """Make the new version in a hidden folder of the bucket, and have the server copy it into place, its head last.
+
+    So an old version stays whole until the new one is complete, and a mixture of the two never looks like a model.
+    """
+    if len(path.key.parts) < 2:
+        raise UserError(f"{path} is a whole bucket. Name a place in it, such as {path}/NAME.")
+    scratch = path.with_name(f".{path.name}.partial")
+    new = scratch / "new" / path.name
+    with locked(scratch / "lease", f"another process is writing {path}. Wait for it, or choose another name."):
+        with suppress(OSError):  # This needs rights of its own.
+            scratch.abort_uploads()
+        _remove(new.parent.rglob("*"))
+        try:
+            yield new
+            _check_free(path, overwrite)
+            if new.is_file():
+                new.copy_to(path)
+            else:
+                _copy_folder(new, path)
+        finally:
+            with suppress(OSError):
+                _remove(new.parent.rglob("*"))
+    with suppress(OSError):
+        _remove(scratch.rglob("*"))
+
+
+def _copy_folder(new: UrlPath, path: UrlPath) -> None:
+    destinations = {file: path / str(file.key.relative_to(new.key)) for file in new.rglob("*")}
+    heads = [file for file in destinations if file.parent == new and file.name in _HEADS]
+    (path / UNFINISHED).touch()
+    _remove(path / name for name in _HEADS)
+    _remove(set(path.rglob("*")) - {path / UNFINISHED})
+    for files in (destinations.keys() - heads, heads):
+        list(in_order(lambda file: file.copy_to(destinations[file]), files, transfers_for(path)))
+    (path / UNFINISHED).unlink()
+
+
+def _remove(files: Iterable[UrlPath]) -> None:
+    list(in_order(UrlPath.unlink, files, BucketStore.transfers))
+
+
+@contextmanager
+def _renamed(path: Path, overwrite: bool) -> Iterator[Path]:
+    """Make the new version in a hidden folder on the disk, sync it, and rename it."""
+    with ExitStack() as cleanup:
         for folder in reversed(path.parents):
             if not folder.exists():
                 folder.mkdir(exist_ok=True)
@@ -73,12 +132,15 @@ def _scratch(path: Path) -> Iterator[tuple[Path, Path]]:
         yield new, old
 
 
-def is_occupied(path: Path) -> bool:
-    """Tell whether `path` is a file, or a folder that is not empty."""
-    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+def is_occupied(path: AnyPath) -> bool:
+    """Tell whether `path` is a file, or a folder with more than what a killed conversion has left."""
+    if not path.is_dir():
+        return path.exists()
+    names = {entry.name for entry in path.iterdir()}
+    return bool(names) and (UNFINISHED not in names or not names.isdisjoint(_HEADS))
 
 
-def _check_free(path: Path, overwrite: bool) -> None:
+def _check_free(path: AnyPath, overwrite: bool) -> None:
     if not overwrite and is_occupied(path):
         raise UserError(f"{path} exists already. Move it away, or choose another name.")
 

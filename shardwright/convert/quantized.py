@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from shardwright.convert.tensors import VALUES_AT_ONCE, LazyTensor
 from shardwright.errors import UserError
 from shardwright.files import read_json
+from shardwright.store.url_path import AnyPath
 
 # The low three bits of an e2m1 value choose one of these magnitudes, and the fourth bit is the sign.
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -18,7 +18,7 @@ _MXFP4_EXPONENT_BIAS = 127
 _MXFP4_BLOCK_BYTES = 16
 
 
-def dequantize(tensors: Mapping[str, LazyTensor], config_path: Path) -> dict[str, LazyTensor]:
+def dequantize(tensors: Mapping[str, LazyTensor], config_path: AnyPath) -> dict[str, LazyTensor]:
     """Replace quantized tensors and their scales with the values that they stand for.
 
     Nothing is rounded: fp8 times its scale becomes fp32, and MXFP4 becomes bf16.

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial, reduce
-from pathlib import Path
 
 import torch
 
@@ -14,11 +13,14 @@ from shardwright.convert.families import Family
 from shardwright.convert.layout import RowCopy, RowLayout, lay_out
 from shardwright.convert.tensors import LazyTensor, Shape, check_tensors
 from shardwright.errors import UserError
+from shardwright.store.url_path import AnyPath
 
 _ROWS_COMPARED_AT_ONCE = 1024
 
 
-def to_family(ours: Mapping[str, LazyTensor], model: ModelConfig, family: Family, where: Path) -> dict[str, LazyTensor]:
+def to_family(
+    ours: Mapping[str, LazyTensor], model: ModelConfig, family: Family, where: AnyPath
+) -> dict[str, LazyTensor]:
     """Turn our tensors into those that the family's files hold. Errors name `where` as their source."""
     layout = lay_out(model, family.links)
     check_tensors(ours, layout.our_shapes, f"{where} does not hold the model that it describes. Copy it again")
@@ -29,7 +31,11 @@ def to_family(ours: Mapping[str, LazyTensor], model: ModelConfig, family: Family
 
 
 def from_family(
-    theirs: Mapping[str, LazyTensor], model: ModelConfig, family: Family, where: Path, config_name: str = "config.json"
+    theirs: Mapping[str, LazyTensor],
+    model: ModelConfig,
+    family: Family,
+    where: AnyPath,
+    config_name: str = "config.json",
 ) -> dict[str, LazyTensor]:
     """Turn the tensors of a family's files into ours. Errors name `where` and the `config_name` that it has."""
     layout = lay_out(model, family.links)

@@ -4,7 +4,6 @@ No other library has this architecture, so the release holds safetensors under o
 """
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from shardwright.conf.parse import parse
@@ -13,13 +12,14 @@ from shardwright.errors import UserError, refuse
 from shardwright.files import parse_versioned, read_json
 from shardwright.models.checks import model_problems
 from shardwright.registry import require_plugins
+from shardwright.store.url_path import AnyPath
 
 MODEL_TYPE = "shardwright-retro"
 FORMAT = "shardwright retrieval model"
 VERSION = 1
 
 
-def is_retro_release(config_path: Path) -> bool:
+def is_retro_release(config_path: AnyPath) -> bool:
     return read_json(config_path).get("model_type") == MODEL_TYPE
 
 
@@ -34,7 +34,7 @@ def release_config(config: Config) -> dict[str, Any]:
     return {"model_type": MODEL_TYPE, "format": FORMAT, "version": VERSION, "config": kept}
 
 
-def read_release_config(path: Path) -> Config:
+def read_release_config(path: AnyPath) -> Config:
     """Read and check the config.json of a release."""
     stored = parse_versioned(path.read_bytes(), path, FORMAT, VERSION)
     try:

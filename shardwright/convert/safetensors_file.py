@@ -1,19 +1,17 @@
-"""Reading and writing one .safetensors file.
-
-The safetensors library does the reading. The writer is our own, because the library's needs all tensors in memory.
-"""
+"""Reading and writing one .safetensors file. The library's writer would need all tensors in memory."""
 
 import json
+import math
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from shardwright.convert.binary_files import open_to_read, open_to_write
+from shardwright.convert.safetensors_header import TensorEntry, damaged, read_header
 from shardwright.convert.tensors import LazyTensor, byte_chunks
 from shardwright.errors import UserError
+from shardwright.files import map_range, open_to_write
+from shardwright.store.url_path import AnyPath
 
 DTYPES = {
     "F64": torch.float64,
@@ -34,31 +32,37 @@ DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def read_safetensors(path: Path) -> dict[str, LazyTensor]:
+def read_safetensors(path: AnyPath) -> dict[str, LazyTensor]:
     """Return the tensors of a file, of which only the header is read."""
     tensors = {}
-    try:
-        # The library opens the file by its name, and would call a Git LFS pointer a damaged header.
-        with open_to_read(path), safe_open(path, "pt") as file:
-            for name in file.offset_keys():
-                header = file.get_slice(name)
-                if header.get_dtype() not in DTYPES:
-                    raise UserError(f"{name} in {path} is of type {header.get_dtype()}. Use unquantized weights.")
-                tensors[name] = LazyTensor(
-                    tuple(header.get_shape()), DTYPES[header.get_dtype()], partial(_load, path, name)
-                )
-    except SafetensorError as error:
-        raise UserError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from None
+    for name, entry in read_header(path).items():
+        if entry.dtype_name not in DTYPES:
+            raise UserError(f"{name} in {path} is of type {entry.dtype_name}. Use unquantized weights.")
+        read_rows = partial(_read_rows, path, entry) if entry.shape else None
+        tensors[name] = LazyTensor(
+            entry.shape, DTYPES[entry.dtype_name], partial(_load, path, entry, entry.start, entry.shape), read_rows
+        )
+        if tensors[name].nbytes() != entry.stop - entry.start:
+            raise damaged(path, f"{name} has another size than its shape")
     return tensors
 
 
-def _load(path: Path, name: str) -> torch.Tensor:
-    # Every tensor gets a mapping of its own, so that its pages leave memory with it.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+def _read_rows(path: AnyPath, entry: TensorEntry, start: int, stop: int) -> list[torch.Tensor]:
+    row_bytes = math.prod(entry.shape[1:]) * DTYPES[entry.dtype_name].itemsize
+    return [_load(path, entry, entry.start + start * row_bytes, (stop - start, *entry.shape[1:]))]
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
+def _load(path: AnyPath, entry: TensorEntry, start: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """Load values from the byte `start` on. They get a mapping of their own, so their pages leave memory with them."""
+    dtype = DTYPES[entry.dtype_name]
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
+    content = map_range(path, start, math.prod(shape) * dtype.itemsize)
+    is_aligned = start % dtype.itemsize == 0  # Early writers did not pad the header.
+    return torch.frombuffer(content if is_aligned else bytearray(content), dtype=dtype).view(shape)
+
+
+def write_safetensors(path: AnyPath, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
     """Write the tensors in `dtype`, loading one at a time."""
     # Wide dtypes come first, after a header that is padded to a multiple of 8 bytes, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: -tensors[name].written_dtype(dtype).itemsize)

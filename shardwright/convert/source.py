@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
@@ -27,6 +26,7 @@ from shardwright.files import read_json
 from shardwright.models.spec import ModelSpec, model_spec
 from shardwright.parallel.placement import Piece
 from shardwright.registry import RECIPES, require_plugins
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.checkpoint import Checkpoint, Counters, open_checkpoint
 from shardwright.stored.extras import Extras
 
@@ -142,7 +142,7 @@ def _tensor_shapes(model: ModelConfig) -> Mapping[str, tuple[int, ...]]:
     return tensor_shapes(model)
 
 
-def read_tensors(folder: Path) -> dict[str, LazyTensor]:
+def read_tensors(folder: AnyPath) -> dict[str, LazyTensor]:
     """Return the weights in a folder of any format, under our names."""
     if is_megatron(folder):
         return read_megatron(iteration_folder(folder), find_weights(str(folder)).config.model)

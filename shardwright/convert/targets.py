@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -28,6 +27,8 @@ from shardwright.convert.to_peft import write_adapter
 from shardwright.convert.to_shardwright import write_weights_checkpoint
 from shardwright.errors import UserError, missing_extra
 from shardwright.files import read_json
+from shardwright.store.transfer import downloaded
+from shardwright.store.url_path import AnyPath
 
 _FOLDER_TARGETS = ("hf", "peft", "megatron", "shardwright")
 _RETRO_TARGETS = ("hf", "shardwright")
@@ -57,7 +58,7 @@ class _ExportSummary(NamedTuple):
     notes: list[str]
 
 
-def convert(source: str, destination: Path, target: str, options: ConvertOptions) -> list[str]:
+def convert(source: str, destination: AnyPath, target: str, options: ConvertOptions) -> list[str]:
     """Write the model at `source` to `destination` in the format `target`, and return the lines to print."""
     check_destination(destination, target in _FOLDER_TARGETS, options.overwrite)
     # The source is opened first, because a new folder could make a Hugging Face name look like a path.
@@ -97,7 +98,7 @@ def _lost_settings_notes(stored: StoredModel, kept: Collection[str] = ()) -> lis
     return [f"Only --to hf keeps the source's {', '.join(lost)}"] if lost else []
 
 
-def _to_hf(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
+def _to_hf(stored: StoredModel, folder: AnyPath, options: ConvertOptions) -> _ExportSummary:
     if stored.spec.retrieval_layers and not options.tower:
         write_retro_release(stored, folder, options.torch_dtype, options.shard_bytes)
         return _ExportSummary(
@@ -121,16 +122,17 @@ def _to_hf(stored: StoredModel, folder: Path, options: ConvertOptions) -> _Expor
         return _ExportSummary(f"{architecture}, not verified", notes)
     from shardwright.convert.verification import verify  # This imports transformers, which is optional.
 
-    results = verify(stored, folder, options.torch_dtype, auto_tokenizer=not warnings)
+    with downloaded(folder) as on_disk:
+        results = verify(stored, on_disk, options.torch_dtype, auto_tokenizer=not warnings)
     return _ExportSummary(architecture, [*results, *notes])
 
 
-def _to_peft(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
+def _to_peft(stored: StoredModel, folder: AnyPath, options: ConvertOptions) -> _ExportSummary:
     base = write_adapter(stored, folder, options.torch_dtype)
     return _ExportSummary(f"a LoRA adapter for {base}", notes=[])
 
 
-def _to_gguf(stored: StoredModel, path: Path, options: ConvertOptions) -> _ExportSummary:
+def _to_gguf(stored: StoredModel, path: AnyPath, options: ConvertOptions) -> _ExportSummary:
     if not find_spec("gguf"):
         raise missing_extra("--to gguf", "gguf", "gguf")
     from shardwright.convert.gguf_tokenizer import MAX_STOP_TOKENS
@@ -144,7 +146,7 @@ def _to_gguf(stored: StoredModel, path: Path, options: ConvertOptions) -> _Expor
     return _ExportSummary(f"{architecture} in {dtype}", [_context_note(stored), *_lost_settings_notes(stored, kept)])
 
 
-def _to_mindspore(stored: StoredModel, path: Path, options: ConvertOptions) -> _ExportSummary:
+def _to_mindspore(stored: StoredModel, path: AnyPath, options: ConvertOptions) -> _ExportSummary:
     model = stored.model
     family = choose_family(model, [QWEN], "MindFormers")
     qwen_tensors = to_family(stored.tensors, model, family, stored.checkpoint.path)
@@ -159,18 +161,18 @@ def _to_mindspore(stored: StoredModel, path: Path, options: ConvertOptions) -> _
     return _ExportSummary("the weights of Qwen's language model", [config_note, *_lost_settings_notes(stored)])
 
 
-def _to_megatron(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
+def _to_megatron(stored: StoredModel, folder: AnyPath, options: ConvertOptions) -> _ExportSummary:
     flags = write_megatron(stored, folder, options.torch_dtype)
     notes = [f"Its flags: --finetune {flags}", *_lost_settings_notes(stored)]
     return _ExportSummary("a torch_dist checkpoint of weights, for Megatron-LM's --load", notes)
 
 
-def _to_shardwright(stored: StoredModel, folder: Path, options: ConvertOptions) -> _ExportSummary:
+def _to_shardwright(stored: StoredModel, folder: AnyPath, options: ConvertOptions) -> _ExportSummary:
     write_weights_checkpoint(stored, folder, options.torch_dtype)
     return _ExportSummary("a checkpoint of weights, for init_from=", notes=[])
 
 
-_WRITERS: dict[str, Callable[[StoredModel, Path, ConvertOptions], _ExportSummary]] = {
+_WRITERS: dict[str, Callable[[StoredModel, AnyPath, ConvertOptions], _ExportSummary]] = {
     "hf": _to_hf,
     "peft": _to_peft,
     "gguf": _to_gguf,

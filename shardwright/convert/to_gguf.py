@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType
+from gguf.gguf_writer import WriterState
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.convert.canonical import canonical
@@ -21,7 +21,8 @@ from shardwright.convert.rearrange import to_family
 from shardwright.convert.source import StoredModel
 from shardwright.convert.tensors import LazyTensor, Shape, byte_chunks, with_progress
 from shardwright.errors import UserError
-from shardwright.files import writing
+from shardwright.files import open_to_write
+from shardwright.store.url_path import AnyPath
 
 _TENSOR_TYPES = {
     "float32": GGMLQuantizationType.F32,
@@ -37,7 +38,16 @@ _FILE_TYPES = {
 _LARGEST_IN_Q8_0 = 127 * torch.finfo(torch.float16).max
 
 
-def write_gguf(stored: StoredModel, path: Path, dtype: str) -> str:
+class _GgufWriter(gguf.GGUFWriter):
+    """The library's writer, for a file that is open already. The library itself opens only files on a disk."""
+
+    def __init__(self, file: Any, architecture: str) -> None:
+        super().__init__(None, architecture)
+        self.fout = [file]
+        self.state = WriterState.EMPTY
+
+
+def write_gguf(stored: StoredModel, path: AnyPath, dtype: str) -> str:
     """Write the model and its tokenizer, and return llama.cpp's name for its architecture."""
     model = without_idle_window(stored.model, stored.context)
     family = choose_architecture(model)
@@ -46,7 +56,8 @@ def write_gguf(stored: StoredModel, path: Path, dtype: str) -> str:
     tensors = as_llama_cpp_computes(tensors, model, family.name)
     types = {name: _tensor_type(name, lazy, _TENSOR_TYPES[dtype]) for name, lazy in tensors.items()}
 
-    with writing(path), closing(gguf.GGUFWriter(path, family.name)) as writer, with_progress(tensors) as tracked:
+    with open_to_write(path) as file, with_progress(tensors) as tracked:
+        writer = _GgufWriter(file, family.name)
         writer.add_name(path.stem)
         writer.add_file_type(_FILE_TYPES[dtype])
         add_hyperparameters(writer, model, stored.context)
@@ -58,8 +69,6 @@ def write_gguf(stored: StoredModel, path: Path, dtype: str) -> str:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         # The data is written here in chunks, because the library would need every tensor whole.
-        assert writer.fout is not None
-        (file,) = writer.fout
         for name, lazy in tracked.items():
             writer.write_padding(file, file.tell())
             file.writelines(_encoded_chunks(name, lazy, types[name]))

@@ -1,11 +1,9 @@
 """Writing a release for transformers: weights, config, tokenizer, generation config and model card."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -30,6 +28,8 @@ from shardwright.convert.tensors import LazyTensor, dtype_name, with_progress
 from shardwright.convert.towers import has_tower, named_as_in, tower_tensors, with_text_config
 from shardwright.errors import UserError
 from shardwright.files import read_json, write_json, write_whole
+from shardwright.store.transfer import copy_file
+from shardwright.store.url_path import AnyPath
 
 
 class ReleasePlan(NamedTuple):
@@ -80,7 +80,7 @@ def tokenizer_warnings(stored: StoredModel, family: Family, with_tower: bool = F
     ]
 
 
-def find_tower(source: str, stored: StoredModel, family: Family) -> Path:
+def find_tower(source: str, stored: StoredModel, family: Family) -> AnyPath:
     """Return the folder of the model whose vision tower a release is to get, and refuse one that does not suit it."""
     original = find_weights(source)
     if not is_hugging_face(original.path) or not has_tower(read_json(original.path / CONFIG)):
@@ -96,10 +96,10 @@ def find_tower(source: str, stored: StoredModel, family: Family) -> Path:
 def write_release(
     stored: StoredModel,
     family: Family,
-    folder: Path,
+    folder: AnyPath,
     dtype: torch.dtype | None,
     shard_bytes: int,
-    tower: Path | None = None,
+    tower: AnyPath | None = None,
 ) -> None:
     """Create `folder` with all the files of a model of `family`, and with the vision tower of the model in `tower`."""
     tensors = to_family(stored.tensors, stored.model, family, stored.checkpoint.path)
@@ -115,7 +115,7 @@ def write_release(
     with with_progress(tensors) as tracked:
         write_weights(folder, tracked, dtype, shard_bytes)
     for path in tower.glob("*processor_config.json") if tower else ():
-        shutil.copyfile(path, folder / path.name)
+        copy_file(path, folder / path.name)
     write_json(folder / CONFIG, config)
     write_tokenizer(stored, folder)
     card = model_card(
@@ -128,7 +128,7 @@ def write_release(
     write_whole(folder / "README.md", card)
 
 
-def write_tokenizer(stored: StoredModel, folder: Path) -> None:
+def write_tokenizer(stored: StoredModel, folder: AnyPath) -> None:
     """Write the tokenizer, with the chat templates and the generation config that name its tokens."""
     write_json(folder / GENERATION_CONFIG, _generation_config(stored))
     stored.tokenizer.save(folder, _tokenizer_config(stored))
@@ -168,7 +168,7 @@ def _tokenizer_config(stored: StoredModel) -> Json:
     return config | without_unusable_tokens(stored.extras, tokenizer).tokenizer
 
 
-def write_retro_release(stored: StoredModel, folder: Path, dtype: torch.dtype | None, shard_bytes: int) -> None:
+def write_retro_release(stored: StoredModel, folder: AnyPath, dtype: torch.dtype | None, shard_bytes: int) -> None:
     """Create `folder` with a retrieval model, whose tensors keep our names."""
     with with_progress(stored.tensors) as tracked:
         write_weights(folder, tracked, dtype, shard_bytes)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 import torch
 
@@ -23,6 +22,7 @@ from shardwright.convert.towers import has_tower
 from shardwright.convert.weight_store import read_store
 from shardwright.errors import UserError
 from shardwright.files import read_json, write_json
+from shardwright.store.url_path import AnyPath, path_of
 from shardwright.stored.checkpoint import Checkpoint, open_checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -36,7 +36,7 @@ _WITH_RENAMED_MODULES = ("kimi_linear",)
 _BASE_OPTIONS = [name for name in TUNABLE_OPTIONS if not name.startswith(("moe_", "mtp_"))]
 
 
-def write_adapter(stored: StoredModel, folder: Path, dtype: torch.dtype | None) -> str:
+def write_adapter(stored: StoredModel, folder: AnyPath, dtype: torch.dtype | None) -> str:
     """Create `folder` with the adapters of the run whose merged model is `stored`. Return a description of the base."""
     checkpoint = None if is_foreign(stored.checkpoint.path) else open_checkpoint(stored.checkpoint.path)
     if checkpoint is None or checkpoint.config.base is None:
@@ -56,7 +56,7 @@ def write_adapter(stored: StoredModel, folder: Path, dtype: torch.dtype | None) 
         tensors[f"base_model.model.{module}.lora_B.weight"] = adapter.b
 
     # Only a name on Hugging Face is written, since a path would say nothing elsewhere, or too much.
-    revision = revision_of(Path(checkpoint.config.base.path))
+    revision = revision_of(path_of(checkpoint.config.base.path))
     hub_name = stored.extras.base_model if revision else None
     config = {
         "peft_type": "LORA",

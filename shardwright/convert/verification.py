@@ -13,6 +13,7 @@ from shardwright.convert.load import load_model
 from shardwright.convert.source import StoredModel
 from shardwright.convert.tensors import dtype_name
 from shardwright.errors import UserError, refuse
+from shardwright.store.transfer import downloaded
 
 TOLERANCE = 1e-4
 _MAX_TOKENS = 512
@@ -59,7 +60,8 @@ def verify(stored: StoredModel, folder: Path, dtype: torch.dtype | None, auto_to
     opening = "Verified" if auto_tokenizer else "The weights, but not AutoTokenizer, are verified"
     lines = [f"{opening} in {_TRANSFORMERS}: on {length} tokens, logits differ by {difference:.1e} of the largest"]
     if stored.is_from_transformers:
-        lines += _compare_with_source(stored, tokens, exact_logits, text if auto_tokenizer else None)
+        with downloaded(stored.checkpoint.path) as source:
+            lines += _compare_with_source(stored, source, tokens, exact_logits, text if auto_tokenizer else None)
     if dtype and rounded_logits is not None:
         rounding_error = relative_difference(rounded_logits, exact_logits)
         lines.append(f"Rounding the weights to {dtype_name(dtype)} moves them by {rounding_error:.1e}")
@@ -67,13 +69,12 @@ def verify(stored: StoredModel, folder: Path, dtype: torch.dtype | None, auto_to
 
 
 def _compare_with_source(
-    stored: StoredModel, tokens: torch.Tensor, our_logits: torch.Tensor, text: str | None
+    stored: StoredModel, source: Path, tokens: torch.Tensor, our_logits: torch.Tensor, text: str | None
 ) -> list[str]:
     """Run the model's source in transformers, and compare its logits with ours, and its token ids if there is a `text`.
 
     A setting that we misread would be missing from our model and the export alike, so only this check finds it.
     """
-    source = stored.checkpoint.path
     try:
         source_logits, _ = _their_logits(source, tokens)
         difference = relative_difference(source_logits, our_logits)
@@ -81,8 +82,9 @@ def _compare_with_source(
         return [f"Warning: it is not compared with the source, which {_TRANSFORMERS} cannot run ({_cause(error)})"]
     if not difference <= TOLERANCE:
         raise UserError(
-            f"in {_TRANSFORMERS}, the logits of {source} differ from ours by {difference:.1e} of the largest, above "
-            f"{TOLERANCE:.0e}. Its config.json may have a setting that we do not know: do not train from it."
+            f"in {_TRANSFORMERS}, the logits of {stored.checkpoint.path} differ from ours by {difference:.1e} of "
+            f"the largest, above {TOLERANCE:.0e}. Its config.json may have a setting that we do not know: do not train "
+            "from it."
         )
     lines = [f"The source's logits there differ from ours by {difference:.1e}"]
     if text is None:

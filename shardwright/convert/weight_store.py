@@ -6,24 +6,28 @@ The ranks of a run use `training/tensor_store.py` on the same files.
 import io
 import math
 import pickle
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import pairwise
-from pathlib import Path
+from typing import IO
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
-from shardwright.convert.binary_files import open_to_read, open_to_write
-from shardwright.convert.pickles import SavedStorage, SavedTensor, read_torch_save
+from shardwright.convert.binary_files import open_to_read
+from shardwright.convert.pickles import SavedTensor, parse_torch_save
 from shardwright.convert.tensors import LazyTensor, cast
 from shardwright.errors import UserError
+from shardwright.files import map_range, open_to_write
 from shardwright.parallel.placement import PIECE_ELEMENTS
-from shardwright.stored.tensor_index import INDEX, read_index
+from shardwright.store.folders import in_order, transfers_for
+from shardwright.store.url_path import AnyPath
+from shardwright.stored.tensor_index import INDEX, read_index, torch_save
 
 _WEIGHT_PREFIX = "weight/"
 _DATA_FILE = "__0_0.distcp"
@@ -33,10 +37,11 @@ _DATA_FILE = "__0_0.distcp"
 class _StoredPiece:
     """A rectangle of a tensor, which `torch.save` has written to a range of bytes in `path`."""
 
-    path: Path
+    path: AnyPath
     location: _StorageInfo
     chunk: dcp.ChunkStorageMetadata
     dtype: torch.dtype
+    _verified: slice | None = None  # From their first use on, this is where its values lie in those bytes.
 
     @property
     def rows(self) -> range:
@@ -45,20 +50,22 @@ class _StoredPiece:
 
     def load_rows(self, start: int, stop: int) -> torch.Tensor:
         """Load the piece's part of the rows from `start` to `stop` of the whole tensor."""
-        values = torch.frombuffer(self._storage.memory_map(), dtype=self.dtype).view(self.chunk.sizes)
+        content = map_range(self.path, self.location.offset, self.location.length)
+        self._verified = self._verified or self._verify(content)
+        values = torch.frombuffer(content[self._verified], dtype=self.dtype).view(self.chunk.sizes)
         return values[start - self.rows.start : stop - self.rows.start]
 
-    @cached_property
-    def _storage(self) -> SavedStorage:
-        """The place of the piece's values, whose size and checksum are verified on first use."""
-        saved = read_torch_save(self.path, self.location.offset, self.location.length)
-        if not isinstance(saved, SavedTensor) or saved.storage.size != self.chunk.sizes.numel() * self.dtype.itemsize:
-            raise UserError(f"{self.path} is damaged after byte {self.location.offset:,}. Copy it again.")
-        saved.storage.verify_checksum()
-        return saved.storage
+    def _verify(self, content: memoryview) -> slice:
+        """Find the piece's values in its bytes, and check their size and checksum."""
+        saved = parse_torch_save(self.path, content)
+        if isinstance(saved, SavedTensor) and saved.storage.size == self.chunk.sizes.numel() * self.dtype.itemsize:
+            values = slice(saved.storage.start, saved.storage.start + saved.storage.size)
+            if zlib.crc32(content[values]) == saved.storage.checksum:
+                return values
+        raise UserError(f"{self.path} is damaged after byte {self.location.offset:,}. Copy it again.")
 
 
-def read_store(folder: Path) -> dict[str, LazyTensor]:
+def read_store(folder: AnyPath) -> dict[str, LazyTensor]:
     """Return the weights of one of our checkpoints. All their pieces must be there, and no data is loaded."""
     try:
         index = read_index(folder)
@@ -84,7 +91,7 @@ def read_store(folder: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _file_size(path: Path) -> int:
+def _file_size(path: AnyPath) -> int:
     """Return the size of a data file in bytes, or 0 if it is missing."""
     if not path.is_file():
         return 0
@@ -97,21 +104,24 @@ def _read_rows(pieces: list[_StoredPiece], start: int, stop: int) -> Iterator[to
     pieces = [piece for piece in pieces if piece.rows.start < stop and start < piece.rows.stop]
     pieces.sort(key=lambda piece: piece.chunk.offsets[1:])
     boundaries = {start, stop, *(piece.rows.start for piece in pieces if piece.rows.start > start)}
-    for top, bottom in pairwise(sorted(boundaries)):
-        column_blocks = [piece.load_rows(top, bottom) for piece in pieces if top in piece.rows]
-        yield column_blocks[0] if len(column_blocks) == 1 else torch.cat(column_blocks, 1)
+
+    def read_block(rows: tuple[int, int]) -> torch.Tensor:
+        column_blocks = [piece.load_rows(*rows) for piece in pieces if rows[0] in piece.rows]
+        return column_blocks[0] if len(column_blocks) == 1 else torch.cat(column_blocks, 1)
+
+    return in_order(read_block, pairwise(sorted(boundaries)), transfers_for(pieces[0].path) if pieces else 1)
 
 
 class StoreWriter:
     """Writes a distributed checkpoint piece by piece. PyTorch's writer would keep a piece of every tensor in memory."""
 
-    def __init__(self, file: io.BufferedWriter) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._index = dcp.Metadata({}, storage_data={})
 
     @classmethod
     @contextmanager
-    def into(cls, folder: Path) -> Iterator["StoreWriter"]:
+    def into(cls, folder: AnyPath) -> Iterator["StoreWriter"]:
         """Yield a writer for a checkpoint in `folder`, and write the index when the block ends."""
         with open_to_write(folder / _DATA_FILE) as file:
             writer = cls(file)
@@ -160,7 +170,7 @@ class StoreWriter:
         return _StorageInfo(_DATA_FILE, start, self._file.tell() - start)
 
 
-def write_store(folder: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
+def write_store(folder: AnyPath, tensors: Mapping[str, LazyTensor], dtype: torch.dtype | None = None) -> None:
     """Write tensors as the weights of one of our checkpoints."""
     with StoreWriter.into(folder) as store:
         for name, lazy in tensors.items():
@@ -171,13 +181,3 @@ def _without_base(view: torch.Tensor) -> torch.Tensor:
     """Return the same memory as a tensor with a storage of its own, since `torch.save` writes a view's whole base."""
     memory = view.contiguous().view(-1).view(torch.uint8).numpy().data
     return torch.frombuffer(memory, dtype=view.dtype).view(view.shape)
-
-
-def torch_save(value: object, file: io.BufferedWriter) -> None:
-    """Call `torch.save`, and raise the OSError of a full disk, which it hides behind a failure of its own clean-up."""
-    try:
-        torch.save(value, file)
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise

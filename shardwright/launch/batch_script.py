@@ -1,5 +1,6 @@
 """The text of a run's Slurm job. Only the lines of `launcher.setup` are code; all other values stay text."""
 
+import os
 import re
 import shlex
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config, as_list
 from shardwright.errors import UserError, is_transient
-from shardwright.launch.machine import JobSizes, job_sizes
+from shardwright.launch.machine import JobSizes, cpus_per_rank, job_sizes
 from shardwright.launch.mounts import container_mounts
 from shardwright.launch.snapshot import CODE
 
@@ -16,7 +17,8 @@ from shardwright.launch.snapshot import CODE
 SCRIPT = "job.sh"
 FROZEN = "job.yaml"
 LOG = "slurm.log"
-_REFUSED = ".refused"
+REFUSAL = ".refused"
+JOB_FOLDER_VARIABLE = "SHARDWRIGHT_JOB_FOLDER"  # job.py sets this to the folder of its config.
 
 _GPUS_OF_A_WHOLE_NODE = 4  # A job with this many GPUs per node, or more, asks for all of the node's memory.
 
@@ -73,16 +75,16 @@ echo "Training on $nodes of this job's $SLURM_JOB_NUM_NODES nodes."
 """
 
 
-def note_refusal(run: Path, error: UserError) -> None:
-    """Tell the script not to requeue. An exit status cannot: srun reports that of the ranks it has killed."""
-    if not is_transient(error) and (run / SCRIPT).exists():
-        (run / _REFUSED).touch()
+def note_refusal(error: UserError) -> None:
+    """Tell a job of ours not to start again. An exit status cannot: srun reports that of the ranks it has killed."""
+    if not is_transient(error) and (folder := os.environ.get(JOB_FOLDER_VARIABLE)):
+        Path(folder, REFUSAL).touch()
 
 
 def sbatch_flags(config: Config, launcher: LauncherConfig, run: Path) -> list[str]:
     """Return the flags that say what the job asks Slurm for. The user's own flags come last, and so win."""
     gpus = launcher.gpus_per_node
-    cpus = _cpus_per_rank(launcher)
+    cpus = cpus_per_rank(launcher)
     if re.search(r"[\\\x00-\x1f]", f"{run}{Path.cwd()}{config.run.name}"):
         raise UserError("Slurm cannot take a name or folder with a backslash or a line break. Choose another run.dir.")
     sizes = job_sizes(config, launcher)
@@ -110,10 +112,6 @@ def sbatch_flags(config: Config, launcher: LauncherConfig, run: Path) -> list[st
     return [*flags, *_memory_flags(launcher), "--requeue", *(launcher.sbatch_options or [])]
 
 
-def _cpus_per_rank(launcher: LauncherConfig) -> int:
-    return launcher.cpus_per_rank or (8 if launcher.gpus_per_node else 1)
-
-
 def _memory_flags(launcher: LauncherConfig) -> list[str]:
     """Ask for host memory, unless the user does.
 
@@ -133,7 +131,7 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
     choose_nodes = _CHOOSE_NODES.format(counts=" ".join(map(str, sizes.node_counts))) if sizes.is_range else ""
     return _SCRIPT.format(
         frozen=FROZEN,
-        refused=_REFUSED,
+        refused=REFUSAL,
         directives="\n".join(_directive(flag) for flag in flags),
         setup=setup,
         run=shlex.quote(str(run)),
@@ -147,7 +145,7 @@ def batch_script(config: Config, launcher: LauncherConfig, run: Path) -> str:
 def _srun_command(config: Config, launcher: LauncherConfig, run: Path, sizes: JobSizes) -> str:
     # srun does not inherit the number of CPUs in Slurm 22.05 to 23.02. It does inherit sbatch's --export, and with
     # NONE would hide from the ranks what the set-up lines have exported.
-    words = ["srun", "--kill-on-bad-exit=1", f"--cpus-per-task={_cpus_per_rank(launcher)}", "--export=ALL"]
+    words = ["srun", "--kill-on-bad-exit=1", f"--cpus-per-task={cpus_per_rank(launcher)}", "--export=ALL"]
     if launcher.container:
         words.append(f"--container-image={launcher.container}")
         words.append(f"--container-mounts={','.join(container_mounts(config, launcher, run))}")

@@ -1,11 +1,10 @@
 """Building a rank's trainer in the state that its run starts from."""
 
-from pathlib import Path
-
 from shardwright.parallel.adapters import is_adapter
 from shardwright.parallel.world import World
 from shardwright.plugins import load_plugins
 from shardwright.recipes.weights import Weights, load_weights
+from shardwright.store.url_path import path_of
 from shardwright.training import state
 from shardwright.training.kernel_check import check_optional_kernels
 from shardwright.training.start import Start
@@ -24,11 +23,11 @@ def build_trainer(world: World, start: Start) -> Trainer:
         trainer.recipe.first_weights(Weights(world, start, trainer.stages, trainer.state()["weight"]))
     if config.base:
         frozen = [piece for piece in trainer.optimizer.pieces("weight") if not is_adapter(piece.name)]
-        load_weights(world, frozen, Path(config.base.path))
+        load_weights(world, frozen, path_of(config.base.path))
     for companion in config.companions or ():
         assert companion.model.vocab_size
         pieces = trainer.companions[companion.name].pieces_as_stored(companion.model.vocab_size)
-        load_weights(world, pieces, Path(companion.path))
+        load_weights(world, pieces, path_of(companion.path))
     if trainer.loss_scale and start.counters.loss_scale:
         trainer.loss_scale = start.counters.loss_scale
     trainer.optimizer.start(start.counters.updates)

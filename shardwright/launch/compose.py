@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardwright.conf.identity import run_name
-from shardwright.conf.launch_checks import refuse_remote_folders
+from shardwright.conf.launch_checks import refuse_remote_cache
 from shardwright.conf.parse import REQUIRED, as_sequence, defaults, parse
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import StageEntry, with_length
@@ -22,6 +22,7 @@ from shardwright.launch.written import written_values
 from shardwright.models.pattern import with_default_options
 from shardwright.plugins import load_plugins
 from shardwright.registry import OPTIMIZERS, RECIPES, with_defaults
+from shardwright.store.url_path import path_of
 from shardwright.urls import set_secrets_aside
 
 # Hydra gets the schema without types, so that it accepts anything and `parse` can report all mistakes at once.
@@ -40,7 +41,7 @@ def read_config(
     """
     config = parse(Config, set_secrets_aside(_plain_values(composed)))
     config = _with_absolute_paths(config)
-    refuse_remote_folders(config)
+    refuse_remote_cache(config)
     load_plugins(config.plugins)
     config = _with_option_defaults(config)
 
@@ -87,9 +88,13 @@ def _with_absolute_paths(config: Config) -> Config:
         retrieval=replace(config.retrieval, path=_absolute_paths(config.retrieval.path)),
         stages=[_stage_with_absolute_paths(stage) for stage in config.stages or ()] or None,
         eval=replace(config.eval, tasks=_absolute_paths(config.eval.tasks)),
-        init_from=config.init_from if is_hub_name(config.init_from or "") else _absolute_paths(config.init_from),
-        resume_from=_absolute_paths(config.resume_from),
+        init_from=config.init_from if is_hub_name(config.init_from or "") else _model_path(config.init_from),
+        resume_from=_model_path(config.resume_from),
     )
+
+
+def _model_path(location: str | None) -> str | None:
+    return location and absolute(str(path_of(location)))
 
 
 def _absolute_paths(paths: Any) -> Any:
@@ -152,6 +157,6 @@ def _with_run_folder(config: Config, default_name: str) -> Config:
     run = config.run
     if run.name and ("/" in run.name or run.name in (".", "..")):
         raise UserError(f"run.name={run.name} must be a plain name. Give a path as run.dir.")
-    name = run.name or (Path(run.dir).name if run.dir else default_name)
-    folder = Path(run.dir or f"runs/{name}").expanduser()
+    name = run.name or (path_of(run.dir).name if run.dir else default_name)
+    folder = path_of(run.dir or f"runs/{name}")
     return replace(config, run=replace(run, name=name, dir=str(folder)))

@@ -1,7 +1,7 @@
 """Finding the rank that caused a failure.
 
 One failure makes all ranks fail, so each posts a report of what it knows, and one process explains them. Reports
-travel as files, which still arrive when the ranks' own connections are what has failed.
+travel by a board, and not by the ranks' own connections, which may be what has failed.
 """
 
 import json
@@ -13,16 +13,15 @@ import traceback
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from shardwright.errors import RankError, SharedError, TransientError, UserError, is_transient
-from shardwright.files import write_json
+from shardwright.launch.boards import Board
 
 SECONDS_TO_ANSWER = 5  # A rank that has posted no report after this long counts as dead.
 _SECONDS_FOR_EARLIER_CAUSES = 0.3  # The report of the first cause may arrive a little after later ones.
 _MOVEMENT = "movement"
-_REPORTS = "[0-9]*.json"
+_REPORTS = "report"
 _MAX_LISTED_HOSTS = 8
 _LOST_PEER = re.compile(r"(Connection (closed|reset)|Timed out|Broken pipe|remote process exited)", re.IGNORECASE)
 _MEMORY_ADVICE = (
@@ -73,37 +72,39 @@ def this_host() -> str:
 
 
 class FailureLog:
-    """The ranks' reports, in an existing folder that all of them can write to. `hosts` has the host of each rank."""
+    """The ranks' reports, on a board. `hosts` has the host of each rank."""
 
-    def __init__(self, folder: Path, hosts: Sequence[str]) -> None:
-        self.folder = folder
+    def __init__(self, board: Board, hosts: Sequence[str]) -> None:
+        self.board = board
         self._hosts = hosts
-        self._reports: dict[Path, FailureReport] = {}
         self._first_seen = 0.0
 
     def post(self, report: FailureReport) -> None:
-        write_json(self.folder / f"{report.rank}-{report.kind}.json", report)
+        self.board.post(_REPORTS, f"{report.rank}-{report.kind}", json.dumps(report))
 
     def note_movement(self) -> None:
         """Tell the ranks that wait that this one is at work, though it has not ended a step."""
         with suppress(OSError):
-            (self.folder / _MOVEMENT).write_text(secrets.token_hex(8))
+            self.board.set(_MOVEMENT, secrets.token_hex(8))
 
-    def latest_movement(self) -> bytes:
+    def latest_movement(self) -> str:
         """Return a value that changes with each `note_movement`. The file's time would not do, since NFS caches it."""
         try:
-            return (self.folder / _MOVEMENT).read_bytes()
+            return self.board.get(_MOVEMENT)
         except OSError:
-            return b""
+            return ""
 
     def has_reports(self) -> bool:
-        return any(self.folder.glob(_REPORTS))
+        """Tell whether any rank has failed. A board that has gone with rank 0 says so too."""
+        try:
+            return bool(self.board.lines(_REPORTS))
+        except ConnectionError:
+            return True
 
     def verdict(self) -> UserError | None:
         """Return the error that explains the reports, or None while more of them may still arrive."""
-        for path in set(self.folder.glob(_REPORTS)) - self._reports.keys():
-            self._reports[path] = FailureReport(*json.loads(path.read_bytes()))
-        reports = sorted(self._reports.values(), key=lambda report: report.time)
+        reports = [FailureReport(*json.loads(line)) for line in self.board.lines(_REPORTS)]
+        reports.sort(key=lambda report: report.time)
         if not reports:
             return None
         self._first_seen = self._first_seen or time.monotonic()

@@ -19,7 +19,7 @@ from shardwright.launch.recipe_models import with_recipe_models
 from shardwright.models.mixers.mla import Mla
 from shardwright.models.spec import model_spec
 from shardwright.registry import RECIPES, require_plugins
-from shardwright.stored.checkpoint import Checkpoint, list_checkpoints
+from shardwright.stored.checkpoint import Checkpoint, newest_checkpoint
 from shardwright.stored.migrations.runs import with_first_experiment_settings
 from shardwright.training.start import run_folder
 
@@ -30,7 +30,7 @@ def resolve_models(config: Config, given: Collection[str]) -> Config:
         if any(name.partition(".")[0] == key for name in given):
             raise UserError(f"a run fills in `{key}` by itself, as its recipe asks. Leave the key out.")
     checkpoint = starting_checkpoint(config)
-    is_continued = bool(config.resume_from or list_checkpoints(run_folder(config)))
+    is_continued = bool(config.resume_from or newest_checkpoint(run_folder(config)))
     if checkpoint:
         config = _inherit_model(config, checkpoint, given)
     return with_recipe_models(config, checkpoint if is_continued else None)
@@ -41,7 +41,7 @@ def _inherit_model(config: Config, checkpoint: Checkpoint, given: Collection[str
 
     A fork does the same if its presets have another shape, since its origin may have had its own from `init_from`.
     """
-    is_resumed = bool(list_checkpoints(run_folder(config)))
+    is_resumed = bool(newest_checkpoint(run_folder(config)))
     continues = is_resumed or bool(config.resume_from)
     require_plugins(checkpoint.config, checkpoint.path, with_recipe=continues)
     if continues:

@@ -1,6 +1,7 @@
-"""The program of each task of a Slurm job. It runs the frozen config, without Hydra or the files it came from."""
+"""The program of each rank of a Slurm or Kubernetes job. It runs the frozen config, without Hydra or its files."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -9,14 +10,14 @@ import yaml
 from shardwright.conf.schema import Config
 from shardwright.cores import spin_briefly
 from shardwright.errors import RankError, UserError, reported
-from shardwright.launch.batch_script import note_refusal
+from shardwright.launch.batch_script import JOB_FOLDER_VARIABLE, note_refusal
 from shardwright.launch.environment import adopt_launcher, started_ranks
 from shardwright.launch.failures import this_host
 from shardwright.launch.machine import check_kernels, count_gpus, set_cuda_max_connections, with_ranks
 from shardwright.launch.run import launch
 from shardwright.plugins import load_plugins
 from shardwright.stored.migrations.configs import stored_config
-from shardwright.training.run_folder import RunFolder
+from shardwright.training.run_folder import STATUS, RunFolder
 from shardwright.training.stopping import Stop
 
 
@@ -29,14 +30,16 @@ def main() -> None:
     parser.add_argument("--any-size", action="store_true", help="take the data size from the number of tasks")
     args = parser.parse_args()
     adopt_launcher()
-    run = args.config.parent
+    folder = args.config.parent
+    os.environ[JOB_FOLDER_VARIABLE] = str(folder)
     with reported():
         try:
             config = stored_config(yaml.safe_load(args.config.read_bytes()))
             stop = _run(config, args.gpus, args.any_size)
         except UserError as error:
-            note_refusal(run, error)
-            RunFolder(run).record_failed_start(str(error))
+            note_refusal(error)
+            if (folder / STATUS).exists():  # Slurm's job has its files in the run folder.
+                RunFolder(folder).record_failed_start(str(error))
             raise
     sys.exit(stop.exit_status if stop else 0)
 

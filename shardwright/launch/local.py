@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from shardwright import urls
 from shardwright.conf.schema import ParallelConfig, RunConfig
+from shardwright.launch.boards import FolderBoard
 from shardwright.launch.failures import FailureLog, FailureReport, report_of, this_host
 from shardwright.launch.watchdog import SPARE_SECONDS, Watchdog, longest_wait
 from shardwright.training import stopping
@@ -30,6 +31,7 @@ class _RankSettings(NamedTuple):
 
     layout: ParallelConfig
     backend: str | None
+    rendezvous: str
     failures: FailureLog
     timeout: int
     url_secrets: str  # The fork server may be older than these, so the ranks cannot inherit them.
@@ -66,8 +68,11 @@ def run_ranks(
         tempfile.TemporaryDirectory(prefix="shardwright-") as shared_folder,
         _handling_stop_signals(signal.default_int_handler),
     ):
-        failures = FailureLog(Path(shared_folder), [this_host()] * layout.world_size)
-        settings = _RankSettings(layout, backend, failures, timeout, os.environ.get(urls.VARIABLE, ""), work, args)
+        failures = FailureLog(FolderBoard(Path(shared_folder)), [this_host()] * layout.world_size)
+        rendezvous = f"file://{shared_folder}/store"
+        settings = _RankSettings(
+            layout, backend, rendezvous, failures, timeout, os.environ.get(urls.VARIABLE, ""), work, args
+        )
         try:
             for rank in range(layout.world_size):
                 parent_end, child_end = context.Pipe()
@@ -168,7 +173,7 @@ def _rank_main(rank: int, parent: Connection, settings: _RankSettings) -> None:
 
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // layout.world_size, 1))
-        store = f"file://{failures.folder}/store"
+        store = settings.rendezvous
         with join(layout, store, settings.timeout + SPARE_SECONDS, settings.backend, patience + SPARE_SECONDS) as world:
             watchdog.start(failures.post)
             result = settings.work(world, *settings.args)

@@ -15,7 +15,7 @@ from shardwright.launch.checks import check_stages
 
 
 class JobSizes(NamedTuple):
-    """The sizes at which a Slurm job can run."""
+    """The sizes at which a job can run."""
 
     node_counts: list[int]  # These are in ascending order.
     ranks_per_node: int
@@ -55,7 +55,7 @@ def check_device(config: Config, gpus: int) -> None:
         raise UserError("run.device=gpu, and the run would have no GPU. Give it one, or set run.device=null.")
     if config.run.device == "cpu" and gpus:
         raise UserError(
-            "run.device=cpu, and the run would have GPUs. Hide them with CUDA_VISIBLE_DEVICES='', or under Slurm set "
+            "run.device=cpu, and the run would have GPUs. Hide them with CUDA_VISIBLE_DEVICES='', or for a job set "
             "launcher.gpus_per_node=0."
         )
 
@@ -164,6 +164,10 @@ def with_ranks(config: Config, ranks: int) -> Config:
     """Fit an already fitted config again, with the data-parallel size that fills `ranks`."""
     without_data_size = replace(config, parallel=replace(config.parallel, data=None))
     return fit_to_machine(without_data_size, gpus=1 if config.run.device == "gpu" else 0, ranks=ranks)
+
+
+def cpus_per_rank(launcher: LauncherConfig) -> int:
+    return launcher.cpus_per_rank or (8 if launcher.gpus_per_node else 1)
 
 
 def job_sizes(config: Config, launcher: LauncherConfig) -> JobSizes:

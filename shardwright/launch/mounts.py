@@ -8,8 +8,8 @@ from pathlib import Path
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config, as_list
 from shardwright.conf.stages import expand_stages
-from shardwright.data.cache import default_cache
 from shardwright.errors import UserError
+from shardwright.files import default_cache
 
 _WILDCARD = re.compile(r"[*?\[{]")  # A glob or a brace range begins with one of these characters.
 
@@ -43,18 +43,28 @@ def _path_inside(mount: str) -> Path:
     return Path(rest[0] if rest else host)
 
 
+def local_inputs(config: Config) -> list[str]:
+    """Return the paths on disk of all data and models that the config names."""
+    names = [path for stage_config in expand_stages(config) for path in as_list(stage_config.data.path)]
+    names += [*as_list(config.data.val_path), *as_list(config.eval.tasks), *as_list(config.retrieval.path)]
+    names += [*_model_names(config), *as_list(config.resume_from), *(pinned.path for pinned in config.pinned_weights)]
+    # Anything else is a URL or a Hugging Face name.
+    return [name for name in dict.fromkeys(names) if name.startswith("/")]
+
+
+def _model_names(config: Config) -> list[str]:
+    names = [*as_list(config.data.tokenizer), *as_list(config.init_from), *as_list(config.retrieval.embedder)]
+    return [*names, *(pinned.source for pinned in config.pinned_weights)]
+
+
 def _input_folders(config: Config) -> Iterator[Path]:
     """Yield the local folders of all data and models that the config names."""
-    data_names = [path for stage_config in expand_stages(config) for path in as_list(stage_config.data.path)]
-    data_names += [*as_list(config.data.val_path), *as_list(config.eval.tasks), *as_list(config.retrieval.path)]
-    model_names = [*as_list(config.data.tokenizer), *as_list(config.init_from), *as_list(config.retrieval.embedder)]
-    for name in [*data_names, *model_names, *as_list(config.resume_from)]:
-        if name.startswith("/"):  # Anything else is a URL or a Hugging Face name.
-            folder = _folder_of(Path(name))
-            yield folder
-            yield from (_folder_of(child.resolve()) for child in folder.glob("*") if _is_input_link(child, name))
+    for name in local_inputs(config):
+        folder = _folder_of(Path(name))
+        yield folder
+        yield from (_folder_of(child.resolve()) for child in folder.glob("*") if _is_input_link(child, name))
     hub_cache = Path(os.environ.get("HF_HOME") or default_cache().with_name("huggingface"))
-    if hub_cache.exists() and any(not name.startswith("/") for name in model_names):
+    if hub_cache.exists() and any(not name.startswith("/") for name in _model_names(config)):
         yield hub_cache
 
 

@@ -3,7 +3,6 @@
 Its sweeper chooses the trials, and this launcher gives each a folder and hands them to a `Sweep`.
 """
 
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +23,7 @@ from omegaconf import DictConfig, open_dict
 from shardwright.conf.identity import trial_name
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
+from shardwright.files import write_whole
 from shardwright.launch.compose import read_config
 from shardwright.launch.hydra_errors import key_of
 from shardwright.launch.run import resolve_config
@@ -88,7 +88,7 @@ class SweepLauncher(Launcher):
             for folder in {trial.parent for trial in self._sweep.folders if trial.exists()}:
                 for file in Path(scratch).glob("*.yaml"):
                     if file.name != "multirun.yaml":  # That file says nothing that the trials' folders do not.
-                        shutil.copy(file, folder)
+                        write_whole(folder / file.name, file.read_bytes())
         self._sweep.conclude()
 
 

@@ -1,14 +1,14 @@
 """Finding the checkpoint that a run starts from, and the stage that has its next step."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import expand_stages, stage_changes, stage_of
 from shardwright.convert.find import find_weights, is_foreign
 from shardwright.errors import UserError, refuse
 from shardwright.registry import RECIPES
-from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+from shardwright.store.url_path import path_of
+from shardwright.stored.checkpoint import Checkpoint, newest_checkpoint, open_checkpoint
 from shardwright.training.rollbacks import Rollback, read_rollbacks, with_rollbacks
 from shardwright.training.start import run_folder
 
@@ -44,7 +44,7 @@ def find_starting_point(config: Config) -> StartingPoint:
     """Find the run's checkpoint and its step, and refuse a config that changes a stage which the run has finished."""
     folder = run_folder(config)
     checkpoint = starting_checkpoint(config)
-    is_resumed = bool(list_checkpoints(folder))
+    is_resumed = bool(newest_checkpoint(folder))
     rollbacks = read_rollbacks(folder) if is_resumed else []
     stage_configs = expand_stages(with_rollbacks(config, rollbacks))
     step = checkpoint.counters.step if checkpoint and (is_resumed or config.resume_from) else 0
@@ -58,7 +58,7 @@ def find_starting_point(config: Config) -> StartingPoint:
 def starting_checkpoint(config: Config) -> Checkpoint | None:
     """Return the run's own newest checkpoint, or else the one that it forks or takes its weights from."""
     folder = run_folder(config)
-    if list_checkpoints(folder):
+    if newest_checkpoint(folder):
         return _open_with_optimizer_state(str(folder))
     if config.resume_from is not None:
         return _open_with_optimizer_state(config.resume_from)
@@ -68,7 +68,7 @@ def starting_checkpoint(config: Config) -> Checkpoint | None:
 
 
 def _open_with_optimizer_state(path: str) -> Checkpoint:
-    checkpoint = None if is_foreign(Path(path)) else open_checkpoint(Path(path))
+    checkpoint = None if is_foreign(path_of(path)) else open_checkpoint(path_of(path))
     if checkpoint is None or not checkpoint.has_optimizer:
         raise UserError(
             f"{path} holds only weights, and no optimizer state to go on with. Start a new run from it with init_from=."

@@ -1,6 +1,6 @@
 """Running as one rank that torchrun or srun has started: joining the others, and ending the job when one fails.
 
-No parent process of ours watches these ranks, so they explain a failure themselves, through files in the run folder.
+No parent process of ours watches these ranks, so they explain a failure themselves, through a board.
 """
 
 import faulthandler
@@ -19,6 +19,7 @@ from shardwright.conf.schema import Config
 from shardwright.convert.formats import describe_formats
 from shardwright.errors import RankError, TransientError, UserError
 from shardwright.launch.batch_script import note_refusal
+from shardwright.launch.boards import Board, FolderBoard, StoreBoard
 from shardwright.launch.environment import has_lost_torchrun
 from shardwright.launch.failures import (
     SECONDS_TO_ANSWER,
@@ -39,7 +40,8 @@ from shardwright.training.start import Start, data_identity
 _FAILURE_LOGS = ".failures"  # This folder lies in the run folder.
 _NFS_CACHE_SECONDS = 65
 _POLL_SECONDS = 0.1
-_SHARE_IT = "Put it on a file system that all hosts share."
+_LEADERS_START_SECONDS = 1.5  # A watchdog looks for reports once a second.
+_SHARE_IT = "Put it on a file system that all hosts share, or in a bucket."
 
 
 @contextmanager
@@ -72,24 +74,38 @@ def check_ranks_agree(world: World, start: Start) -> None:
 
 @contextmanager
 def claimed_by_leader(world: World, start: Start) -> Iterator[FailureLog]:
-    """Have the leader lock the run folder and start the logger. Yield a new failure log that all ranks can see."""
+    """Have the leader claim the run folder and start the logger. Yield a new failure log that all ranks can see."""
     leaders_token = world.gather(secrets.token_hex(8))[0]
-    failures = FailureLog(start.folder / _FAILURE_LOGS / leaders_token, hosts=world.gather(this_host()))
     with ExitStack() as stack:
-        world.on_all_ranks(lambda: _claim(start, failures, stack) if world.is_leader else None)
-        is_visible = _wait_until_visible(failures.folder, min(start.config.run.timeout, _NFS_CACHE_SECONDS))
-        if not all(world.gather(is_visible)):
-            raise TransientError(f"not every rank can see {start.folder}. {_SHARE_IT}")
-        yield failures
+        world.on_all_ranks(lambda: _claim(start, stack) if world.is_leader else None)
+        board: Board
+        if isinstance(start.folder, Path):
+            board = _shared_board(world, start.folder / _FAILURE_LOGS / leaders_token, start.config.run.timeout, stack)
+        else:
+            board = StoreBoard(leaders_token)
+        yield FailureLog(board, hosts=world.gather(this_host()))
+        # No rank may end well before the leader has stored the last records.
+        world.on_all_ranks(stack.close)
 
 
-def _claim(start: Start, failures: FailureLog, stack: ExitStack) -> None:
+def _claim(start: Start, stack: ExitStack) -> None:
     stack.enter_context(RunFolder(start.folder).claimed(start))
-    shutil.rmtree(failures.folder.parent, ignore_errors=True)
     say(describe_formats(start.config, start.extras.context))
-    failures.folder.mkdir(parents=True)
-    stack.callback(shutil.rmtree, failures.folder.parent, ignore_errors=True)
     stack.enter_context(following(start))
+
+
+def _shared_board(world: World, folder: Path, timeout: int, stack: ExitStack) -> FolderBoard:
+    """Have the leader create `folder` until `stack` closes, and refuse to go on unless every rank can see it."""
+
+    def create() -> None:
+        shutil.rmtree(folder.parent, ignore_errors=True)
+        folder.mkdir(parents=True)
+        stack.callback(shutil.rmtree, folder.parent, ignore_errors=True)
+
+    world.on_all_ranks(lambda: create() if world.is_leader else None)
+    if not all(world.gather(_wait_until_visible(folder, min(timeout, _NFS_CACHE_SECONDS)))):
+        raise TransientError(f"not every rank can see {folder.parents[1]}. {_SHARE_IT}")
+    return FolderBoard(folder)
 
 
 def _wait_until_visible(path: Path, seconds: int) -> bool:
@@ -138,21 +154,27 @@ def _end_job(report: FailureReport, failures: FailureLog, folder: RunFolder) -> 
     """Post this rank's report, and exit. No rank leaves before the cause is printed.
 
     A launcher kills all ranks when one exits. Each torchrun has an output of its own, and srun has one for all.
-    The first rank of each output prints the cause there, and then names the exit status in a file, for which the
-    others wait.
+    The first rank of each output prints the cause there, and then posts the exit status, for which the others wait.
     """
     status = RankError.exit_status
+    board = failures.board
+    output = f"log{os.environ.get('GROUP_RANK', '')}"
+    is_in_a_bucket = not isinstance(folder.path, Path)
+    is_leader = report.rank == 0
     try:
         failures.post(report)
-        output_folder = failures.folder / f"log{os.environ.get('GROUP_RANK', '')}"
-        if _is_first_to_create(output_folder):
+        if is_in_a_bucket and not is_leader:  # Only the leader has the run's records, so it goes first if it is alive.
+            time.sleep(_LEADERS_START_SECONDS)
+        if board.is_first(output):
             error = _wait_for_verdict(failures)
             print(f"error: {error}", file=sys.stderr, flush=True)
-            if _is_first_to_create(failures.folder / "record"):
+            if is_leader if is_in_a_bucket else board.is_first("record"):
                 folder.record_end("failed", str(error))
-            note_refusal(folder.path, error)
-            (output_folder / str(error.exit_status)).touch()
-        status = _wait_for_exit_status(output_folder)
+            note_refusal(error)
+            board.post(output, "status", str(error.exit_status))
+        status = _wait_for_exit_status(board, output)
+        if is_in_a_bucket and is_leader:  # The board ends with this process.
+            time.sleep(2 * _LEADERS_START_SECONDS)
     except OSError:
         print(f"error: rank {report.rank} on {this_host()}: {report.text}", file=sys.stderr)
     finally:
@@ -167,21 +189,10 @@ def _wait_for_verdict(failures: FailureLog) -> UserError:
     return error
 
 
-def _wait_for_exit_status(output_folder: Path) -> int:
+def _wait_for_exit_status(board: Board, output: str) -> int:
     deadline = time.monotonic() + 2 * SECONDS_TO_ANSWER
-    while True:
-        status_files = list(output_folder.iterdir())
-        if status_files:
-            return int(status_files[0].name)
+    while not (statuses := board.lines(output)):
         if time.monotonic() >= deadline:
             return RankError.exit_status
         time.sleep(_POLL_SECONDS)
-
-
-def _is_first_to_create(folder: Path) -> bool:
-    """Elect one rank: creating a folder is atomic, also on NFS."""
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True
+    return int(statuses[0])

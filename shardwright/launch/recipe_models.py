@@ -6,7 +6,6 @@ LoRA's adapters belong to. A run pins both to one checkpoint or revision, and to
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from shardwright.conf.model_keys import SpecTransform
 from shardwright.conf.model_schema import Companion, ModelConfig, PinnedWeights
@@ -19,6 +18,7 @@ from shardwright.errors import UserError
 from shardwright.models.checks import model_problems, spec_problems
 from shardwright.models.spec import model_spec
 from shardwright.registry import RECIPES, choice_problems, require_plugins
+from shardwright.store.url_path import path_of
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.training.start import run_folder
 
@@ -84,7 +84,7 @@ def _base(config: Config, continued: Checkpoint | None) -> PinnedWeights | None:
 def check_pinned_weights(config: Config) -> None:
     """Refuse weights that have changed since the config was resolved, which a queued or requeued job may find."""
     for pinned in config.pinned_weights:
-        path = Path(pinned.path)
+        path = path_of(pinned.path)
         if not path.exists() or weights_digest(path) != pinned.digest:
             raise UserError(f"{path} no longer has the weights that this run was started with. Put them back.")
 

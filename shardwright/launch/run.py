@@ -15,7 +15,8 @@
 A stage is here a range of steps with its own data or schedule (see conf/stages.py), and not a pipeline stage.
 
 Steps 8 and 9 come in three forms: this process starts the ranks, or it is one rank that torchrun or srun has started,
-or it submits a Slurm job. Importing torch takes seconds, so it is imported only after the config's checks.
+or it makes a job for Slurm or Kubernetes, whose ranks come back here through job.py.
+Importing torch takes seconds, so it is imported only after the config's checks.
 """
 
 import time
@@ -42,6 +43,7 @@ from shardwright.launch.machine import (
     fit_to_machine,
     set_cuda_max_connections,
 )
+from shardwright.launch.manifest import write_manifest
 from shardwright.launch.next_steps import next_steps
 from shardwright.launch.origin import check_origin, find_starting_point, with_saved_origin
 from shardwright.launch.recipe_models import check_companion_tokenizers, check_pinned_weights
@@ -50,7 +52,7 @@ from shardwright.loggers.follower import check_logger, following
 from shardwright.progress import say
 from shardwright.stored.checkpoint import Checkpoint
 from shardwright.training.run_folder import RunFolder
-from shardwright.training.start import Start, run_folder
+from shardwright.training.start import Start
 from shardwright.training.stopping import Stop
 
 if TYPE_CHECKING:
@@ -69,9 +71,11 @@ def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
     check(config)
 
     # 4. Fit the config to the nodes that the job will ask for, or to this machine.
-    if config.launcher.kind == "slurm":
+    if config.launcher.kind != "local":
         if started_ranks():
-            raise UserError("launcher=slurm submits a job. Under torchrun or srun, leave it out.")
+            raise UserError(
+                f"launcher={config.launcher.kind} is for making a job. Under torchrun or srun, leave it out."
+            )
         check_device(config, config.launcher.gpus_per_node)
         return fit_to_cluster(config)
     if started_ranks():
@@ -132,14 +136,15 @@ def plan_stage(
 
 
 def launch(config: Config) -> Stop | None:
-    """Train a run's remaining steps, or submit them to Slurm. Return what stopped the run early, if anything.
+    """Train a run's remaining steps, or make a job for them. Return what stopped the run early, if anything.
 
     The config must have been through `resolve_config`.
     """
-    if config.launcher.kind == "slurm":
+    if config.launcher.kind != "local":
+        make_job = _submit_job if config.launcher.kind == "slurm" else write_manifest
         # The job's config has no launcher: set-up lines may hold secrets, which must not reach a checkpoint.
-        _submit_job(replace(config, launcher=LauncherConfig()), config.launcher)
-        # A dry run has printed the batch script, and its output must remain a valid script.
+        make_job(replace(config, launcher=LauncherConfig()), config.launcher)
+        # A dry run has printed the batch script or the manifest, and its output must remain a valid one.
         prefix = "# " if config.launcher.dry_run else ""
         say(prefix + describe_formats(config))
         return None
@@ -192,7 +197,7 @@ def _run_as_rank(config: Config) -> Stop | None:
 
 def _submit_job(config: Config, launcher: LauncherConfig) -> None:
     """Check the run as far as is possible without its nodes, and submit it. A dry run only prints the script."""
-    script = batch_script(config, launcher, run_folder(config).absolute())
+    script = batch_script(config, launcher, slurm.job_folder(config).absolute())
     if launcher.dry_run:
         say(script.rstrip())
         return

@@ -40,11 +40,18 @@ class AlreadyQueued(UserError):
     """The run has a job that waits or runs."""
 
 
+def job_folder(config: Config) -> Path:
+    """Return the run's folder, which under Slurm is on a disk."""
+    folder = run_folder(config)
+    assert isinstance(folder, Path)
+    return folder
+
+
 def check_submission(config: Config, launcher: LauncherConfig) -> None:
     """Refuse a run that is in the queue already, and a logger that the job's Python would lack."""
     if not launcher.container and not launcher.python:  # The job then uses this Python.
         check_logger(config.logger)
-    run = run_folder(config)
+    run = job_folder(config)
     job = job_of(run)
     if job in _queue():
         raise AlreadyQueued(f"{run} is in the queue already, as job {job}. To replace it: scancel {job}")
@@ -56,7 +63,7 @@ def submit(config: Config, launcher: LauncherConfig, script: str, step: int) -> 
     The caller has claimed the folder, and the run has done `step` steps.
     """
     folder = RunFolder(run_folder(config))
-    run = folder.path.absolute()
+    run = job_folder(config).absolute()
     frozen = asdict(replace(config, run=replace(config.run, dir=str(run))))
     write_whole(run / FROZEN, yaml.safe_dump(frozen, sort_keys=False, allow_unicode=True))
     write_whole(run / SCRIPT, script)

@@ -6,7 +6,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from shardwright.conf.schema import Config
@@ -18,7 +17,8 @@ from shardwright.progress import say
 from shardwright.report.ranking import plain_mean
 from shardwright.report.runs import read_run
 from shardwright.report.table import print_table
-from shardwright.training.run_folder import STATUS, RunFolder
+from shardwright.store.url_path import AnyPath
+from shardwright.training.run_folder import STATUS, RunFolder, read_status
 from shardwright.training.start import run_folder
 from shardwright.training.stopping import BY_FILE, Stop, requested
 
@@ -29,8 +29,8 @@ class Sweep:
     """The trials of one sweep. A sweeper plugin may hand them over in several batches, each with a call to `run`."""
 
     def __init__(self) -> None:
-        self.folders: list[Path] = []  # These are the trials' run folders, in order and without repeats.
-        self._failed: set[Path] = set()
+        self.folders: list[AnyPath] = []  # These are the trials' run folders, in order and without repeats.
+        self._failed: set[AnyPath] = set()
 
     def run(self, trials: Mapping[str, Callable[[], Config]], varies_blend: bool) -> list[float]:
         """Check all `trials`, and then run them. Each is a name with a function that returns its resolved config.
@@ -39,7 +39,7 @@ class Sweep:
         Where the sweep `varies_blend`, each source counts alike in it.
         """
         configs = _check_all(trials)
-        to_train = {name: config for name, config in configs.items() if not config.launcher.dry_run}
+        to_train = {name: config for name, config in configs.items() if not _only_describes_a_job(config)}
         _check_all({name: partial(plan_start, config, say) for name, config in to_train.items()})
         self.folders = list(dict.fromkeys([*self.folders, *map(run_folder, to_train.values())]))
 
@@ -51,7 +51,7 @@ class Sweep:
                 self._print_table()
                 sys.exit(stop.exit_status)
 
-        queued = [run_folder(config) for config in to_train.values() if config.launcher.kind == "slurm"]
+        queued = [slurm.job_folder(config) for config in to_train.values() if config.launcher.kind == "slurm"]
         if queued:
             say("\nWaiting for the jobs. Ctrl-C leaves them in the queue, and the same command waits again.")
             slurm.wait_for(queued)
@@ -73,9 +73,9 @@ class Sweep:
                 del os.environ[name]
         return None
 
-    def _validation_loss(self, folder: Path, varies_blend: bool) -> float:
+    def _validation_loss(self, folder: AnyPath, varies_blend: bool) -> float:
         has_run = folder in self.folders and folder not in self._failed and (folder / STATUS).exists()
-        if not has_run or "reason" in RunFolder(folder).status():  # Only a run that ended early has a reason.
+        if not has_run or "reason" in read_status(folder):  # Only a run that ended early has a reason.
             return math.inf
         run = read_run(folder)[0]
         loss = plain_mean(run.source_losses) if varies_blend and run.source_losses else run.val_loss
@@ -91,6 +91,10 @@ class Sweep:
         if self.folders:
             say("")
             print_table(self.folders)
+
+
+def _only_describes_a_job(config: Config) -> bool:
+    return config.launcher.dry_run or config.launcher.kind == "kubernetes"
 
 
 def _check_all(actions: Mapping[str, Callable[[], T]]) -> dict[str, T]:

@@ -66,7 +66,7 @@ class Watchdog:
         seconds_still = 0  # This is the time since this rank moved to another line.
         seconds_all_still = 0  # This is the time since any rank was known to move.
         has_moved_since_exchange = False
-        last_movement = b""
+        last_movement = ""
         exchange_interval = max(self._timeout // _EXCHANGES_PER_TIMEOUT, 1)
 
         while seconds_all_still < self._timeout and seconds_still < self._patience and not self._failures.has_reports():

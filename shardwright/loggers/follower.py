@@ -27,7 +27,7 @@ from shardwright.conf.launch_schema import LoggerConfig
 from shardwright.errors import UserError, missing_extra
 from shardwright.files import read_json, write_json
 from shardwright.stored.metrics import METRICS
-from shardwright.training.run_folder import CONFIG
+from shardwright.training.run_folder import CONFIG, RunFolder
 from shardwright.training.start import Start
 from shardwright.training.stopping import BY_SIGNAL
 
@@ -60,13 +60,14 @@ def following(start: Start) -> Iterator[None]:
         yield
         return
     # `sent` advances only once a logger has finished, so the next start sends again what a kill may have lost.
-    record_path = start.folder / f"{kind}.json"
+    records = RunFolder(start.folder).records
+    record_path = records / f"{kind}.json"
     record: dict[str, Any] = {"id": secrets.token_hex(8), "sent": -1}
     with suppress(UserError, OSError):  # A missing or damaged record starts afresh.
         record |= read_json(record_path)
     record["sent"] = min(record["sent"], start.counters.step) if start.counters.step else -1
     write_json(record_path, record)
-    command = [sys.executable, "-P", "-m", __name__, kind, str(start.folder)]
+    command = [sys.executable, "-P", "-m", __name__, kind, str(records)]
     environment = {name: value for name, value in os.environ.items() if name != urls.VARIABLE}
     # A session of its own keeps a terminal's Ctrl-C from reaching the process.
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, env=environment) as process:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from shardwright.progress import heartbeat
 from shardwright.prune.choice import choose
 from shardwright.prune.cut import pruned_tensors
 from shardwright.prune.importance import Calibration
+from shardwright.store.url_path import path_of
 from shardwright.training.run_folder import RunFolder, announce
 from shardwright.training.start import Start
 
@@ -27,7 +27,7 @@ def fill_pruned(world: World, start: Start, pieces: list[Piece], samples: Iterab
     teacher = start.config.companions[0]
     original = model_spec(teacher.model)
     pruned = model_spec(start.config.model)
-    tensors = world.on_all_ranks(lambda: read_tensors(Path(teacher.path)))
+    tensors = world.on_all_ranks(lambda: read_tensors(path_of(teacher.path)))
     end_id = start.dataset.tokenizer.end_id
 
     with _one_thread():

@@ -14,6 +14,7 @@ from shardwright.report.ranking import RunGroup
 from shardwright.report.runs import RunSummary, run_names
 from shardwright.report.scaling import ScalingLaw
 from shardwright.report.table import HEADINGS, REWEIGHTED_NOTE, cells, compare_settings, printable, reason_line
+from shardwright.store.url_path import AnyPath
 
 # A later report may replace a file that starts like this.
 _START = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="shardwright report">\n'
@@ -46,7 +47,7 @@ section svg { width: 100%; height: auto }
 
 
 # These are the curves of every run, by its folder and the curve's key.
-CurvesByRun = Mapping[Path, Mapping[str, Curve]]
+CurvesByRun = Mapping[AnyPath, Mapping[str, Curve]]
 
 
 class _ChartSpec(NamedTuple):
@@ -74,9 +75,9 @@ _CHARTS = [
 ]
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: AnyPath) -> None:
     """Refuse a path that is in no folder, or at which there is something other than an earlier report."""
-    if not path.parent.is_dir():
+    if isinstance(path, Path) and not path.parent.is_dir():
         raise UserError(f"there is no folder {path.parent}. Make it, or choose another --out.")
     if path.is_file():
         with path.open("rb") as file:
@@ -86,7 +87,7 @@ def check_destination(path: Path) -> None:
         raise UserError(f"{path} exists, and is not a report. Name another file with --out.")
 
 
-def write_page(path: Path, groups: Sequence[RunGroup], curves: CurvesByRun, law: ScalingLaw | None) -> None:
+def write_page(path: AnyPath, groups: Sequence[RunGroup], curves: CurvesByRun, law: ScalingLaw | None) -> None:
     check_destination(path)
     write_whole(path.resolve(), _START + "\n".join(_page(groups, curves, law)) + "\n")
 
@@ -165,7 +166,7 @@ def _run_style(number: int) -> str:
     )
 
 
-def _table(runs: Sequence[RunSummary], names: Sequence[str], group_titles: Mapping[Path, str]) -> Iterator[str]:
+def _table(runs: Sequence[RunSummary], names: Sequence[str], group_titles: Mapping[AnyPath, str]) -> Iterator[str]:
     """Yield the table's HTML. `group_titles` has the title of every group under the folder of its first run."""
     settings = compare_settings(runs)
     has_exceptions = any(settings.exceptions)

@@ -37,7 +37,7 @@ def rank_runs(runs: Iterable[RunSummary]) -> list[RunGroup]:
         tokens = run.plan.token_budget or budget_by_tokens.get(run.plan.tokens, run.plan.tokens)
         comparable[_GroupKey(tokens, run.plan.seq_length, run.plan.validation_digest)].append(run)
     keys = sorted(
-        comparable, key=lambda key: (-key.tokens, -key.seq_length, min(run.folder for run in comparable[key]))
+        comparable, key=lambda key: (-key.tokens, -key.seq_length, min(str(run.folder) for run in comparable[key]))
     )
     digests = list(dict.fromkeys(key.validation_digest for key in keys if key.tokens))
     return [_ranked_group(_title(key, digests) if len(keys) > 1 else "", comparable[key]) for key in keys]

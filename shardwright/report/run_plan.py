@@ -9,11 +9,11 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.migrations.configs import stored_train_config
 from shardwright.stored.stretches import DATA, read_stretches
 
@@ -34,7 +34,7 @@ class RunPlan:
     """The weights of the sources in `val_loss`."""
 
 
-def read_plan(folder: Path, settings: dict[str, str]) -> RunPlan:
+def read_plan(folder: AnyPath, settings: dict[str, str]) -> RunPlan:
     """Read the plan of the run in `folder`, whose config has these `settings`."""
     try:
         stretches = read_stretches(folder)
@@ -43,7 +43,7 @@ def read_plan(folder: Path, settings: dict[str, str]) -> RunPlan:
         raise UserError(f"{folder / DATA} is damaged ({error}). Restore it from a copy.") from None
 
 
-def _plan_from_stretches(stretches: list[Json], folder: Path, settings: dict[str, str]) -> RunPlan:
+def _plan_from_stretches(stretches: list[Json], folder: AnyPath, settings: dict[str, str]) -> RunPlan:
     train = stretches[-1]["train"]
     stages = stretches[-1].get("config", {}).get("stages") or []
     sources = sorted(_validated_sources(stretches, stages), key=lambda source: source["identity"])

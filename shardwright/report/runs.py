@@ -15,11 +15,13 @@ import yaml
 
 from shardwright.conf.advice import spell
 from shardwright.conf.parse import flatten
+from shardwright.data.storage import absolute
 from shardwright.errors import UserError
 from shardwright.report.run_plan import RunPlan, read_plan
+from shardwright.store.url_path import AnyPath, sorted_by_name
 from shardwright.stored.metrics import METRICS, read_metrics
 from shardwright.stored.migrations.secrets import without_stored_secrets
-from shardwright.training.run_folder import CONFIG, STATUS, RunFolder
+from shardwright.training.run_folder import CONFIG, STATUS, read_status
 
 MetricsRow = dict[str, Any]
 # A run fills in the last three from `init_from`, `recipe` and `recipe_options`, which are compared.
@@ -31,7 +33,7 @@ _SEARCH_DEPTH = 2
 class RunSummary:
     """What the table and the ranking need to know about a run."""
 
-    folder: Path
+    folder: AnyPath
     state: str
     """The state in status.json, or "missing" or "unreadable"."""
     reason: str
@@ -50,13 +52,16 @@ class RunSummary:
     plan: RunPlan
 
 
-def is_run(folder: Path) -> bool:
-    return os.path.exists(folder / STATUS)  # noqa: PTH110 (Path.exists raises in a folder that may not be read)
+def is_run(folder: AnyPath) -> bool:
+    try:
+        return (folder / STATUS).exists()
+    except PermissionError:  # The folder may not be read.
+        return False
 
 
-def find_runs(paths: Sequence[Path]) -> list[Path]:
+def find_runs(paths: Sequence[AnyPath]) -> list[AnyPath]:
     """Return the paths that are runs, and the runs up to two levels below the others, without repeats."""
-    by_real_path: dict[Path, Path] = {}
+    by_real_path: dict[AnyPath, AnyPath] = {}
     for path in paths:
         if not path.is_dir():
             raise UserError(f"{path} is not a folder. Give a run folder, a sweep, or a folder of those such as runs/.")
@@ -68,12 +73,13 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     return list(by_real_path.values())
 
 
-def _runs_within(folder: Path, depth: int) -> list[Path]:
+def _runs_within(folder: AnyPath, depth: int) -> list[AnyPath]:
     if is_run(folder):
         return [folder]
     if not depth:
         return []
-    return [run for subfolder in sorted(folder.glob("[!.]*/")) for run in _runs_within(subfolder, depth - 1)]
+    subfolders = [path for path in sorted_by_name(folder.glob("[!.]*")) if path.is_dir()]
+    return [run for subfolder in subfolders for run in _runs_within(subfolder, depth - 1)]
 
 
 def finite_number(row: MetricsRow, key: str) -> float | None:
@@ -82,7 +88,7 @@ def finite_number(row: MetricsRow, key: str) -> float | None:
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
-def read_run(folder: Path) -> tuple[RunSummary, list[MetricsRow]]:
+def read_run(folder: AnyPath) -> tuple[RunSummary, list[MetricsRow]]:
     """Return the summary of a run and its rows of metrics. A damaged folder gives the state "unreadable"."""
     status: dict[str, Any] = {"state": "missing"}
     rows = []
@@ -91,7 +97,7 @@ def read_run(folder: Path) -> tuple[RunSummary, list[MetricsRow]]:
     try:
         rows = [row for row in read_metrics(folder) if isinstance(row, dict) and finite_number(row, "step") is not None]
         if (folder / STATUS).exists():
-            status = RunFolder(folder).status()
+            status = read_status(folder)
         settings = _read_settings(folder / CONFIG)
         plan = read_plan(folder, settings)
         # A single unreadable line may be one that is still being written.
@@ -121,7 +127,7 @@ def read_run(folder: Path) -> tuple[RunSummary, list[MetricsRow]]:
     return summary, rows
 
 
-def _read_settings(path: Path) -> dict[str, str]:
+def _read_settings(path: AnyPath) -> dict[str, str]:
     """Read the keys of a run's config that a report compares. A missing file has none."""
     try:
         values = without_stored_secrets(yaml.safe_load(path.read_bytes()))
@@ -142,6 +148,6 @@ def differing_keys(runs: Sequence[RunSummary]) -> list[str]:
 
 def run_names(runs: Sequence[RunSummary]) -> list[str]:
     """Name the runs by their paths, without the folders that all have in common."""
-    paths = [Path(os.path.abspath(run.folder)) for run in runs]  # noqa: PTH100 (a link keeps its own name)
+    paths = [Path("/", absolute(str(run.folder))) for run in runs]
     common = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(common)) for path in paths]

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from rich.cells import cell_len
 
 from shardwright.report.ranking import RunGroup, rank_runs
 from shardwright.report.runs import RunSummary, differing_keys, read_run, run_names
+from shardwright.store.url_path import AnyPath
 
 HEADINGS = ("run", "state", "step", "val loss", "loss", "tokens/s")
 REWEIGHTED_NOTE = (
@@ -26,7 +26,7 @@ class SettingsComparison(NamedTuple):
     exceptions: list[str]  # This lists, for every run, its values that differ from those.
 
 
-def print_table(folders: Sequence[Path]) -> None:
+def print_table(folders: Sequence[AnyPath]) -> None:
     """Print these run folders, best first, with the settings in which they differ."""
     print_runs(rank_runs(read_run(folder)[0] for folder in folders))
 

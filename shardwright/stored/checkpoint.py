@@ -1,14 +1,13 @@
 """A checkpoint's folder and its description, checkpoint.json. Nothing here imports torch.
 
-A checkpoint is written to a hidden folder, and is published by renaming that folder, so a visible one is complete.
+A checkpoint counts only once its store has published it, so one that is listed is complete.
 training/tensor_store.py reads and writes the tensors.
 """
 
 import re
-import shutil
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import stage_ends
@@ -17,7 +16,9 @@ from shardwright.data.dataset import Source
 from shardwright.data.rules import DataRules
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
-from shardwright.files import parse_versioned, sync, write_json
+from shardwright.files import parse_versioned, write_json
+from shardwright.store.folders import FolderKind, Store, store_of
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.extras import Extras
 from shardwright.stored.migrations.checkpoints import rules_of_checkpoint, upgrade_description
 from shardwright.stored.migrations.configs import stored_config
@@ -27,6 +28,10 @@ VERSION = 3
 DESCRIPTION = "checkpoint.json"
 FOLDER = "checkpoints"  # This lies within a run's folder.
 KEEP = "KEEP"  # A checkpoint with this file is never pruned, whatever the settings become.
+_KIND = FolderKind(
+    head=DESCRIPTION,
+    own_files=re.compile(rf"__\w+\.distcp|\.metadata|tokenizer(_config)?\.json|{KEEP}"),
+)
 
 
 @dataclass
@@ -58,7 +63,7 @@ class Counters:
 class Checkpoint:
     """The description of a checkpoint. All fields but `path` are stored in its checkpoint.json."""
 
-    path: Path
+    path: AnyPath
     config: Config
     counters: Counters
     data: dict[str, str]  # These are digests of the training and the validation data.
@@ -90,31 +95,46 @@ class Checkpoint:
         return tokenizer.with_start(tokenizer.start_ids if self.data_rules.frames_documents else [])
 
 
-def step_path(run: Path, step: int) -> Path:
+def checkpoint_store(folder: AnyPath) -> Store:
+    """Return the store of a folder that holds checkpoints."""
+    return store_of(folder, _KIND)
+
+
+def step_path(run: AnyPath, step: int) -> AnyPath:
     return run / FOLDER / f"step_{step:08}"
 
 
-def diverged_path(run: Path, step: int) -> Path:
+def diverged_path(run: AnyPath, step: int) -> AnyPath:
     """Return where a diverged run keeps its last weights. Only a command that names this folder loads them."""
     return run / FOLDER / f"step_{step:08}_diverged"
 
 
-def clear_diverged(run: Path) -> None:
+def clear_diverged(run: AnyPath) -> None:
     """Remove the weights that earlier attempts of the run saved when they diverged."""
     for path in (run / FOLDER).glob("step_*_diverged"):
-        path.rename(unpublished(path))
+        withdraw(path)
     clear_unpublished(run)
 
 
-def list_checkpoints(run: Path) -> list[Path]:
+def list_checkpoints(run: AnyPath) -> list[AnyPath]:
     """List the complete checkpoints of a run, oldest first."""
-    paths = [path for path in (run / FOLDER).glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
+    return list(_newest_first(run))[::-1]
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def newest_checkpoint(run: AnyPath) -> AnyPath | None:
+    return next(_newest_first(run), None)
+
+
+def _newest_first(run: AnyPath) -> Iterator[AnyPath]:
+    store = checkpoint_store(run / FOLDER)
+    names = [path.name for path in (run / FOLDER).glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    names.sort(key=lambda name: int(name.removeprefix("step_")), reverse=True)
+    return (run / FOLDER / name for name in names if store.is_published(name))
+
+
+def open_checkpoint(path: AnyPath) -> Checkpoint:
     """Read the description of the checkpoint at `path`. A run folder stands for its newest checkpoint."""
-    path = (list_checkpoints(path) or [path])[-1]
+    path = newest_checkpoint(path) or path
     file = path / DESCRIPTION
     if not file.is_file():
         raise UserError(f"there is no checkpoint at {path}. Give a run folder, or one of its {FOLDER}/step_*.")
@@ -135,41 +155,46 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise UserError(f"{file} is damaged, or from a later release: {error}") from None
 
 
-def unpublished(path: Path) -> Path:
-    """Return the hidden path that a checkpoint has while it is being written or removed."""
-    return path.with_name(f".{path.name}.partial")
+def unpublished(path: AnyPath) -> AnyPath:
+    """Return the folder into which a checkpoint's files are written until it is published."""
+    return checkpoint_store(path.parent).workplace(path.name)
 
 
-def clear_unpublished(run: Path) -> None:
-    """Remove the run's half-written and half-removed checkpoints, as far as that is possible.
-
-    Errors are ignored, because on NFS a folder cannot be removed while someone reads a file in it.
-    """
-    for path in (run / FOLDER).glob(".step_*.partial"):
-        if path.is_symlink():  # The user has moved the checkpoint itself elsewhere, and there it stays.
-            path.unlink()
-        shutil.rmtree(path, ignore_errors=True)
+def begin(path: AnyPath) -> None:
+    """Prepare to write the checkpoint at `path`."""
+    checkpoint_store(path.parent).begin(path.name)
 
 
-def write_description(checkpoint: Checkpoint, tokenizer: Tokenizer, folder: Path) -> None:
-    """Write checkpoint.json and the tokenizer, which are all that a checkpoint holds beside its tensors."""
-    tokenizer.save(folder)
+def withdraw(path: AnyPath) -> None:
+    """Make a checkpoint count no more, at one stroke. `clear_unpublished` then removes its files."""
+    checkpoint_store(path.parent).withdraw(path.name)
+
+
+def clear_unpublished(run: AnyPath) -> None:
+    """Remove the run's half-written and half-removed checkpoints."""
+    checkpoint_store(run / FOLDER).clear_unpublished()
+
+
+def write_description(checkpoint: Checkpoint, folder: AnyPath) -> None:
     description = {key: value for key, value in asdict(checkpoint).items() if key != "path"}
     write_json(folder / DESCRIPTION, {"format": FORMAT, "version": VERSION, **description})
 
 
-def publish(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-    """Add the description to the hidden folder, and rename that atomically. Its tensors must be on disk already."""
-    partial = unpublished(checkpoint.path)
-    write_description(checkpoint, tokenizer, partial)
+def publish(checkpoint: Checkpoint, tokenizer: Tokenizer, confirm_claim: Callable[[], None] = lambda: None) -> None:
+    """Add the tokenizer and the description to a checkpoint whose tensors have been written, and make it count.
+
+    `confirm_claim` raises an error if this process is no longer the run's writer.
+    """
+    folder = unpublished(checkpoint.path)
+    tokenizer.save(folder)
     if checkpoint.config.checkpoint.is_milestone(checkpoint.counters.step):
-        (partial / KEEP).touch()
-    sync(partial)
-    partial.rename(checkpoint.path)
-    sync(checkpoint.path.parent)
+        (folder / KEEP).touch()
+    confirm_claim()
+    write_description(checkpoint, folder)
+    checkpoint_store(checkpoint.path.parent).publish(checkpoint.path.name)
 
 
-def prune(run: Path, keep: int, proven: int = 0) -> None:
+def prune(run: AnyPath, keep: int, proven: int = 0) -> None:
     """Remove old checkpoints.
 
     These stay: the newest `keep`, that of the last good step `proven`, milestones, and those at which the run or a
@@ -177,18 +202,17 @@ def prune(run: Path, keep: int, proven: int = 0) -> None:
     """
     for path in list_checkpoints(run)[:-keep]:
         if not ((path / KEEP).exists() or path == step_path(run, proven) or _ends_a_stage(path)):
-            # Renaming first ensures that a kill leaves no half-removed folder under a checkpoint's name.
-            path.rename(unpublished(path))
+            withdraw(path)
     clear_unpublished(run)
 
 
-def is_prunable(path: Path) -> bool:
+def is_prunable(path: AnyPath) -> bool:
     """Tell whether `path` is a checkpoint that its run may remove once it has newer ones."""
     is_in_a_run = path.parent.name == FOLDER and (path / DESCRIPTION).exists()
     return is_in_a_run and not (path / KEEP).exists() and not _ends_a_stage(path)
 
 
-def _ends_a_stage(path: Path) -> bool:
+def _ends_a_stage(path: AnyPath) -> bool:
     with suppress(UserError):
         checkpoint = open_checkpoint(path)
         return checkpoint.counters.step in stage_ends(checkpoint.config)

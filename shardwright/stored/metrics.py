@@ -2,15 +2,15 @@
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.migrations.secrets import upgrade_metrics_row
 
 METRICS = "metrics.jsonl"
 
 
-def read_metrics(run: Path) -> list[dict[str, Any]]:
+def read_metrics(run: AnyPath) -> list[dict[str, Any]]:
     """Return all rows of a run's metrics, except any that a crash left half written."""
     rows = []
     with suppress(FileNotFoundError):
@@ -20,6 +20,6 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def validation_loss(run: Path) -> float | None:
+def validation_loss(run: AnyPath) -> float | None:
     """Return the run's last validation loss, or None if there is none or it was not finite."""
     return next((row["val_loss"] for row in reversed(read_metrics(run)) if "val_loss" in row), None)

@@ -1,14 +1,15 @@
-"""The index of a checkpoint's tensors."""
+"""The index of a checkpoint's tensors, and writing one of its chunks."""
 
 import io
 import pickle
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 
 from shardwright.errors import UserError
 from shardwright.files import read_bytes
+from shardwright.store.url_path import AnyPath
 
 INDEX = ".metadata"
 _ALLOWED_GLOBALS = {
@@ -36,9 +37,19 @@ class _IndexUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def read_index(folder: Path) -> dcp.Metadata:
+def read_index(folder: AnyPath) -> dcp.Metadata:
     """Read the index alone. Every rank calls this, so it must not look at the files of all the others."""
     try:
         return _IndexUnpickler(io.BytesIO(read_bytes(folder / INDEX))).load()
     except (EOFError, pickle.UnpicklingError) as error:
         raise UserError(f"{INDEX} is refused: {error}") from None
+
+
+def torch_save(value: object, file: IO[bytes]) -> None:
+    """Call `torch.save`, and raise the OSError of a full disk, which it hides behind a failure of its own clean-up."""
+    try:
+        torch.save(value, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise

@@ -1,11 +1,11 @@
 """What a run records and prints when it ends."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from shardwright.conf.schema import TrainConfig
 from shardwright.progress import duration
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.checkpoint import Counters, step_path
 from shardwright.stored.metrics import METRICS
 from shardwright.training.profiling import TRACES
@@ -51,7 +51,7 @@ def close_run(
         announce(folder, "The same command without train.stop_at goes on.")
 
 
-def advice_after_divergence(run: Path, last_good_step: int) -> str:
+def advice_after_divergence(run: AnyPath, last_good_step: int) -> str:
     """Say how to go on after a run has diverged. `last_good_step` is 0 if no checkpoint was seen to work."""
     if not last_good_step:
         return "Start it anew with a lower optim.lr, or pass over the bad batches with train.skip_steps."

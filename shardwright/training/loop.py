@@ -32,6 +32,7 @@ class _SharedStatus(NamedTuple):
 
     stop: Stop | None
     background_save_has_ended: bool
+    background_save_is_failing: bool
     peak_gigabytes: float
 
 
@@ -51,7 +52,9 @@ class Loop:
         self.first_step = self.counters.step + 1
         self.folder = RunFolder(start.folder) if world.is_leader else None
 
-        self.stop_conditions = StopConditions(start.folder, config.run.stop_margin, world.is_leader)
+        self.stop_conditions = StopConditions(
+            config.run.stop_margin, self.folder.is_asked_to_stop if self.folder else None
+        )
         self.usage = Usage(trainer, config)
         self.divergence = DivergenceDetector(self.counters, config.train, start.dataset.tokenizer.vocab_size)
         self.saver = Saver(trainer, start, self.counters, self.folder)
@@ -77,7 +80,7 @@ class Loop:
                 row = self.advance(progress)
                 if self.counters.step >= self.start.last_step or self.stop or self.divergence.has_sustained_spike:
                     break
-        self.saver.finish()
+        self.saver.close()
         return row
 
     @property
@@ -129,7 +132,7 @@ class Loop:
             announce(self.folder, f"step {step}: stopping, because of {self.stop.cause}")
         if is_last or self.stop:
             self.saver.save(blocking=True, is_good=final_weights_are_good)
-        elif self._is_checkpoint_due(row):
+        elif self._is_checkpoint_due(row, is_store_failing=status.background_save_is_failing):
             self.saver.save(blocking=False)
         return row
 
@@ -245,17 +248,27 @@ class Loop:
 
     def _share_status(self) -> _SharedStatus:
         """Combine what the ranks have noticed, with one all-reduce."""
-        noticed = [self.stop_conditions.poll(), self.saver.background_save_has_ended, self.usage.peak_gigabytes()]
+        noticed = [
+            self.stop_conditions.poll(),
+            self.saver.background_save_has_ended,
+            self.saver.background_save_is_failing,
+            self.usage.peak_gigabytes(),
+        ]
         # A reason to stop travels as its index in `STOPS`, so the highest index wins.
-        stop_index, save_has_ended, peak_gigabytes = all_reduce_max(noticed, self.trainer.world.device)
-        return _SharedStatus(STOPS[int(stop_index)], bool(save_has_ended), peak_gigabytes)
+        stop_index, has_ended, is_failing, peak_gigabytes = all_reduce_max(noticed, self.trainer.world.device)
+        return _SharedStatus(
+            STOPS[int(stop_index)], bool(has_ended), bool(is_failing and not has_ended), peak_gigabytes
+        )
 
-    def _is_checkpoint_due(self, row: MetricsRow) -> bool:
-        """Tell whether this step gets a periodic checkpoint. Weights that may be beyond recovery get none."""
+    def _is_checkpoint_due(self, row: MetricsRow, is_store_failing: bool) -> bool:
+        """Tell whether this step gets a periodic checkpoint. Weights that may be beyond recovery get none.
+
+        While an earlier save is being retried, only a milestone is worth waiting for it.
+        """
         counters = self.counters
         judged_loss = row.get(RECIPE_CROSS_ENTROPY, row["loss"])
         if counters.nonfinite_in_a_row or self.divergence.has_diverged(judged_loss or 0):
             return False
         if self.config.checkpoint.is_milestone(counters.step):
             return True
-        return counters.step % self.config.checkpoint.every == 0 and not counters.spiking
+        return counters.step % self.config.checkpoint.every == 0 and not counters.spiking and not is_store_failing

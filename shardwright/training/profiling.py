@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
 from shardwright.conf.parse import number_range
+from shardwright.store.transfer import made_on_disk
+from shardwright.store.url_path import AnyPath
 
 TRACES = "profile"  # This folder of a run holds the traces.
 
 
-def trace_path(folder: Path, step: int, rank: int) -> Path:
+def trace_path(folder: AnyPath, step: int, rank: int) -> AnyPath:
     return folder / TRACES / f"step_{step:08}_rank_{rank}.json.gz"
 
 
 @contextmanager
-def profiled(profile: int | str | None, step: int, folder: Path, rank: int) -> Iterator[None]:
+def profiled(profile: int | str | None, step: int, folder: AnyPath, rank: int) -> Iterator[None]:
     """Profile the enclosed step if `profile` names it, and write this rank's trace. A step that fails leaves none."""
     if profile is None or step not in number_range(profile):
         yield
@@ -26,4 +27,5 @@ def profiled(profile: int | str | None, step: int, folder: Path, rank: int) -> I
         yield
     path = trace_path(folder, step, rank)
     path.parent.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(path))
+    with made_on_disk(path) as local:
+        profiler.export_chrome_trace(str(local))

@@ -8,7 +8,7 @@ import gc
 
 import torch
 
-from shardwright.stored.checkpoint import open_checkpoint, step_path
+from shardwright.stored.checkpoint import DESCRIPTION, open_checkpoint, step_path
 from shardwright.training.loop import Loop
 from shardwright.training.rollbacks import next_rollback
 from shardwright.training.run_folder import announce
@@ -38,7 +38,7 @@ def _plan_rollback(loop: Loop) -> Start:
     spike = f"the loss has been far above its running mean since step {loop.counters.spike_start}"
     target = start.rollback_step(last_good_step)
     path = step_path(start.folder, target)
-    if not all(loop.trainer.world.gather(path.exists())):
+    if not all(loop.trainer.world.gather((path / DESCRIPTION).exists())):
         where = " in this stage" if start.stage else ""
         raise loop.give_up(f"{spike}, and no checkpoint has been good yet{where}")
     rollback = next_rollback(start.config, loop.counters, target, start.rollbacks)

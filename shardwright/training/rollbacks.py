@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
 from shardwright.conf.schema import Config
 from shardwright.files import read_json, write_json
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.checkpoint import Counters
 
 ROLLBACKS = "rollbacks.json"
@@ -34,13 +34,13 @@ def next_rollback(config: Config, counters: Counters, target: int, earlier: Sequ
     return Rollback(counters.step, target, f"{first_skipped}-{last_skipped}")
 
 
-def read_rollbacks(run: Path) -> list[Rollback]:
+def read_rollbacks(run: AnyPath) -> list[Rollback]:
     if not (run / ROLLBACKS).exists():
         return []
     return [Rollback(**record) for record in read_json(run / ROLLBACKS)["rollbacks"]]
 
 
-def write_rollbacks(run: Path, rollbacks: Sequence[Rollback]) -> None:
+def write_rollbacks(run: AnyPath, rollbacks: Sequence[Rollback]) -> None:
     write_json(run / ROLLBACKS, {"rollbacks": [asdict(rollback) for rollback in rollbacks]})
 
 

@@ -6,58 +6,103 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from shardwright.errors import UserError
-from shardwright.files import locked, parse_versioned, sync, write_json, write_whole, writing
+from shardwright.errors import TransientError, UserError
+from shardwright.files import parse_versioned, sync, write_json, write_whole, writing
 from shardwright.progress import say
-from shardwright.stored.checkpoint import KEEP, clear_unpublished, is_prunable, list_checkpoints, prune, unpublished
+from shardwright.store.claim import PATIENCE_SECONDS, Claim, FolderLock
+from shardwright.store.lease import DEFAULT_SECONDS
+from shardwright.store.mirror import Mirror
+from shardwright.store.url_path import AnyPath, UrlPath, path_of
+from shardwright.stored.checkpoint import (
+    KEEP,
+    clear_unpublished,
+    is_prunable,
+    list_checkpoints,
+    newest_checkpoint,
+    prune,
+    withdraw,
+)
 from shardwright.stored.metrics import METRICS, read_metrics, validation_loss
 from shardwright.stored.stretches import DATA, read_stretches
-from shardwright.training.rollbacks import write_rollbacks
+from shardwright.training.rollbacks import ROLLBACKS, write_rollbacks
 from shardwright.training.start import Start
+from shardwright.training.stopping import STOP_FILE
 
 FORMAT = "shardwright run"
 VERSION = 2
 STATUS = "status.json"
 CONFIG = "config.yaml"
 LOG = "train.log"
-_LOCK = ".lock"
+
+
+def read_status(run: AnyPath) -> dict[str, Any]:
+    """Read a run's status.json."""
+    return parse_versioned((run / STATUS).read_bytes(), run / STATUS, FORMAT, VERSION)
 
 
 class RunFolder:
-    """A run's folder, with its status, config, metrics and log."""
+    """A run's folder, as its one writer sees it.
 
-    def __init__(self, path: Path) -> None:
+    The checkpoints are in `path`. The status, config, metrics and log are written to `records`, which is the same
+    folder on a disk, and its local mirror for a bucket.
+    """
+
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
+        self._claim: Claim = Mirror(path) if isinstance(path, UrlPath) else FolderLock(path)
+        self.records = self._claim.local
 
     @contextmanager
     def claimed(self, start: Start) -> Iterator[None]:
-        """Lock the folder as its only writer, and set its records back to the step of `start`.
+        """Become the folder's only writer, and set its records back to the step of `start`.
 
         If the enclosed code raises, status.json records that the run has failed or was interrupted.
         """
         self._refuse_overwriting()
         busy = f"another process is training in {self.path}. Wait for it, or start another run with run.name=NAME."
-        with locked(self.path / _LOCK, busy):
-            planned_newest = [start.checkpoint.path] if start.checkpoint and start.is_resumed else []
-            if list_checkpoints(self.path)[-1:] != planned_newest:
-                raise UserError(busy)  # Another process has saved, and ended, since `start` was planned.
+        continued = [STATUS, METRICS, LOG, DATA, ROLLBACKS, f"{start.config.logger.kind}.json"]
+        with self._claim.held(busy, start.config.run.lease_seconds, continued, [STOP_FILE]):
+            planned_newest = start.checkpoint.path if start.checkpoint and start.is_resumed else None
+            if newest_checkpoint(self.path) != planned_newest:
+                raise TransientError(busy)  # Another process has saved, and ended, since `start` was planned.
             self._begin(start)
             try:
                 yield
             except BaseException as error:
                 self.record_end("stopped" if isinstance(error, KeyboardInterrupt) else "failed", str(error))
                 raise
+            self.make_durable()
+
+    def confirm_claim(self, patience: float = PATIENCE_SECONDS) -> None:
+        """Return once this job is certain to be the folder's writer still. Call it before any change to `path`."""
+        self._claim.confirm(patience)
+
+    def make_durable(self, patience: float = PATIENCE_SECONDS) -> None:
+        """Make the records so far survive a power cut, or the loss of this host."""
+        sync(self.records / METRICS)
+        self._claim.upload(first=STATUS, patience=patience)  # Without a status, it would not count as a run folder.
+
+    def is_asked_to_stop(self) -> bool:
+        """Tell whether the user has put a STOP file there, and raise an error if another job has taken over."""
+        return self._claim.has_request(STOP_FILE)
+
+    def prune(self, keep: int, proven: int = 0) -> None:
+        """Remove old checkpoints. If the store fails, the next save removes them."""
+        try:
+            self.confirm_claim(patience=0)
+            prune(self.path, keep, proven)
+        except (OSError, UserError) as error:
+            announce(self, f"Note    old checkpoints are kept for now: {error}")
 
     def _refuse_overwriting(self) -> None:
         """Refuse a folder with files that a new run would destroy: the record of a trained run, or the user's own."""
         path = self.path
         if (path / STATUS).exists():
-            if self.status().get("checkpoint") and not list_checkpoints(path):
+            if read_status(path).get("checkpoint") and not newest_checkpoint(path):
                 raise UserError(
                     f"the checkpoints of {path} are gone, and starting again would overwrite its record. Remove the "
                     "folder, or start another run with run.name=NAME."
@@ -69,14 +114,15 @@ class RunFolder:
 
     def record_end(self, state: str, reason: str) -> None:
         """Record that the run has ended early, as `failed` or `stopped`, at the last step that is on record."""
-        with suppress(OSError):  # The disk may be full.
-            steps = [self.status()["step"], *(row["step"] for row in read_metrics(self.path))]
-            self.set_status(state, max(steps), reason)
+        with suppress(OSError, UserError):  # The disk may be full, or the lease lost.
+            steps = [self.status()["step"], *(row["step"] for row in read_metrics(self.records))]
+            self.set_status(state, max(steps), reason, newest_checkpoint(self.path))
             self.log(f"The run {state}. {reason}")
+            self.make_durable(patience=0)
 
     def record_failed_start(self, reason: str) -> None:
         """Record a failure before training, unless another process holds the folder or has recorded the same."""
-        with suppress(UserError), locked(self.path / _LOCK, "busy"):
+        with suppress(UserError), self._claim.held("busy", DEFAULT_SECONDS, [STATUS, METRICS, LOG], []):
             if self.status().get("reason") != reason:
                 self.record_end("failed", reason)
 
@@ -85,29 +131,31 @@ class RunFolder:
 
         Later checkpoints are removed first, so that none is left once the rollback is on record.
         """
+        self.confirm_claim()
         for path in reversed(list_checkpoints(self.path)):
             if start.checkpoint and path.name > start.checkpoint.path.name:
-                path.rename(unpublished(path))
+                withdraw(path)
         self._begin(start)
 
     def _begin(self, start: Start) -> None:
         """Write the records of a run that trains from `start` on, and drop those of later steps."""
         clear_unpublished(self.path)  # This comes first, since an unfinished checkpoint may be what fills the disk.
         step = start.counters.step
-        self.set_status("running", step)
-        write_whole(self.path / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True))
-        start.dataset.tokenizer.save(self.path)
+        self.set_status("running", step, newest=newest_checkpoint(self.path))
+        write_whole(self.records / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True))
+        start.dataset.tokenizer.save(self.records)
         self._record_data(start)
         self._protect_pinned_weights(start)
         if start.rollbacks:
-            write_rollbacks(self.path, start.rollbacks)
+            write_rollbacks(self.records, start.rollbacks)
         # Steps after the checkpoint will be done again, and the record keeps one row for each.
-        rows = read_metrics(self.path) if step else []
-        write_whole(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
+        rows = read_metrics(self.records) if step else []
+        write_whole(self.records / METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
+        self.make_durable()
 
     def _protect_pinned_weights(self, start: Start) -> None:
         """Keep another run from pruning a checkpoint that this one needs as its teacher or its base."""
-        for path in filter(is_prunable, (Path(pinned.path) for pinned in start.config.pinned_weights)):
+        for path in filter(is_prunable, (path_of(pinned.path) for pinned in start.config.pinned_weights)):
             try:
                 (path / KEEP).touch()
             except OSError as error:
@@ -130,16 +178,16 @@ class RunFolder:
             "config": asdict(config),
             "checkpoint": start.checkpoint and str(start.checkpoint.path.absolute()),
         }
-        earlier = [record for record in read_stretches(self.path) if record["first_step"] <= counters.step]
-        write_whole(self.path / DATA, json.dumps([*earlier, stretch]) + "\n")
+        earlier = [record for record in read_stretches(self.records) if record["first_step"] <= counters.step]
+        write_whole(self.records / DATA, json.dumps([*earlier, stretch]) + "\n")
 
     def close_without_training(self, start: Start) -> str:
         """Describe a run with no step left, and finish the bookkeeping that a kill after its last save cuts short."""
         step = start.counters.step
         steps = start.config.train.steps
-        if step == steps and (self.path / STATUS).exists() and self.status()["state"] != "finished":
+        if step == steps and (self.path / STATUS).exists() and read_status(self.path)["state"] != "finished":
             with self.claimed(start):
-                prune(self.path, start.config.checkpoint.keep)
+                self.prune(start.config.checkpoint.keep)
                 self.set_status("finished", step)
         loss = validation_loss(self.path)
         state = "is finished" if step >= steps else "has reached train.stop_at"
@@ -147,22 +195,21 @@ class RunFolder:
         return f"{self.path} {state} at step {step:,}{validation}. There is nothing to do."
 
     def status(self) -> dict[str, Any]:
-        """Read status.json."""
-        return parse_versioned((self.path / STATUS).read_bytes(), self.path / STATUS, FORMAT, VERSION)
+        return read_status(self.records)
 
-    def set_status(self, state: str, step: int, reason: str = "") -> None:
-        """Write status.json, which also names the newest checkpoint."""
-        checkpoints = list_checkpoints(self.path)
+    def set_status(self, state: str, step: int, reason: str = "", newest: AnyPath | None = None) -> None:
+        """Write status.json. It names the `newest` checkpoint, or else the same as before."""
+        earlier = self.status().get("checkpoint") if (self.records / STATUS).exists() else None
         status = {
             "format": FORMAT,
             "version": VERSION,
             "state": state,
             "step": step,
-            "checkpoint": checkpoints[-1].name if checkpoints else None,
+            "checkpoint": newest.name if newest else earlier,
         }
         if reason:
             status["reason"] = reason
-        write_json(self.path / STATUS, status)
+        write_json(self.records / STATUS, status)
 
     def add_metrics(self, row: dict[str, Any]) -> None:
         """Append a row to metrics.jsonl. A value that is not finite becomes null, since strict readers refuse NaN."""
@@ -171,20 +218,16 @@ class RunFolder:
 
     def set_task_results(self, name: str, results: list[dict[str, Any]]) -> None:
         """Write the result of each item of a task, in place of those of the previous evaluation."""
-        path = self.path / "task_results" / f"{name.replace('/', '_')}.jsonl"
+        path = self.records / "task_results" / f"{name.replace('/', '_')}.jsonl"
         path.parent.mkdir(exist_ok=True)
         write_whole(path, "".join(json.dumps(result) + "\n" for result in results))
-
-    def sync_metrics(self) -> None:
-        """Make the rows written so far survive a power cut."""
-        sync(self.path / METRICS)
 
     def log(self, line: str) -> None:
         """Append a line to train.log, with the time."""
         self._append(LOG, f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}")
 
     def _append(self, name: str, line: str) -> None:
-        path = self.path / name
+        path = self.records / name
         with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(line + "\n")
 

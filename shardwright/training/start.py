@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import stage_ends, stage_of, steps_before
@@ -12,6 +11,7 @@ from shardwright.data.dataset import identity_of
 from shardwright.data.resolve import Dataset
 from shardwright.data.tasks import Task
 from shardwright.optim.schedule import Schedule
+from shardwright.store.url_path import AnyPath, path_of
 from shardwright.stored.checkpoint import Checkpoint, Counters
 from shardwright.stored.extras import Extras
 from shardwright.training.rollbacks import Rollback, with_rollbacks
@@ -37,7 +37,7 @@ class Start:
     tasks: Sequence[Task] = ()
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> AnyPath:
         return run_folder(self.config)
 
     @property
@@ -134,8 +134,8 @@ class Start:
         return replace(self, config=config, checkpoint=checkpoint, is_resumed=True, changes=[], rollbacks=rollbacks)
 
 
-def run_folder(config: Config) -> Path:
-    return Path(config.run.dir or f"runs/{config.run.name or 'default'}")
+def run_folder(config: Config) -> AnyPath:
+    return path_of(config.run.dir or f"runs/{config.run.name or 'default'}")
 
 
 def data_identity(dataset: Dataset) -> dict[str, str]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,6 +14,7 @@ from shardwright.data.dataset import Source
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError
 from shardwright.registry import RECIPES, require_plugins
+from shardwright.store.url_path import AnyPath
 from shardwright.stored.migrations.configs import stored_config, stored_train_config
 from shardwright.stored.migrations.runs import stored_blend
 from shardwright.stored.stretches import read_stretches
@@ -35,7 +35,7 @@ class StepSample:
     counted: list[bool]  # This says for each token whether the loss has it as a label.
 
 
-def samples_of_step(run: Path, step: int) -> Iterator[StepSample]:
+def samples_of_step(run: AnyPath, step: int) -> Iterator[StepSample]:
     """Yield the samples of a step's global batch, in order."""
     stretches = read_stretches(run)
     stretch = _stretch_with_step(run, stretches, step)
@@ -73,7 +73,7 @@ def samples_of_step(run: Path, step: int) -> Iterator[StepSample]:
         )
 
 
-def _stretch_with_step(run: Path, stretches: list[dict[str, Any]], step: int) -> dict[str, Any]:
+def _stretch_with_step(run: AnyPath, stretches: list[dict[str, Any]], step: int) -> dict[str, Any]:
     """Return the record of the start of the run that did this step, or would do it."""
     if not stretches:
         raise UserError(f"{run} is not a run folder. Give one such as runs/tiny.")

@@ -4,8 +4,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 STOP_FILE = "STOP"  # A user creates this file in the run folder to stop the run.
@@ -51,9 +50,8 @@ def listen(signals: Iterable[int] = BY_SIGNAL) -> None:
 class StopConditions:
     """Watches for the stops that no signal announces: the time limit of the Slurm job, and the STOP file."""
 
-    def __init__(self, run: Path, margin: int, is_leader: bool) -> None:
-        self._file = run / STOP_FILE
-        self._is_leader = is_leader
+    def __init__(self, margin: int, has_stop_file: Callable[[], bool] | None) -> None:
+        self._has_stop_file = has_stop_file  # Only the leader looks for the file.
         job_end = float(os.environ.get("SLURM_JOB_END_TIME") or math.inf)
         halfway = (time.time() + job_end) / 2
         self._deadline = max(job_end - margin, halfway)  # A short job still trains for half its time.
@@ -62,6 +60,6 @@ class StopConditions:
         """Check both conditions, and return the index in `STOPS` of this rank's request that takes precedence."""
         if time.time() > self._deadline:
             request(BY_TIME)
-        if self._is_leader and self._file.exists():
+        if self._has_stop_file and self._has_stop_file():
             request(BY_FILE)
         return STOPS.index(requested())

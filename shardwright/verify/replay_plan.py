@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -18,6 +17,7 @@ from shardwright.launch.machine import check_kernels, count_gpus, fit_to_machine
 from shardwright.launch.run import plan_stage
 from shardwright.progress import say
 from shardwright.registry import require_plugins
+from shardwright.store.url_path import AnyPath, path_of
 from shardwright.stored.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from shardwright.stored.metrics import read_metrics
 from shardwright.stored.migrations.configs import stored_config
@@ -61,7 +61,9 @@ class _Stretch(NamedTuple):
         return has_same_data and changes(earlier.config, self.config).keys() <= {"train.steps", "train.skip_steps"}
 
 
-def plan_replay(run: Path, steps: range, settings: Mapping[str, Any], plugins: list[str] | None) -> list[ReplaySection]:
+def plan_replay(
+    run: AnyPath, steps: range, settings: Mapping[str, Any], plugins: list[str] | None
+) -> list[ReplaySection]:
     """Plan the replay of `steps`, with a new section wherever the run's settings changed, as between its stages.
 
     `settings` has the user's overrides by key. Only `plugins` are imported, and never those that the run names.
@@ -105,7 +107,7 @@ def plan_replay(run: Path, steps: range, settings: Mapping[str, Any], plugins: l
 
 
 def _refuse_change_without_checkpoint(
-    run: Path, change_steps: Sequence[int], saved_steps: Iterable[int], done: int, first: int
+    run: AnyPath, change_steps: Sequence[int], saved_steps: Iterable[int], done: int, first: int
 ) -> None:
     """Raise a `UserError` if the run's settings changed between the checkpoint of step `done` and step `first`."""
     crossed = [step for step in change_steps if done + 1 < step <= first]
@@ -118,20 +120,20 @@ def _refuse_change_without_checkpoint(
     raise UserError(message)
 
 
-def _origin(run: Path, config: Config) -> Checkpoint | None:
+def _origin(run: AnyPath, config: Config) -> Checkpoint | None:
     """Open the checkpoint that the run recorded as its origin. Its config may name a run that has gone on since."""
     if not (config.init_from or config.resume_from):
         return None
     path = read_stretches(run)[0].get("checkpoint")
-    if path is None or not Path(path).exists():
+    if path is None or not path_of(path).exists():
         raise UserError(
             f"{run} began from {path or 'a checkpoint that it has not recorded'}, which is not at hand. Replay steps "
             "that come after one of its own checkpoints."
         )
-    return find_weights(path) if config.init_from else open_checkpoint(Path(path))
+    return find_weights(path) if config.init_from else open_checkpoint(path_of(path))
 
 
-def _stretches(run: Path) -> list[_Stretch]:
+def _stretches(run: AnyPath) -> list[_Stretch]:
     recorded = read_stretches(run)
     if not recorded:
         raise UserError(f"{run} is not a run folder. Give one such as runs/tiny.")
@@ -148,7 +150,7 @@ def _stretches(run: Path) -> list[_Stretch]:
 
 
 def _config_for_this_machine(
-    config: Config, run: Path, settings: Mapping[str, Any], plugins: list[str] | None
+    config: Config, run: AnyPath, settings: Mapping[str, Any], plugins: list[str] | None
 ) -> Config:
     """Fit a recorded config to the ranks at hand. It needs no stages, as each step takes its rate from the record."""
     require_plugins(config, run, with_recipe=True)

@@ -53,10 +53,11 @@ def test_a_wrong_destination_is_refused_before_any_work(original, refused, monke
     ],
     ids=range(5),
 )
-def test_a_url_is_no_destination(call, tool, arguments):
+def test_a_url_with_a_password_is_no_destination(call, tool, arguments):
     result = call(tool.main, *arguments.replace("URL", "s3://me:secret@bucket/a").split())
     assert result.code == 2
-    assert "must be a path on disk" in result.err and "secret" not in result.err
+    assert ("must be a path on disk" if tool is convert_qwen_vl else "has a password") in result.err
+    assert "secret" not in result.err
     assert list(Path().iterdir()) == []
 
 

@@ -146,8 +146,17 @@ def test_a_trials_name_has_no_secret():
     assert SECRET not in trial_name([f"data.path='https://me:{SECRET}@h/a{QUERY}'"])
 
 
-@pytest.mark.parametrize("key", ["run.dir", "data.cache_dir"])
-def test_a_url_for_a_folder_that_is_written_is_refused(call, key):
-    result = call(command.main, "+exp=tiny", f"{key}={json.dumps('s3://bucket/a')}")
-    assert f"{key}=s3://bucket/a is a URL" in result.err
+@pytest.mark.parametrize(
+    ("key", "url", "message"),
+    [
+        ("data.cache_dir", "s3://bucket/a", "data.cache_dir=s3://bucket/a is a URL"),
+        *((key, "s3://me:hush@bucket/a", "has a password") for key in ("run.dir", "init_from", "resume_from")),
+        ("run.dir", "https://127.0.0.1/a?hush", "on a disk or in a bucket"),
+        ("run.dir", "s3:///a", "is not of the form"),
+    ],
+)
+def test_a_url_that_cannot_be_a_folder_is_refused(call, key, url, message):
+    result = call(command.main, "+exp=tiny", f"{key}={json.dumps(url)}")
+    assert message in result.err
+    assert "hush" not in result.err
     assert list(Path().iterdir()) == []

@@ -11,6 +11,7 @@ import torch
 
 from shardwright.conf.schema import ParallelConfig
 from shardwright.launch import failures
+from shardwright.launch.boards import FolderBoard
 from shardwright.launch.environment import first_host
 from shardwright.launch.failures import FailureLog, FailureReport, report_of
 from shardwright.launch.local import run_ranks
@@ -105,7 +106,7 @@ def test_pytorch_lets_a_stage_wait_for_all_the_others():
 )
 def test_the_verdict(tmp_path, monkeypatch, reports, message):
     monkeypatch.setattr(failures, "SECONDS_TO_ANSWER", 0)
-    board = FailureLog(tmp_path, "abc")
+    board = FailureLog(FolderBoard(tmp_path), "abc")
     assert board.verdict() is None
     for rank, (kind, text) in enumerate(reports):
         board.post(FailureReport(rank, kind, text, 10 - rank))

@@ -13,6 +13,7 @@ from shardwright.conf.schema import ParallelConfig
 from shardwright.data import storage
 from shardwright.errors import TransientError, UserError
 from shardwright.launch import job
+from shardwright.launch.boards import FolderBoard
 from shardwright.launch.failures import FailureLog, report_of
 from shardwright.launch.local import run_ranks
 from shardwright.training import state
@@ -91,7 +92,7 @@ def test_a_fault_on_one_rank_stays_transient_up_to_the_verdict(tmp_path):
     transient = set()
     for name, error in run_ranks(ParallelConfig(data=2), errors_of_all_ranks, tmp_path)[0].items():
         (tmp_path / name).mkdir()
-        log = FailureLog(tmp_path / name, "ab")
+        log = FailureLog(FolderBoard(tmp_path / name), "ab")
         log.post(report_of(0, error))
         wait_until(log.verdict)
         if isinstance(log.verdict(), TransientError):

@@ -66,7 +66,7 @@ def share(rank, ranks, value):
 def save_as_all_ranks(folder, ranks):
     """Write a checkpoint of that many files, in the steps that `dcp.save` takes."""
     planners = [tensor_store._SavePlanner(share(rank, ranks, rank)) for rank in range(ranks)]
-    writer = tensor_store._Writer(folder, sync_files=False, per_thread_copy_ahead=0)
+    writer = tensor_store._Writer(folder, before_index=lambda: None)
     plans, index = planners[0].create_global_plan([planner.create_local_plan() for planner in planners])
     folder.mkdir()
     plans = writer.prepare_global_plan(plans)

@@ -82,7 +82,7 @@ def test_a_job_stops_its_margin_early_but_trains_for_half_its_time(monkeypatch, 
     monkeypatch.setattr(stopping, "_requests", set())
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(length))
     monkeypatch.setattr(time, "time", lambda: 0)
-    watch = stopping.StopConditions(tmp_path, 300, True)
+    watch = stopping.StopConditions(300, lambda: False)
     for now, stop in [(deadline - 1, None), (deadline + 1, stopping.BY_TIME)]:
         monkeypatch.setattr(time, "time", lambda now=now: now)
         assert stopping.STOPS[watch.poll()] is stop

@@ -1,5 +1,6 @@
 """Checkpoints that are written while training goes on, and those that are kept."""
 
+import errno
 import multiprocessing
 import os
 import random
@@ -62,7 +63,7 @@ def test_the_old_checkpoint_stays_until_the_new_one_is_whole(train, tamper):
 
 def fill_rank_1s_disk(world):
     def refuse(*_):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     if world.rank == 1:
         tensor_store._Writer.write_data = refuse
@@ -73,7 +74,7 @@ def test_a_failure_in_the_background_ends_the_run_long_before_the_next_save(trai
     train("run", *settings, "train.stop_at=19")
     tamper(fill_rank_1s_disk)
     result = train("run", *settings, "checkpoint.every=20", ok=False)
-    assert "could not save run/checkpoints/step_00000020: No space left on device" in result.err
+    assert "could not save run/checkpoints/step_00000020: [Errno 28] No space left on device" in result.err
     assert checkpoints("run") == ["step_00000019"]
     assert status("run") < ("failed", 40)
 

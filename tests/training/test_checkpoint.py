@@ -114,7 +114,7 @@ def fill_the_disk_at(name, world):
     tensor_store.save = save_to_full_disk
 
 
-@pytest.mark.parametrize("name", ["__0_0.distcp", "__1_0.distcp", ".metadata.tmp", ".checkpoint.json.partial"])
+@pytest.mark.parametrize("name", ["__0_0.distcp", "__1_0.distcp", "..metadata.partial", ".checkpoint.json.partial"])
 @pytest.mark.slow
 def test_a_full_disk_loses_nothing(train, tamper, assert_recovers, name):
     tamper(partial(fill_the_disk_at, name))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from shardwright.convert.pickles import Placeholder, read_pickle, read_torch_save
 from shardwright.errors import UserError
 from shardwright.files import read_json
+from shardwright.store.url_path import AnyPath, sorted_by_name
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # A checkpoint of weights has this folder instead of an iteration's.
@@ -25,7 +26,7 @@ class StoredChunk(NamedTuple):
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    path: Path
+    path: AnyPath
     start: int
     length: int
 
@@ -33,38 +34,38 @@ class StoredChunk(NamedTuple):
         return read_torch_save(self.path, self.start, self.length)
 
 
-def is_megatron(folder: Path) -> bool:
+def is_megatron(folder: AnyPath) -> bool:
     """Tell whether a folder is Megatron-LM's `--save` folder, or one of the iterations in it."""
     is_distributed = (folder / BACKENDS).is_file() and (folder / INDEX).is_file()
     return (folder / TRACKER).is_file() or is_distributed or bool(rank_files(folder))
 
 
-def iteration_folder(folder: Path) -> Path:
+def iteration_folder(folder: AnyPath) -> AnyPath:
     """Return the latest iteration of a `--save` folder, or `folder` itself if it is an iteration's."""
     tracker = folder / TRACKER
     if not tracker.is_file():
         return folder
-    latest = tracker.read_text("utf-8-sig", "replace").strip()
+    latest = tracker.read_bytes().decode("utf-8-sig", "replace").strip()
     path = folder / (f"iter_{int(latest):07}" if latest.isdecimal() else RELEASE)
     if not (latest.isdecimal() or latest == RELEASE) or not path.is_dir():
         raise UserError(f"{tracker} says {latest[:40]!r}, and that iteration is not there. Give the folder of another.")
     return path
 
 
-def rank_files(iteration: Path) -> dict[tuple[int, ...], Path]:
+def rank_files(iteration: AnyPath) -> dict[tuple[int, ...], AnyPath]:
     """Return the files of a checkpoint that has a folder for every rank, by the numbers in the folders' names.
 
     The numbers are the tensor rank, and then the pipeline rank and the expert rank, each only if its size is above 1.
     """
     files = {}
-    for folder in sorted(iteration.glob("mp_rank_*")):
+    for folder in sorted_by_name(iteration.glob("mp_rank_*")):
         if re.fullmatch(r"mp_rank(_\d+)+", folder.name):
             ranks = tuple(map(int, folder.name.removeprefix("mp_rank_").split("_")))
             files[ranks] = folder / _RANK_FILE
     return files
 
 
-def read_chunks(iteration: Path) -> dict[str, list[StoredChunk]]:
+def read_chunks(iteration: AnyPath) -> dict[str, list[StoredChunk]]:
     """Read the index of a `torch_dist` checkpoint, and return the chunks of every tensor and object."""
     backend = read_json(iteration / BACKENDS).get("sharded_backend")
     if backend != "torch_dist":
@@ -75,7 +76,7 @@ def read_chunks(iteration: Path) -> dict[str, list[StoredChunk]]:
         raise UserError(f"{iteration / INDEX} is no index of a checkpoint. Copy it again.") from None
 
 
-def _chunks_in_index(index: dict[str, Any], iteration: Path) -> dict[str, list[StoredChunk]]:
+def _chunks_in_index(index: dict[str, Any], iteration: AnyPath) -> dict[str, list[StoredChunk]]:
     """List the chunks in the fields of a `dcp.Metadata`, whose nested objects are placeholders."""
     locations = {
         (key.state["fqn"], key.state.get("offset") or ()): location.state
@@ -97,7 +98,7 @@ def _chunks_in_index(index: dict[str, Any], iteration: Path) -> dict[str, list[S
     return chunks
 
 
-def read_arguments(iteration: Path) -> dict[str, Any]:
+def read_arguments(iteration: AnyPath) -> dict[str, Any]:
     """Return the `args` of the run that saved a checkpoint, as far as they are numbers, strings or lists of those."""
     files = rank_files(iteration)
     chunks = {} if files else read_chunks(iteration)

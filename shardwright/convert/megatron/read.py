@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from shardwright.convert.rearrange import from_family
 from shardwright.convert.tensors import LazyTensor, concat_columns, concat_rows, map_saved_tensor
 from shardwright.errors import UserError
 from shardwright.models.spec import model_spec
+from shardwright.store.url_path import AnyPath
 
 # This verifies a storage's checksum. It is cached, so that a storage which several tensors share is read once.
 VerifyStorage = Callable[[SavedStorage], None]
@@ -61,7 +61,7 @@ class _RankState(NamedTuple):
     tensors: dict[str, Any]
 
 
-def read_megatron(iteration: Path, model: ModelConfig) -> dict[str, LazyTensor]:
+def read_megatron(iteration: AnyPath, model: ModelConfig) -> dict[str, LazyTensor]:
     """Return the weights in the folder of one iteration, under our names."""
     theirs = _read_rank_files(iteration, model) if rank_files(iteration) else _read_torch_dist(iteration)
     return from_family(swap_gate_and_value(theirs, model), model, MEGATRON, iteration, config_name="args")
@@ -103,7 +103,7 @@ def _as_lazy(name: str, saved: object, verify: VerifyStorage, stack_index: tuple
     return LazyTensor(saved.shape[len(stack_index) :], dtype, load)
 
 
-def _read_torch_dist(iteration: Path) -> dict[str, LazyTensor]:
+def _read_torch_dist(iteration: AnyPath) -> dict[str, LazyTensor]:
     """Read the model's tensors of a `torch_dist` checkpoint, with one for every layer and expert."""
     verify = cache(SavedStorage.verify_checksum)
     blocks: dict[str, dict[tuple[int, ...], LazyTensor]] = defaultdict(dict)
@@ -144,7 +144,7 @@ def _concat_blocks(by_offsets: Mapping[tuple[int, ...], LazyTensor]) -> LazyTens
     return concat_rows([concat_columns(side_by_side) for side_by_side in by_first_row.values()])
 
 
-def _read_rank_files(iteration: Path, model: ModelConfig) -> dict[str, LazyTensor]:
+def _read_rank_files(iteration: AnyPath, model: ModelConfig) -> dict[str, LazyTensor]:
     """Read the model's tensors of a checkpoint that has a folder for every rank."""
     verify = cache(SavedStorage.verify_checksum)
     # The keys are a tensor's name, and then the tensor-parallel rank.
@@ -163,7 +163,7 @@ def _read_rank_files(iteration: Path, model: ModelConfig) -> dict[str, LazyTenso
     return {name: _concat_shards(name, list(by_rank.values()), model) for name, by_rank in shards.items()}
 
 
-def _read_stages(iteration: Path, model: ModelConfig) -> list[list[_RankState]]:
+def _read_stages(iteration: AnyPath, model: ModelConfig) -> list[list[_RankState]]:
     """Read the files of all ranks, and group their states by (virtual) pipeline stage, in the order of the layers."""
     args = read_arguments(iteration)
     tensor_size = args.get("tensor_model_parallel_size", 1)

@@ -4,14 +4,12 @@ import re
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from shardwright.conf.model_schema import ModelConfig
 from shardwright.conf.schema import round_up
-from shardwright.convert.binary_files import open_to_write
 from shardwright.convert.families.table import Json
 from shardwright.convert.hf_config import choose_family, table_values
 from shardwright.convert.megatron.family import MEGATRON, VOCAB_MULTIPLE
@@ -23,8 +21,9 @@ from shardwright.convert.source import StoredModel
 from shardwright.convert.tensors import with_progress
 from shardwright.convert.weight_store import StoreWriter, torch_save
 from shardwright.errors import UserError
-from shardwright.files import write_json, write_whole
+from shardwright.files import open_to_write, write_json, write_whole
 from shardwright.models.spec import model_spec
+from shardwright.store.url_path import AnyPath
 
 # These arguments must be integers, while our options for them take any number.
 _INTEGER_ARGS = {"rotary_base": "rotary_base", "rotary_seq_len_interpolation_factor": "rotary_scaling_factor"}
@@ -59,7 +58,7 @@ class _StackPosition(NamedTuple):
     stack_shape: tuple[int, ...]  # These are the lengths of the leading axes.
 
 
-def write_megatron(stored: StoredModel, folder: Path, dtype: torch.dtype | None) -> str:
+def write_megatron(stored: StoredModel, folder: AnyPath, dtype: torch.dtype | None) -> str:
     """Create `folder` for Megatron-LM's `--load`, and return the flags that make it build the model."""
     model = stored.model
     family = choose_family(model, [MEGATRON], "Megatron-LM")

@@ -1,0 +1,2 @@
+# A cluster's own file starts from this one: see docs/kubernetes.md.
+kind: kubernetes
