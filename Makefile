@@ -34,7 +34,7 @@ ON_LIBRARIES := tests/conf tests/data/test_prepare.py tests/data/test_documents.
 
 .PHONY: install cuda-torch gpu-kit train test test-slow test-long test-cuda test-gpu test-cluster test-s3 test-runtimes
 .PHONY: test-versions test-install test-peers lint format reference
-.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer bench-checks bench-distill
+.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer bench-checks bench-distill bench-bucket
 
 install: $(INSTALLED)
 
@@ -55,7 +55,7 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist load --maxschedchunk 1 -m "slow and not long"
 
-# Whole training runs of the shipped MoE and RETRO experiments, for which CI has no time.
+# CI has no time for these: whole training runs of shipped experiments, and 50 kills of pods, as for test-cluster.
 test-long: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) -m long
 
@@ -88,7 +88,7 @@ DEVICE ?= cuda
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m gpu --device=$(DEVICE)
 
-# Needs root, and Debian's slurm-wlm, munge, iproute2 and nginx-light.
+# Needs root, Debian's slurm-wlm, munge, iproute2 and nginx-light, and SeaweedFS's `weed` on the PATH.
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m cluster
 
@@ -154,6 +154,10 @@ bench: $(PEERS)/.installed .cuda-peers/.installed
 
 bench-checkpoint: $(INSTALLED)
 	$(BIN)/python -m benchmarks.checkpoint
+
+# Needs SeaweedFS's `weed` on the PATH.
+bench-bucket: $(INSTALLED)
+	$(BIN)/python -m benchmarks.bucket
 
 bench-data: $(INSTALLED)
 	$(BIN)/python -m benchmarks.data

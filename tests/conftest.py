@@ -12,14 +12,18 @@ import torch
 from hydra._internal.hydra import Hydra
 from hypothesis import HealthCheck, settings
 
+from benchmarks.s3_server import Server
 from shardwright.data.tokenizer import train_tokenizer
 from shardwright.launch import command, run
 from shardwright.launch.local import warm_up
 from shardwright.launch.run import plan_start
-from tests.s3 import Server
 from tests.support import ROOT, SMALL_RUN, Result, make_documents, pretrain_after, wait_until
 
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as a launch sets it, which is too late for the warm process
+# Only a test that starts a server has S3 credentials. Without any, botocore must not go on to ask a metadata service.
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_SHARED_CREDENTIALS_FILE=os.devnull, AWS_CONFIG_FILE=os.devnull)
 # Every rank and command would compile the source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False

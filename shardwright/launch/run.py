@@ -25,10 +25,11 @@ from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from shardwright.conf.launch_checks import launch_problems
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config
 from shardwright.convert.formats import describe_formats
-from shardwright.errors import UserError
+from shardwright.errors import UserError, refuse
 from shardwright.launch import continuation, slurm, stage_data
 from shardwright.launch.batch_script import batch_script
 from shardwright.launch.checks import check
@@ -54,6 +55,7 @@ from shardwright.stored.checkpoint import Checkpoint
 from shardwright.training.run_folder import RunFolder
 from shardwright.training.start import Start
 from shardwright.training.stopping import Stop
+from shardwright.urls import is_url
 
 if TYPE_CHECKING:
     from shardwright.parallel.world import World
@@ -65,6 +67,8 @@ def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
     `given` names the keys that the user has set explicitly, as opposed to those that have their defaults.
     """
     # 2. Take the model's shape from the checkpoint that the run starts from, and add the recipe's own models.
+    if is_url(config.run.dir or ""):  # That asks a server, which is not worth waiting for if the launcher is wrong.
+        refuse("the config is not valid", list(launch_problems(config)))
     config = resolve_models(config, given)
 
     # 3. Check the rules that involve more than one key.

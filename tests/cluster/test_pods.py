@@ -10,12 +10,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
+import yaml
 
+from benchmarks.s3_server import Server
 from shardwright.tools import prepare
 from tests.convert.families import difference, our_logits, their_logits
 from tests.launch.support import ENDLESS, offspring, started
-from tests.launch.test_manifest import expanded, manifest
-from tests.s3 import Server
+from tests.launch.test_manifest import expanded
 from tests.support import ROOT, SMALL_RUN, assert_identical, checkpoints, column, status, stored_tensors, wait_until
 
 RUN = [*SMALL_RUN, ENDLESS, "train.deterministic=true", "model.hidden_dropout=0.1", "checkpoint.every=2"]
@@ -39,12 +40,13 @@ for _ in range(600):
 
 
 class Cluster:
-    """Does Kubernetes' part: it starts a pod on an empty disk, with the variables that the manifest and a Secret give."""
+    """Does Kubernetes' part: it starts a pod on an empty disk, with the variables of the manifest and a Secret."""
 
     def __init__(self, hosts, server, stack, log):
         self.hosts, self.server, self.stack, self.log, self.pods = hosts, server, stack, log, {}
 
-    def apply(self, job):
+    def apply(self, *settings):
+        _, job = yaml.safe_load_all(self.python(ROOT / "train.py", *RUN, *JOB, *settings, "launcher.dry_run=true"))
         (self.container,) = job["spec"]["template"]["spec"]["containers"]
         name = job["metadata"]["name"]
         for index, host in enumerate(self.hosts):
@@ -88,6 +90,7 @@ class Cluster:
         command = self.hosts[1].command(sys.executable, *arguments)
         done = subprocess.run(command, env=self.server.environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+        return done.stdout
 
 
 @pytest.mark.parametrize(
@@ -103,7 +106,7 @@ def test_kills_restarts_and_other_layouts_change_no_bit(kills, hosts, call, trai
         cluster = Cluster(hosts, server, stack, stack.enter_context(Path("pods.log").open("a")))
         upload = "client.makedirs('runs', exist_ok=True); client.put('corpus/', 'runs/corpus/', recursive=True)"
         cluster.python("-c", WITH_THE_CLIENT.format(upload))
-        cluster.apply(manifest(call, *RUN, *JOB, LAYOUTS[0])[1])
+        cluster.apply(LAYOUTS[0])
         for number in range(kills):
             if number > 3 and draw.random() < 0.25:  # during start-up
                 time.sleep(draw.uniform(0, 15))
@@ -117,7 +120,7 @@ def test_kills_restarts_and_other_layouts_change_no_bit(kills, hosts, call, trai
                 cluster.python("-c", WITH_THE_CLIENT.format("client.pipe_file('runs/probe', bytes(10_000))"))
                 cluster.replace(1)
             elif number % 5 == 2:
-                cluster.apply(manifest(call, *RUN, *JOB, LAYOUTS[(number // 5 + 1) % 2])[1])
+                cluster.apply(LAYOUTS[(number // 5 + 1) % 2])
             else:
                 cluster.replace(draw.randrange(2) if number else 0)
 
@@ -131,7 +134,7 @@ def test_kills_restarts_and_other_layouts_change_no_bit(kills, hosts, call, trai
         assert (state, checkpoints("evicted")[-1]) == ("stopped", f"step_{step:08}")
 
         end = f"train.stop_at={step + 3}"
-        cluster.apply(manifest(call, *RUN, *JOB, LAYOUTS[0], end)[1])
+        cluster.apply(LAYOUTS[0], end)
         assert [pod.wait(200) for pod in cluster.pods.values()] == [0, 0]
         cluster.replace(1)  # This one was lost just as it ended, and has no peer left to wait for.
         assert cluster.pods[1].wait(60) == 0

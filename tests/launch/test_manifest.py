@@ -9,7 +9,7 @@ import yaml
 
 from shardwright.launch import command
 
-JOB = "launcher=kubernetes", "launcher.container=registry.example/ours:1", "run.dir=s3://bucket/My Run"
+JOB = "launcher=kubernetes", "launcher.container=registry.example/ours:1", "run.dir=memory://bucket/My Run"
 
 
 def expanded(text, variables):

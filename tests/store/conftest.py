@@ -11,8 +11,6 @@ from tests.support import SMALL_RUN
 
 def with_variables(variables, function, world):
     """Ranks are forked from a process that started before the server."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        del os.environ[name]
     os.environ.update(variables)
     if function:
         function(world)
@@ -43,8 +41,6 @@ class Bucket:
 def bucket(server, train, tamper, monkeypatch, tmp_path):
     import s3fs
 
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
     for name, value in server.variables.items():
         monkeypatch.setenv(name, value)
     s3fs.S3FileSystem.clear_instance_cache()

@@ -25,7 +25,7 @@ def succeeds(result):
 
 def test_a_model_goes_from_url_to_url_through_training_and_every_format(bucket, call, train, tokenizer):
     url = bucket.url
-    save_model("llama", Path("original"), tokenizer)
+    save_model("qwen3", Path("original"), tokenizer)
     bucket.server.client.put("original", f"{url}/original", recursive=True)
     train("disk", "init_from=original", settings=RUN)
     bucket.train("run", f"init_from={url}/original", settings=RUN, tampered=in_small_tiles_and_files)
@@ -97,5 +97,5 @@ def test_a_corpus_is_prepared_in_parts_and_a_sweep_trains_on_it_and_is_reported(
 
     sweep = "-m", *SMALL_RUN, f"data.path={url}/corpus", f"run.dir={url}/sweep", "optim.lr=1e-3,1e-2"
     assert succeeds(call(command.main, *sweep)).count("finished") == 2
-    assert "lr_1e-2" in succeeds(call(report.main, url, "--out", f"{url}/report.html"))
+    assert "lr_0.01" in succeeds(call(report.main, url, "--out", f"{url}/report.html"))
     assert b"<svg" in (bucket.path / "report.html").read_bytes()

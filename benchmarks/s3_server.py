@@ -4,16 +4,18 @@ import json
 import os
 import socket
 import subprocess
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 KEY = "not-a-secret"
 READ_ONLY_KEY = "may-only-read"
 
 
-def free_ports():
-    """Below the ephemeral range, from which any program's next socket could take one while the server is down."""
+def free_ports() -> Iterator[int]:
+    """Yield ports below the ephemeral range, from which any program could take one while the server is down."""
     first_ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
     for port in range(first_ephemeral - 1, 1023, -1):
         with suppress(OSError):
@@ -22,7 +24,9 @@ def free_ports():
 
 
 class Server:
-    def __init__(self, folder, address="127.0.0.1", enter=()):
+    """A server that keeps its files in `folder`. `enter` is the prefix of a command that runs in its namespace."""
+
+    def __init__(self, folder: Path, address: str = "127.0.0.1", enter: Sequence[str] = ()) -> None:
         free = list(islice(free_ports(), 8))
         names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
         rights = {KEY: ["Admin"], READ_ONLY_KEY: ["Read", "List"]}
@@ -31,7 +35,8 @@ class Server:
             for key, actions in rights.items()
         ]
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-        self.folder, self.url = folder, f"http://{address}:{free[0]}"
+        self.folder = folder
+        self.url = f"http://{address}:{free[0]}"
         self.command = [
             *enter,
             *["weed", "server", f"-dir={folder}", f"-ip={address}", f"-ip.bind={address}", "-master.telemetry=false"],
@@ -43,31 +48,29 @@ class Server:
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": KEY,
             "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "AWS_CONFIG_FILE": os.devnull,
         }
 
     @property
-    def environment(self):
-        return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | self.variables
+    def environment(self) -> dict[str, str]:
+        return os.environ | self.variables
 
-    def start(self):
+    def start(self) -> None:
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(self.command, cwd=self.folder, stdout=log, stderr=log)
 
-    def stop(self):
+    def stop(self) -> None:
         assert self.process.poll() is None, (self.folder / "log").read_text()
-        self.process.kill()  # it ignores TERM
+        self.process.kill()  # It ignores SIGTERM.
         self.process.wait()
 
     @property
-    def client(self):
+    def client(self) -> Any:
         import s3fs
 
         return s3fs.S3FileSystem(key=KEY, secret=KEY, endpoint_url=self.url, use_listings_cache=False)
 
-    def accepts_writes(self, bucket):
-        with suppress(Exception):  # until it has started
+    def accepts_writes(self, bucket: str) -> bool:
+        with suppress(Exception):  # It takes seconds to start.
             self.client.makedirs(bucket, exist_ok=True)
             self.client.pipe_file(f"{bucket}/probe", bytes(10_000))
             return True
