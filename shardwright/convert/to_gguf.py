@@ -43,7 +43,10 @@ class _GgufWriter(gguf.GGUFWriter):
 
     def __init__(self, file: Any, architecture: str) -> None:
         super().__init__(None, architecture)
-        self.fout = [file]
+        self._file = file
+
+    def open_output_file(self, path: object = None) -> None:
+        self.fout = [self._file]
         self.state = WriterState.EMPTY
 
 

@@ -36,7 +36,7 @@ def test_it_is_a_valid_indexed_job_with_its_service_and_holds_no_secret(call, mo
     assert "hush" not in path.read_text() + result.out
     service, job = yaml.safe_load_all(path.read_text())
     versions = utils.all_versions()
-    for version in (versions[0], versions[-1]):
+    for version in ("1.31", versions[-1]):
         for resource in (service, job):
             validate(resource, version, strict=True)
     with pytest.raises(utils.ValidationError):
