@@ -8,12 +8,12 @@ import pytest
 from shardwright.convert.publish import UNFINISHED
 from shardwright.launch import command
 from shardwright.store.url_path import UrlPath
-from shardwright.tools import average, batch, convert, evaluate, generate, prepare, replay, report
+from shardwright.tools import average, batch, convert, evaluate, generate, prepare, report
 from tests.convert.families import difference, our_logits, save_model, their_logits
 from tests.data.support import contents
 from tests.recipes.test_prune import RUN
 from tests.store.test_runs import in_small_tiles_and_files
-from tests.support import SMALL_RUN, column
+from tests.support import ROOT, SMALL_RUN, column, python
 
 pytestmark = pytest.mark.s3
 
@@ -45,8 +45,8 @@ def test_a_model_goes_from_url_to_url_through_training_and_every_format(bucket, 
     prompt = "--prompt", "a", "--temperature=0"
     assert succeeds(call(generate.main, f"{url}/run", *prompt)) == succeeds(call(generate.main, "disk", *prompt))
     assert succeeds(call(batch.main, f"{url}/run", "--step=2")) == succeeds(call(batch.main, "disk", "--step=2"))
-    assert f"{column('disk', 'val_loss')[-1]:.2f}"[:3] in succeeds(call(evaluate.main, f"{url}/run"))
-    assert call(replay.main, f"{url}/run", "--steps=1-2").code == 0
+    assert succeeds(call(evaluate.main, f"{url}/run")) == succeeds(call(evaluate.main, "disk"))
+    assert python(ROOT / "tools/replay.py", f"{url}/run", "--steps=1-2").code == 0  # its ranks need the variables
     succeeds(call(average.main, f"{url}/run", f"{url}/shardwright", "--out", f"{url}/mean"))
 
     bucket.train("lora", "recipe=lora", f"init_from={url}/run", "train.stop_at=1", settings=RUN)
