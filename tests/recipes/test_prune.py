@@ -121,6 +121,8 @@ def test_the_same_shape_changes_nothing_and_every_family_can_lose_channels_heads
     runs = [(source, smaller + " moe_ffn_hidden_size=8" * ("moe" in str(CASES[source.name]))) for source in sources]
     for source, (logits, weights) in zip(sources, pruned(*runs), strict=True):
         table = open_model(str(source)).tensors["embedding.words.weight"].load().numpy()
+        if source.name == "gemma3":  # It multiplies its embedding by √hidden_size.
+            table = table * np.float32((32 / 24) ** 0.5)
         kept = np.isin(table[0], weights["embedding.words.weight"][0])
         assert logits.isfinite().all()
         assert np.array_equal(table[:, kept], weights["embedding.words.weight"][:301])
