@@ -55,8 +55,9 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist load --maxschedchunk 1 -m "slow and not long"
 
-# CI has no time for these: whole training runs of shipped experiments, and 50 kills of pods, as for test-cluster.
-test-long: $(INSTALLED)
+# CI has no time for these: whole training runs, the longest tests on the mock GPU, and 50 kills of pods.
+# The last needs what test-cluster does.
+test-long: $(INSTALLED) cuda-torch
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) -m long
 
 cuda-torch: .cuda/.torch-$(CUDA_TORCH)
@@ -74,7 +75,7 @@ cuda-torch: .cuda/.torch-$(CUDA_TORCH)
 
 CUDA_PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/cuda
 test-cuda: $(INSTALLED) cuda-torch .cuda-newest/.installed
-	PYTHONPATH=$(abspath .cuda) $(CUDA_PYTEST) -m cuda
+	PYTHONPATH=$(abspath .cuda) $(CUDA_PYTEST) -m "cuda and not long"
 	PYTHONPATH=$(abspath .cuda-newest) $(CUDA_PYTEST) -m "cuda and newest"
 
 test-install: $(INSTALLED)

@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 ORDER = [
     *("tools", "verify", "plan", "launch", "recipes", "prune", "loggers", "report", "inference", "convert"),
-    *("training", "stored", "optim", "models", "parallel", "data", "kernels", "conf"),
+    *("training", "stored", "optim", "models", "parallel", "data", "kernels", "conf", "store"),
 ]
 # `data` reads stored files too, so the migrations of its formats rank with it.
 DATA_MIGRATIONS = ("stored.migrations.corpora", "stored.migrations.databases")

@@ -19,8 +19,9 @@ def modules():
 
 
 def imported_by(path, known):
-    """Also inside functions, for type checkers only, and by a name in a string."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Also inside functions, for type checkers only, and by a name in a string, unless that is run as a program."""
+    source = path.read_text()
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -28,7 +29,8 @@ def imported_by(path, known):
             names = (f"{node.module}.{alias.name}" for alias in node.names)
             yield from (name if name in known else node.module for name in names)
         elif isinstance(node, ast.Constant) and node.value in known and node.value != "shardwright":
-            yield node.value
+            if f'"-m", "{node.value}"' not in source:
+                yield node.value
 
 
 def test_there_is_no_import_cycle():

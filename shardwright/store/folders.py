@@ -48,7 +48,7 @@ class Store(Protocol):
         """Return where the files of a subfolder are written until it is published."""
 
     def begin(self, name: str) -> None:
-        """Prepare the workplace."""
+        """Note that the subfolder is about to be written."""
 
     def publish(self, name: str) -> None:
         """Make the subfolder count. All its files have been written, the head last."""
@@ -86,7 +86,7 @@ class DiskStore(_Parent[Path]):
         return self._hidden(name)
 
     def begin(self, name: str) -> None:
-        self._hidden(name).mkdir(parents=True, exist_ok=True)
+        pass
 
     def publish(self, name: str) -> None:
         sync(self._hidden(name))

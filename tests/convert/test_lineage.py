@@ -156,6 +156,7 @@ def test_a_run_keeps_to_the_revision_that_a_name_had_at_its_first_start(publishe
     command = [*SHORT, "init_from=owner/model", "data.tokenizer=owner/model"]
     train("run", *command, "train.stop_at=1")
     shutil.copytree("run", "unsaved", ignore=shutil.ignore_patterns("checkpoints"))
+    Path("unsaved/status.json").unlink()
     RunFolder(Path("unsaved")).set_status("stopped", 0)  # as if it was preempted before its first save
 
     train_tokenizer(make_documents(9, 3), 290).save(shutil.copytree(published, snapshots / "second"))

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from shardwright.__main__ import main
-from shardwright.convert import to_hf
+from shardwright.convert import safetensors_file, to_hf
 from shardwright.convert.source import fill, open_model, read_tensors
-from shardwright.convert.tensors import LazyTensor
 from shardwright.data.tokenizer import train_tokenizer
+from shardwright.files import map_range
 from shardwright.launch import command
 from shardwright.parallel.placement import Piece
 from shardwright.training.step_samples import samples_of_step
@@ -59,17 +59,17 @@ def test_training_starts_at_the_loss_of_transformers(case, overrides, original, 
 
 
 def test_a_piece_reads_only_its_own_expert(original, monkeypatch):
-    read, rows = [], LazyTensor.rows
+    sizes = []
 
-    def noting(lazy, start, stop):
-        read.extend([] if lazy.read_rows else [(lazy.load.args[-1], start, stop)])
-        return rows(lazy, start, stop)
+    def noting(path, start, size):
+        sizes.append(size)
+        return map_range(path, start, size)
 
-    monkeypatch.setattr(LazyTensor, "rows", noting)
+    monkeypatch.setattr(safetensors_file, "map_range", noting)
     piece = Piece("decoder.layers.1.mlp.experts.fc1.weight", (512, 32), (2 * 128 + 70, 0), torch.zeros(10, 32), False)
     fill([piece], read_tensors(original("mixtral")))
     gate = "model.layers.1.block_sparse_moe.experts.2.w1.weight"
-    assert read == [(gate, 6, 16)]
+    assert sizes == [piece.values.nbytes]
     assert torch.equal(piece.values, load_file(original("mixtral") / "model.safetensors")[gate][6:16])
 
 

@@ -71,7 +71,13 @@ EXPERIMENTS = {path.stem for path in (ROOT / "conf/exp").glob("*.yaml")}
 LEFT_OUT = {"scaling", "tiny_staged", "tiny_retro", "tiny_hybrid", "tiny_distill", "llama_4b_pruned", "hybrid_1b"}
 
 
-@pytest.mark.parametrize("experiment", sorted(EXPERIMENTS - LEFT_OUT))
+LONG = {"llama_70b", "retro_172m", "tiny_moe"}
+
+
+@pytest.mark.parametrize(
+    "experiment",
+    [pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in sorted(EXPERIMENTS - LEFT_OUT)],
+)
 def test_an_experiment_runs_and_the_planner_is_at_most_10_percent_above_it(call, h100, experiment):
     vocabulary = [f"model.vocab_size={VOCABULARY[experiment]}"] if experiment in VOCABULARY else []
     config, ranks, ratio = rehearsed(call, h100, GPUS.get(experiment, 8), f"+exp={experiment}", *vocabulary)
