@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,12 @@ READ_ONLY_KEY = "may-only-read"
 
 
 def free_ports() -> Iterator[int]:
-    """Yield ports below the ephemeral range, from which any program could take one while the server is down."""
+    """Yield ports below the ephemeral range, from which any program could take one while the server is down.
+
+    They begin at random, since SeaweedFS names its Unix sockets in /tmp after its ports, also in a network namespace.
+    """
     first_ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
-    for port in range(first_ephemeral - 1, 1023, -1):
+    for port in range(first_ephemeral - 1 - 8 * secrets.randbelow(256), 1023, -1):
         with suppress(OSError):
             socket.create_server(("127.0.0.1", port)).close()
             yield port

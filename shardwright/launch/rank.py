@@ -175,8 +175,9 @@ def _end_job(report: FailureReport, failures: FailureLog, folder: RunFolder) -> 
         status = _wait_for_exit_status(board, output)
         if is_in_a_bucket and is_leader:  # The board ends with this process.
             time.sleep(2 * _LEADERS_START_SECONDS)
-    except OSError:
-        print(f"error: rank {report.rank} on {this_host()}: {report.text}", file=sys.stderr)
+    except OSError as error:
+        cause = "rank 0 has died or does not answer, as seen by " if isinstance(error, ConnectionError) else ""
+        print(f"error: {cause}rank {report.rank} on {this_host()}: {report.text}", file=sys.stderr)
     finally:
         with suppress(OSError):
             sys.stdout.flush()
