@@ -29,8 +29,7 @@ def imported_by(path, known):
             names = (f"{node.module}.{alias.name}" for alias in node.names)
             yield from (name if name in known else node.module for name in names)
         elif isinstance(node, ast.Constant) and node.value in known and node.value != "shardwright":
-            if f'"-m", "{node.value}"' not in source:
-                yield node.value
+            yield from [] if f'"-m", "{node.value}"' in source else [node.value]
 
 
 def test_there_is_no_import_cycle():

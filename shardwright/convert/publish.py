@@ -1,5 +1,6 @@
 """Making a file or folder appear whole, or not at all."""
 
+import secrets
 import shutil
 import signal
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from shardwright.errors import UserError
 from shardwright.files import locked, sync
 from shardwright.store.folders import BucketStore, in_order, transfers_for
+from shardwright.store.lease import Lease
 from shardwright.store.url_path import AnyPath, UrlPath
 
 UNFINISHED = ".unfinished-export"  # A folder in a bucket has this file while it is being filled.
@@ -43,13 +45,20 @@ def _copied(path: UrlPath, overwrite: bool) -> Iterator[UrlPath]:
     if len(path.key.parts) < 2:
         raise UserError(f"{path} is a whole bucket. Name a place in it, such as {path}/NAME.")
     scratch = path.with_name(f".{path.name}.partial")
-    new = scratch / "new" / path.name
-    with locked(scratch / "lease", f"another process is writing {path}. Wait for it, or choose another name."):
+    attempts = scratch / "attempts"
+    new = attempts / secrets.token_hex(8) / path.name
+    mark = new.parent / ".mark"  # A process that takes over from this one, while it is frozen, removes this first.
+    lease = Lease(scratch / "lease")
+    with lease.held(f"another process is writing {path}. Wait for it, or choose another name."):
         with suppress(OSError):  # This needs rights of its own.
             scratch.abort_uploads()
-        _remove(new.parent.rglob("*"))
+        _remove(attempts.rglob(mark.name))
+        _remove(attempts.rglob("*"))
+        mark.touch()
         try:
             yield new
+            if not mark.exists():
+                raise UserError(f"another process has taken over writing {path}, since this one was silent for long.")
             _check_free(path, overwrite)
             if new.is_file():
                 new.copy_to(path)
@@ -59,7 +68,7 @@ def _copied(path: UrlPath, overwrite: bool) -> Iterator[UrlPath]:
             with suppress(OSError):
                 _remove(new.parent.rglob("*"))
     with suppress(OSError):
-        _remove(scratch.rglob("*"))
+        lease.forget()
 
 
 def _copy_folder(new: UrlPath, path: UrlPath) -> None:

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -20,6 +19,7 @@ from shardwright.errors import RankError, UserError, reported
 from shardwright.launch.batch_script import FROZEN, REFUSAL
 from shardwright.launch.meeting import Peers, gather_pods, join_pods
 from shardwright.progress import say
+from shardwright.stored.checkpoint import step_path
 from shardwright.stored.migrations.configs import stored_config
 from shardwright.training import stopping
 from shardwright.training.run_folder import read_status
@@ -30,6 +30,7 @@ MEETING_PORT = 29499
 RANKS_PORT = 29500
 REFUSED = UserError.exit_status  # The manifest makes the whole Job fail on this exit status.
 _SECONDS_TO_EXPLAIN = 20  # After a failure, the ranks get this long to name its cause before they are killed.
+_SECONDS_AFTER_A_SETBACK = 20  # This gives a server that is down the time to come back.
 _STATUS_SECONDS = 30  # A pod that waits for the others looks this often whether the run has ended.
 
 
@@ -43,6 +44,7 @@ class Pod:
         self._first_pod = first_pod
         self._folder = folder
         self._next_look = 0.0
+        self._first_status = self._status()
         (folder / FROZEN).write_text(frozen, encoding="utf-8")
 
     def run(self, max_restarts: int) -> int:
@@ -56,12 +58,13 @@ class Pod:
             if (self._folder / REFUSAL).exists():
                 return REFUSED
             # Only the first pod knows whether any pod was lost, so it alone ends a crash loop.
-            if self._status().get("checkpoint") != checkpoint:
+            if self._status().get("checkpoint", checkpoint) != checkpoint:
                 setbacks = 0
             elif self._index == 0 and status != os.EX_TEMPFAIL and not peers.has_lost_a_pod:
                 setbacks += 1
-            if setbacks > max_restarts and not stopping.requested():
-                raise UserError(f"giving up: {setbacks} start(s) in a row saved no checkpoint.")
+                if setbacks > max_restarts and not stopping.requested():
+                    raise UserError(f"giving up: {setbacks} start(s) in a row saved no checkpoint.")
+                _pause(setbacks * _SECONDS_AFTER_A_SETBACK)
         return os.EX_TEMPFAIL if stopping.requested() else 0
 
     def _meet(self) -> Peers | None:
@@ -82,16 +85,22 @@ class Pod:
         # Kubernetes does not start a pod again that has succeeded, so its peers would wait for it in vain.
         status = self._status()
         train = self._config.train
-        has_ended = status.get("state") in ("finished", "stopped") and status["step"] == (train.stop_at or train.steps)
+        last = step_path(run_folder(self._config), train.stop_at or train.steps).name
+        is_complete = status.get("state") in ("finished", "stopped") and status.get("checkpoint") == last
+        was_stopped_now = self._first_status not in ({}, status) and status.get("reason") == stopping.BY_FILE.cause
+        has_ended = is_complete or was_stopped_now
         if has_ended:
             say(f"{self._config.run.dir} is at step {status['step']:,}. There is nothing to do.")
         return has_ended
 
     def _status(self) -> dict:
-        """Read the run's status.json. If that fails, the ranks will say why."""
-        with suppress(OSError, UserError):
+        """Read the run's status.json. If that fails, return nothing, and the ranks will say why."""
+        try:
             return read_status(run_folder(self._config))
-        return {}
+        except FileNotFoundError:  # The run is new.
+            return {"checkpoint": None}
+        except (OSError, UserError):
+            return {}
 
     def _run_ranks(self, peers: Peers) -> int:
         """Start this pod's ranks, pass a request to stop on to them, and return their worst exit status."""
@@ -128,6 +137,12 @@ class Pod:
             subprocess.Popen(command, env=environment | {"RANK": str(self._index * count + n), "LOCAL_RANK": str(n)})
             for n in range(count)
         ]
+
+
+def _pause(seconds: int) -> None:
+    for _ in range(seconds):
+        if not stopping.requested():
+            time.sleep(1)
 
 
 def main() -> None:

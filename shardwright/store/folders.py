@@ -59,8 +59,11 @@ class Store(Protocol):
     def withdraw(self, name: str) -> None:
         """Make the subfolder count no more. `clear_unpublished` then removes its files."""
 
-    def clear_unpublished(self) -> None:
-        """Remove what is half written or withdrawn, as far as that is possible."""
+    def clear_unpublished(self, confirm_claim: Callable[[], None]) -> None:
+        """Remove what is half written or withdrawn, as far as that is possible.
+
+        `confirm_claim` raises an error if this process is no longer the writer, whose own work this would remove.
+        """
 
 
 class _Parent(Generic[P]):
@@ -99,7 +102,7 @@ class DiskStore(_Parent[Path]):
     def withdraw(self, name: str) -> None:
         (self._parent / name).rename(self._hidden(name))
 
-    def clear_unpublished(self) -> None:
+    def clear_unpublished(self, confirm_claim: Callable[[], None]) -> None:
         """Errors are ignored, because on NFS a folder cannot be removed while someone reads a file in it."""
         for path in self._parent.glob(".step_*.partial"):
             if path.is_symlink():  # The user has moved the folder itself elsewhere, and there it stays.
@@ -139,12 +142,14 @@ class BucketStore(_Parent[UrlPath]):
         self._hidden(name).touch()
         (self._parent / name / self._kind.head).unlink()
 
-    def clear_unpublished(self) -> None:
+    def clear_unpublished(self, confirm_claim: Callable[[], None]) -> None:
         for marker in self._parent.glob(".step_*.partial"):
             folder = self._parent / marker.name.removeprefix(".").removesuffix(".partial")
             if not self.is_published(folder.name):
                 files = [path for path in folder.iterdir() if self._kind.own_files.fullmatch(path.name)]
+                confirm_claim()
                 list(in_order(UrlPath.unlink, files, self.transfers))
+            confirm_claim()
             marker.unlink()
 
 

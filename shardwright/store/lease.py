@@ -83,6 +83,10 @@ class Lease:
             with suppress(OSError):
                 self._advance(seconds=0)
 
+    def forget(self) -> None:
+        """Remove the entry that `held` has left. A frozen earlier holder may then believe that it has the lease."""
+        self._path_of(_Entry(self._generation, self._token)).unlink()
+
     def _take(self, busy: str | None, dead_token: str | None) -> None:
         while True:
             newest = max(self._entries(), default=None)

@@ -109,11 +109,11 @@ def diverged_path(run: AnyPath, step: int) -> AnyPath:
     return run / FOLDER / f"step_{step:08}_diverged"
 
 
-def clear_diverged(run: AnyPath) -> None:
+def clear_diverged(run: AnyPath, confirm_claim: Callable[[], None]) -> None:
     """Remove the weights that earlier attempts of the run saved when they diverged."""
     for path in (run / FOLDER).glob("step_*_diverged"):
         withdraw(path)
-    clear_unpublished(run)
+    clear_unpublished(run, confirm_claim)
 
 
 def list_checkpoints(run: AnyPath) -> list[AnyPath]:
@@ -170,9 +170,9 @@ def withdraw(path: AnyPath) -> None:
     checkpoint_store(path.parent).withdraw(path.name)
 
 
-def clear_unpublished(run: AnyPath) -> None:
+def clear_unpublished(run: AnyPath, confirm_claim: Callable[[], None]) -> None:
     """Remove the run's half-written and half-removed checkpoints."""
-    checkpoint_store(run / FOLDER).clear_unpublished()
+    checkpoint_store(run / FOLDER).clear_unpublished(confirm_claim)
 
 
 def write_description(checkpoint: Checkpoint, folder: AnyPath) -> None:
@@ -194,7 +194,7 @@ def publish(checkpoint: Checkpoint, tokenizer: Tokenizer, confirm_claim: Callabl
     checkpoint_store(checkpoint.path.parent).publish(checkpoint.path.name)
 
 
-def prune(run: AnyPath, keep: int, proven: int = 0) -> None:
+def prune(run: AnyPath, keep: int, proven: int = 0, confirm_claim: Callable[[], None] = lambda: None) -> None:
     """Remove old checkpoints.
 
     These stay: the newest `keep`, that of the last good step `proven`, milestones, and those at which the run or a
@@ -202,8 +202,9 @@ def prune(run: AnyPath, keep: int, proven: int = 0) -> None:
     """
     for path in list_checkpoints(run)[:-keep]:
         if not ((path / KEEP).exists() or path == step_path(run, proven) or _ends_a_stage(path)):
+            confirm_claim()
             withdraw(path)
-    clear_unpublished(run)
+    clear_unpublished(run, confirm_claim)
 
 
 def is_prunable(path: AnyPath) -> bool:

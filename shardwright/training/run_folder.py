@@ -93,8 +93,7 @@ class RunFolder:
     def prune(self, keep: int, proven: int = 0) -> None:
         """Remove old checkpoints. If the store fails, the next save removes them."""
         try:
-            self.confirm_claim(patience=0)
-            prune(self.path, keep, proven)
+            prune(self.path, keep, proven, lambda: self.confirm_claim(patience=0))
         except (OSError, UserError) as error:
             announce(self, f"Note    old checkpoints are kept for now: {error}")
 
@@ -139,7 +138,8 @@ class RunFolder:
 
     def _begin(self, start: Start) -> None:
         """Write the records of a run that trains from `start` on, and drop those of later steps."""
-        clear_unpublished(self.path)  # This comes first, since an unfinished checkpoint may be what fills the disk.
+        # This comes first, since an unfinished checkpoint may be what fills the disk.
+        clear_unpublished(self.path, self.confirm_claim)
         step = start.counters.step
         self.set_status("running", step, newest=newest_checkpoint(self.path))
         write_whole(self.records / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True))

@@ -106,7 +106,7 @@ class Saver:
     def _clear_diverged(self) -> None:
         if self._folder:
             self._folder.confirm_claim()
-            clear_diverged(self._folder.path)
+            clear_diverged(self._folder.path, self._folder.confirm_claim)
 
     def _save_now(self, checkpoint: Checkpoint) -> None:
         trainer = self._trainer

@@ -9,7 +9,7 @@ from shardwright.errors import SharedTransientError, UserError, shared_error
 from shardwright.parallel.world import World, gather, on_all_ranks
 from shardwright.progress import heartbeat
 from shardwright.store.url_path import AnyPath
-from shardwright.stored.checkpoint import Checkpoint, begin, clear_unpublished, publish, unpublished
+from shardwright.stored.checkpoint import DESCRIPTION, Checkpoint, begin, clear_unpublished, publish, unpublished
 from shardwright.training import tensor_store
 from shardwright.training.run_folder import RunFolder
 
@@ -33,7 +33,10 @@ def save_with_retries(
     pause = 1
     while True:
         try:
-            return save(world, state, checkpoint, tokenizer)
+            # An attempt that has seemed to fail may have been published, and only its answer lost.
+            if deadline is None or not _is_published(world, checkpoint.path):
+                save(world, state, checkpoint, tokenizer)
+            return
         except SharedTransientError as error:
             deadline = deadline or time.monotonic() + checkpoint.config.checkpoint.retry_seconds
             if any(gather(time.monotonic() >= deadline, world.host_groups.saving)):
@@ -43,6 +46,11 @@ def save_with_retries(
             heartbeat.set()  # A rank that waits for this save does not hang.
             time.sleep(1)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _is_published(world: World, path: AnyPath) -> bool:
+    group = world.host_groups.saving
+    return any(gather(on_all_ranks(lambda: world.is_leader and (path / DESCRIPTION).exists(), group), group))
 
 
 def save(world: World, state: tensor_store.State, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
@@ -55,7 +63,7 @@ def save(world: World, state: tensor_store.State, checkpoint: Checkpoint, tokeni
 
     def make_room() -> None:
         folder.confirm_claim()
-        clear_unpublished(folder.path)
+        clear_unpublished(folder.path, folder.confirm_claim)
         begin(checkpoint.path)
 
     def conclude() -> None:
@@ -70,7 +78,7 @@ def save(world: World, state: tensor_store.State, checkpoint: Checkpoint, tokeni
         if world.is_leader:
             with suppress(OSError, UserError):
                 folder.confirm_claim(patience=0)
-                clear_unpublished(folder.path)
+                clear_unpublished(folder.path, folder.confirm_claim)
         raise shared_error(f"could not save {checkpoint.path}: {str(error).rstrip('.')}", error) from None
     as_leader(lambda: folder.prune(checkpoint.config.checkpoint.keep, checkpoint.counters.proven))
 

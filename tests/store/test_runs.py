@@ -109,6 +109,23 @@ def test_a_failed_save_is_retried_while_training_goes_on_and_ends_the_run_only_a
     assert status(run) > ("failed", 25)
 
 
+def lose_an_answer(world):
+    write, lost = UrlPath.write_bytes, []
+
+    def unanswered(path, content):
+        write(path, content)
+        if path.name == "checkpoint.json" and not lost:
+            lost.append(path)
+            raise OSError("no answer")
+
+    UrlPath.write_bytes = unanswered
+
+
+def test_a_checkpoint_whose_answer_was_lost_is_not_written_again(bucket):
+    assert "no answer" in bucket.train("run", "train.steps=1", tampered=lose_an_answer).out
+    assert len(list((bucket.path / "run/checkpoints/step_00000001").glob("*.distcp"))) == 1
+
+
 def take_over(url, world):
     """Stand for a job that has taken the lease while this one was frozen in step 3."""
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from shardwright.convert.publish import UNFINISHED
+from shardwright.convert.publish import UNFINISHED, published
+from shardwright.errors import UserError
 from shardwright.launch import command
 from shardwright.store.url_path import UrlPath
 from shardwright.tools import average, batch, convert, evaluate, generate, prepare, report
@@ -50,7 +51,7 @@ def test_a_model_goes_from_url_to_url_through_training_and_every_format(bucket, 
     succeeds(call(average.main, f"{url}/run", f"{url}/shardwright", "--out", f"{url}/mean"))
 
     bucket.train("lora", "recipe=lora", f"init_from={url}/run", "train.stop_at=1", settings=RUN)
-    bucket.train("lora", "recipe=lora", settings=RUN)
+    bucket.train("lora", "recipe=lora", f"init_from={url}/run", settings=RUN)
     succeeds(call(convert.main, f"{url}/lora", f"{url}/adapter", "--to=peft"))
     bucket.train("small", "recipe=prune", f"init_from={url}/hf", "model.num_layers=1", "train.steps=1", settings=RUN)
 
@@ -79,6 +80,16 @@ def test_an_export_replaces_only_a_model_and_only_once_the_new_one_is_whole(buck
     assert "there is no checkpoint" in call(generate.main, f"{url}/out", "--prompt=a").err
     succeeds(call(convert.main, "second", f"{url}/out", "--to=hf", "--no-verify"))
     assert [path.name for path in (bucket.path / "out").glob("*.safetensors*")] == ["model.safetensors"]
+
+
+def test_an_export_that_was_taken_over_publishes_nothing(bucket):
+    with pytest.raises(UserError, match="has taken over"), published(bucket.path / "out") as folder:
+        (folder / "config.json").touch()
+        for entry in (bucket.path / ".out.partial/lease").iterdir():  # as if it had been silent for long
+            entry.write_bytes(b'{"host": "far", "seconds": 0}')
+        with published(bucket.path / "out") as theirs:
+            (theirs / "theirs").touch()
+    assert [path.name for path in (bucket.path / "out").iterdir()] == ["theirs"]
 
 
 def test_a_corpus_is_prepared_in_parts_and_a_sweep_trains_on_it_and_is_reported(bucket, call, text, tokenizer):
