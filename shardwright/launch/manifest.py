@@ -19,6 +19,8 @@ from shardwright.launch.machine import cpus_per_rank, job_sizes
 from shardwright.launch.mounts import local_inputs
 from shardwright.launch.pod import CONFIG_VARIABLE, MEETING_PORT, RANKS_PORT, REFUSED
 from shardwright.progress import say
+from shardwright.training.run_folder import RunFolder
+from shardwright.training.start import run_folder
 from shardwright.training.stopping import BY_ORPHANING
 
 FOLDER = Path("manifests")
@@ -28,8 +30,16 @@ _LOST_PODS = 100  # The Job fails after losing this many pods, not counting thos
 Json = dict[str, Any]
 
 
+class _Dumper(yaml.SafeDumper):
+    """Writes text of several lines as a block, in which the run's config can be read."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
 def write_manifest(config: Config, launcher: LauncherConfig) -> None:
     """Write the manifest and say how to apply it. A dry run only prints it."""
+    RunFolder(run_folder(config)).refuse_overwriting()
     name = job_name(config)
     notes = []
     if on_disk := local_inputs(config):
@@ -38,7 +48,7 @@ def write_manifest(config: Config, launcher: LauncherConfig) -> None:
         notes.append(
             f"Note    No launcher.secret or launcher.service_account gives the pods access to {config.run.dir}"
         )
-    text = yaml.safe_dump_all([_service(name, launcher), _job(name, config, launcher)], sort_keys=False)
+    text = yaml.dump_all([_service(name, launcher), _job(name, config, launcher)], Dumper=_Dumper, sort_keys=False)
     if launcher.dry_run:
         say("\n".join([text.rstrip(), *(f"# {line}" for note in notes for line in note.splitlines())]))
         return

@@ -10,6 +10,14 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # An offline run must m
 
 import wandb
 
+from shardwright.urls import is_url
+
+
+def _how_to_upload(records: Path, run_dir: str | None) -> str:
+    if run_dir and is_url(run_dir):  # Only the bucket has the folders of earlier starts.
+        return f"Download {run_dir}/wandb, and upload it with: wandb sync wandb/offline-run-*"
+    return f"Upload it with: wandb sync {shlex.quote(str(records))}/wandb/offline-run-*"
+
 
 class WandbLogger:
     """Logs all starts of one of our runs to the same W&B run, which is offline if it cannot be online."""
@@ -33,7 +41,7 @@ class WandbLogger:
         self._run = self._init_run()
         status = self._mode
         if self._mode == "offline":
-            status += f"{why_offline}. Upload it with: wandb sync {shlex.quote(str(run))}/wandb/offline-run-*"
+            status += f"{why_offline}. {_how_to_upload(run, config['run']['dir'])}"
         print(f"W&B     {status}", flush=True)
 
     def _init_run(self) -> wandb.Run:

@@ -122,7 +122,9 @@ class Recorder(OperatorMode):
             is_reduction = is_sum_of_matmuls or _REDUCTION_RATIO * tensor.numel() <= largest_input
             written = self._storage_of(tensor, place, not is_fused or is_reduction, inputs)
             if written is not None:
-                written.is_cheap = is_fused and not is_reduction
+                # A matmul's result does not become cheap by being reshaped or changed in place.
+                was_cheap = written.is_cheap or written.made == self._now
+                written.is_cheap = was_cheap and is_fused and not is_reduction
                 written.is_product |= is_matmul(operator)
                 written.sources += [source for source in read if source is not written]
 

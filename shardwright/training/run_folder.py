@@ -62,7 +62,7 @@ class RunFolder:
 
         If the enclosed code raises, status.json records that the run has failed or was interrupted.
         """
-        self._refuse_overwriting()
+        self.refuse_overwriting()
         busy = f"another process is training in {self.path}. Wait for it, or start another run with run.name=NAME."
         continued = [STATUS, METRICS, LOG, DATA, ROLLBACKS, f"{start.config.logger.kind}.json"]
         with self._claim.held(busy, start.config.run.lease_seconds, continued, [STOP_FILE]):
@@ -97,7 +97,7 @@ class RunFolder:
         except (OSError, UserError) as error:
             announce(self, f"Note    old checkpoints are kept for now: {error}")
 
-    def _refuse_overwriting(self) -> None:
+    def refuse_overwriting(self) -> None:
         """Refuse a folder with files that a new run would destroy: the record of a trained run, or the user's own."""
         path = self.path
         if (path / STATUS).exists():

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from shardwright.launch import command
+from shardwright.store.url_path import path_of
 
 JOB = "launcher=kubernetes", "launcher.container=registry.example/ours:1", "run.dir=memory://bucket/My Run"
 
@@ -62,6 +63,11 @@ def test_a_users_text_stays_text_and_a_sweep_writes_a_manifest_for_each_trial(ca
 
     result = call(command.main, "-m", "+exp=tiny", *JOB, "optim.lr=1e-3,1e-2")
     assert (result.code, len(list(Path("manifests").iterdir()))) == (0, 2)
+
+
+def test_a_folder_with_a_users_own_files_is_refused_before_any_pod_starts(call):
+    (path_of("memory://bucket/mine") / "config.yaml").touch()
+    assert "is not a run folder" in call(command.main, "+exp=tiny", *JOB, "run.dir=memory://bucket/mine").err
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,7 @@ def test_the_lists_have_every_option_and_value():
         "final_logit_softcapping",
     }
     elsewhere |= {"qk_clip"}
+    # Pointwise recomputation is the compiler's work, which tests/cuda/test_values.py checks.
     for option in (option for option in fields(ModelConfig) if option.name not in elsewhere):
         values = [pick[option.name] for pick in picks if option.name in pick]
         literals = [kind for kind in (option.type, *get_args(option.type)) if get_origin(kind) is Literal]
@@ -115,7 +116,7 @@ def test_the_lists_have_every_option_and_value():
             v
             for kind in literals
             for v in get_args(kind)
-            if v not in [*values, option.default, "sinkhorn", "retrieval_decoder"]
+            if v not in [*values, option.default, "sinkhorn", "retrieval_decoder", "pointwise"]
         ]
         assert values, option.name
         assert not untested
