@@ -96,7 +96,7 @@ def tokenizer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def s3_server(tmp_path_factory):
     """An S3 server that has the bucket `bucket`."""
     server = Server(tmp_path_factory.mktemp("s3"))
     server.start()

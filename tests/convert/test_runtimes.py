@@ -23,7 +23,10 @@ import sys, torch, transformers
 assert transformers.__version__.startswith("4.")
 tokens = torch.load("tokens.pt")
 for folder in sys.argv[2:]:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    attention = "eager" if folder == "gemma2" else None  # Only that one has soft-capping.
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation=attention, output_loading_info=True
+    )
     assert not any(report.values()), report
     prompt = transformers.AutoTokenizer.from_pretrained(folder)(sys.argv[1], return_tensors="pt")
     text = model.generate(**prompt, max_new_tokens=8)[0].tolist()
@@ -101,11 +104,12 @@ def ours(call):
 
 
 def test_transformers_4_reads_every_family_as_we_do(original, convert, ours):
-    for case in CASES:
+    cases = [case for case in CASES if not case.startswith(("qwen3_5", "olmo_hybrid", "kimi_linear"))]  # new in 5
+    for case in cases:
         convert(original(case), case, "hf", "--no-verify")
     torch.save(TOKENS, "tokens.pt")
-    in_readers("-c", IN_TRANSFORMERS_4, MIXED, *CASES)
-    for case in CASES:
+    in_readers("-c", IN_TRANSFORMERS_4, MIXED, *cases)
+    for case in cases:
         (logits, text), wanted = torch.load(f"{case}.pt"), ours(original(case), MIXED, 8)
         assert difference(logits, our_logits(original(case))) < 1e-4, case
         assert [token for token in text if token] == wanted["prompt_ids"] + wanted["new_ids"], case

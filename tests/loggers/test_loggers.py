@@ -133,7 +133,7 @@ def follow(monkeypatch, kind, *events):
     Path("run").mkdir()
     Path("run/metrics.jsonl").touch()
     Path("run/config.yaml").write_text(
-        json.dumps({"run": {"name": "run"}, "logger": asdict(LoggerConfig(offline=True))})
+        json.dumps({"run": {"name": "run", "dir": "run"}, "logger": asdict(LoggerConfig(offline=True))})
     )
     Path(f"run/{kind}.json").write_text(json.dumps({"id": "a", "sent": -1}))
     monkeypatch.setattr(follower, "_tail_lines", lines)

@@ -38,11 +38,11 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(server, train, tamper, monkeypatch, tmp_path):
+def bucket(s3_server, train, tamper, monkeypatch, tmp_path):
     import s3fs
 
-    for name, value in server.variables.items():
+    for name, value in s3_server.variables.items():
         monkeypatch.setenv(name, value)
     s3fs.S3FileSystem.clear_instance_cache()
-    tamper(partial(with_variables, server.variables, None))
-    return Bucket(f"s3://bucket/{tmp_path.name}", server, train, tamper)
+    tamper(partial(with_variables, s3_server.variables, None))
+    return Bucket(f"s3://bucket/{tmp_path.name}", s3_server, train, tamper)
