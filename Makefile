@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-EXTRAS := gguf,parquet,retrieval,s3,tensorboard,transformers,dev
+EXTRAS := gguf,parquet,retrieval,s3,tasks,tensorboard,transformers,dev
 
 # megatron-core's release follows Python's, so `test-versions` needs a second environment. That one has the oldest
 # release of every dependency that pyproject.toml allows.
 OTHER_PYTHON ?= python3.12
 OTHER_VENV ?= .venv-other
 
-# What reads our exports in `test-runtimes`, beside the dependencies of $(VENV).
+# What reads our exports or writes our input in `test-runtimes`, beside the dependencies of $(VENV).
 READERS ?= .venv-readers
 
 # OLMo-core and torchtitan, likewise.
@@ -34,7 +34,7 @@ ON_LIBRARIES := tests/conf tests/data/test_prepare.py tests/data/test_documents.
 
 .PHONY: install cuda-torch gpu-kit train test test-slow test-long test-cuda test-gpu test-cluster test-s3 test-runtimes
 .PHONY: test-versions test-install test-peers lint format reference
-.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer bench-checks bench-distill bench-bucket
+.PHONY: bench bench-checkpoint bench-data bench-convert bench-retro bench-optimizer bench-overlap bench-checks bench-distill bench-bucket
 
 install: $(INSTALLED)
 
@@ -107,7 +107,7 @@ borrowing = $(BIN)/python -m venv $(1) && \
 
 $(READERS)/.installed: | $(INSTALLED)
 	$(call borrowing,$(READERS))
-	$(READERS)/bin/python -m pip install transformers==4.57.6 "lm_eval[hf]==0.4.13"
+	$(READERS)/bin/python -m pip install transformers==4.57.6 "lm_eval[hf]==0.4.13" datatrove==0.10.1 orjson spacy
 	touch $@
 
 $(OTHER_VENV)/.installed: pyproject.toml
@@ -162,6 +162,9 @@ bench-bucket: $(INSTALLED)
 
 bench-data: $(INSTALLED)
 	$(BIN)/python -m benchmarks.data
+
+bench-overlap: $(INSTALLED)
+	$(BIN)/python -m benchmarks.overlap
 
 bench-convert: $(INSTALLED)
 	$(BIN)/python -m benchmarks.convert

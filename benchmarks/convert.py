@@ -21,7 +21,7 @@ from shardwright.convert.hf_config import write_config
 from shardwright.convert.hf_folder import write_weights
 from shardwright.convert.layout import lay_out
 from shardwright.convert.tensors import LazyTensor
-from shardwright.data.tokenizer import train_tokenizer
+from shardwright.data.tokenizer_training import train_tokenizer
 
 MODEL = ModelConfig(
     num_layers=41,

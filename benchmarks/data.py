@@ -23,7 +23,8 @@ from shardwright.data.inputs import find_files, standard_library
 from shardwright.data.loader import Loader
 from shardwright.data.prepare import prepare
 from shardwright.data.resolve import resolve
-from shardwright.data.tokenizer import Tokenizer, train_tokenizer
+from shardwright.data.tokenizer import Tokenizer
+from shardwright.data.tokenizer_training import train_tokenizer
 
 BATCH = 256
 

@@ -24,11 +24,11 @@ hydra:
     template: |
       Train a language model. The same command resumes it, on any layout.
 
-        python train.py +exp=tiny                          (installed: shardwright train +exp=tiny)
-        python train.py +exp=tiny data.path=books.jsonl parallel.tensor=2 parallel.pipeline=2
-        python train.py -m +exp=tiny optim.lr=1e-3,3e-3    (a sweep)
-        python train.py +exp=llama_8b data.path=/data/web launcher=slurm launcher.nodes=16
-        python train.py --config-dir my_conf +exp=mine     (my_conf/exp/mine.yaml)
+        shardwright train +exp=tiny
+        shardwright train +exp=tiny data.path=books.jsonl parallel.tensor=2 parallel.pipeline=2
+        shardwright train -m +exp=tiny optim.lr=1e-3,3e-3    (a sweep)
+        shardwright train +exp=llama_8b data.path=/data/web launcher=slurm launcher.nodes=16
+        shardwright train --config-dir my_conf +exp=mine     (my_conf/exp/mine.yaml)
 
       == Presets: +exp=NAME for an experiment, GROUP=NAME for the others ==
 

@@ -90,9 +90,14 @@ class DataConfig:
     val_path: str | list[str] | None = None
     """One source or a list to validate on, in place of text that is held out of `data.path`."""
     tokenizer: str | None = None
-    """A Hugging Face name, a `tokenizer.json`, or a folder that has one. The default is the checkpoint's tokenizer, and
-    then that of the first prepared source. Failing those, the run trains a BPE of `model.vocab_size` (or 2,048) tokens
-    on its raw text."""
+    """A Hugging Face name, a tokenizer's file, or a folder that has one (docs/tokenizers.md). The default is the
+    checkpoint's tokenizer, and then that of the first prepared source or of `retrieval.path`. Failing those, the run
+    trains a BPE of `model.vocab_size` (or 2,048) tokens on its raw text."""
+    add_tokens: str | list[str] | None = None
+    """Tokens to add to the tokenizer of `init_from`, such as the terms of a domain. The embedding grows to fit. See
+    docs/tokenizers.md#add-tokens-to-a-model."""
+    add_special_tokens: str | list[str] | None = None
+    """Like `data.add_tokens`, for control tokens, such as those of a chat template. A document never gives one."""
     text_field: str = "text"
     """The JSON field, or the CSV or Parquet column, that holds raw text."""
     val_fraction: Probability = 0.05
@@ -106,22 +111,27 @@ class DataConfig:
     workers: Count = 8
     """The number of threads that read data in each rank."""
 
+    @property
+    def new_tokens(self) -> list[str]:
+        """All tokens that the run adds to the tokenizer, in the order of their ids."""
+        return [*as_list(self.add_tokens), *as_list(self.add_special_tokens)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class RetrievalConfig:
     """The `retrieval` section: the database of a RETRO model."""
 
     path: str | None = None
-    """A database from `tools/neighbors.py`. Without it, a database of the training text is built in the cache, for up
-    to 100 million tokens."""
+    """A database from `shardwright neighbors`. Without it, a database of the training text is built in the cache, for
+    up to 100 million tokens."""
     neighbors: Count = 2
     """The number of neighbours that are retrieved for each chunk."""
     embedder: str | None = None
-    """As `--embedder` of `tools/neighbors.py`, for a database that the run builds. With `retrieval.path`, it must be
+    """As `--embedder` of `shardwright neighbors`, for a database that the run builds. With `retrieval.path`, it must be
     null or that database's."""
     index: str | None = None
-    """As `--index` of `tools/neighbors.py`, for a database that the run builds. With `retrieval.path`, it must be null
-    or that database's."""
+    """As `--index` of `shardwright neighbors`, for a database that the run builds. With `retrieval.path`, it must be
+    null or that database's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +142,9 @@ class TrainConfig:
     """The length of the run and of its learning-rate schedule. With `stages` it is the sum of their lengths."""
     tokens: Count | None = None
     """The length of the run in tokens. It sets `train.steps` to the fewest steps that have so many."""
+    epochs: Positive | None = None
+    """The length of the run in passes over its training data, such as 3 or 0.5. It sets `train.steps` to the fewest
+    steps that have so many times the samples of all sources together."""
     global_batch_size: Count = 8
     """The number of sequences in a step, over all ranks."""
     ramp_batch_size: Count | None = None
@@ -291,8 +304,8 @@ class EvalConfig:
     every: Count = 1000
     """Validate every so many steps, and after the last step."""
     tasks: str | list[str] | None = None
-    """JSON Lines files of multiple-choice or cloze items, which are scored whenever the run validates. See
-    docs/campaigns.md."""
+    """Tasks that are scored whenever the run validates: names from lm-evaluation-harness, its YAML files, or files of
+    multiple-choice or cloze items. `mmlu:5` asks for five few-shot examples. See docs/evaluation.md."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -398,7 +411,7 @@ class Config:
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     """Copies the metrics to W&B or TensorBoard."""
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
-    """Where the run trains. All keys but `kind` are for Slurm."""
+    """Where the run trains. All keys but `kind` are for Slurm or Kubernetes."""
 
     @property
     def pinned_weights(self) -> list[PinnedWeights]:

@@ -47,18 +47,24 @@ class Workload(NamedTuple):
 
 
 def with_length(config: Config) -> Config:
-    """Return the config with the `train.steps` that follow from its stages or from `train.tokens`."""
+    """Return the config with the `train.steps` that follow from its stages or from `train.tokens`.
+
+    `launch/epochs.py` derives them from `train.epochs`, since that needs the data.
+    """
     train = config.train
-    if config.stages and train.tokens:
-        raise UserError("train.tokens has no effect on a run with stages, which each have a length; set it to null")
+    if config.stages and (train.tokens or train.epochs):
+        key = "train.tokens" if train.tokens else "train.epochs"
+        raise UserError(f"{key} has no effect on a run with stages, which each have a length; set it to null")
+    if train.tokens and train.epochs:
+        raise UserError("train.tokens and train.epochs both give the run's length; set one of them to null")
     if config.stages:
         steps = stage_ends(expand_stages(config)[0])[-1]
     else:
-        steps = _length_in_steps(train.steps, train.tokens, train, "train.")
+        steps = length_in_steps(train.steps, train.tokens, train, "train.")
     return replace(config, train=replace(train, steps=steps))
 
 
-def _length_in_steps(steps: int, tokens: int | None, train: TrainConfig, prefix: str = "") -> int:
+def length_in_steps(steps: int, tokens: int | None, train: TrainConfig, prefix: str = "") -> int:
     """Return the fewest steps that cover `tokens`, or `steps` if `tokens` is None."""
     if (tokens or steps * train.global_batch_size * train.seq_length) > _MAX_TOKENS:
         length = f"tokens={tokens:.3g}" if tokens else f"steps={steps:.3g}"
@@ -139,7 +145,7 @@ def _expand_stage(previous: Config, entry: StageEntry, is_first: bool) -> tuple[
         sections[name] = parse(type(section), asdict(section) | changed_values, f"{name}.")
     config = replace(previous, **sections)
 
-    steps = _length_in_steps(length.steps or 0, length.tokens, config.train)
+    steps = length_in_steps(length.steps or 0, length.tokens, config.train)
     expanded: StageEntry = {"name": length.name, "steps": steps, **_recorded_values(config, *sections)}
     if length.tokens:
         expanded["tokens"] = length.tokens  # A report groups runs by this.

@@ -12,8 +12,10 @@ from shardwright.data.documents import DocumentReader
 from shardwright.data.encode import sample_texts
 from shardwright.data.inputs import InputFile
 from shardwright.data.journal import FOLDER
+from shardwright.data.overlap.index import NgramIndex
 from shardwright.data.rules import DataRules
-from shardwright.data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
+from shardwright.data.tokenizer import Tokenizer, load_tokenizer
+from shardwright.data.tokenizer_training import train_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import is_locked, locked, write_whole
 from shardwright.store.url_path import AnyPath
@@ -31,6 +33,7 @@ class PrepareSettings:
     reader: DocumentReader = field(default_factory=DocumentReader)
     parts: int = 1
     shard_tokens: int = SHARD_TOKENS
+    excluded: NgramIndex | None = None  # A document that has one of these n-grams is dropped.
 
 
 class Agreement(NamedTuple):
@@ -73,6 +76,7 @@ def agree(
         "parts": settings.parts,
         "shard_tokens": settings.shard_tokens,
         "tokenizer": fingerprint(tokenizer),
+        "excluded": settings.excluded.digest if settings.excluded else None,
     }
     listing = hashlib.sha256(json.dumps(files).encode()).hexdigest()
     with locked(out / FOLDER / "lock"):

@@ -18,7 +18,8 @@ from shardwright.data.inputs import InputFile, find_files
 from shardwright.data.prepare import prepare
 from shardwright.data.rules import PRESENT_RULES, DataRules
 from shardwright.data.storage import size_of
-from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, train_tokenizer
+from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from shardwright.data.tokenizer_training import DESIGN, train_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import default_cache, locked
 from shardwright.urls import is_url
@@ -65,7 +66,7 @@ class Cache:
 
     def tokenizer(self, files: Sequence[InputFile], vocab_size: int) -> Tokenizer:
         """Return a BPE that is trained on the files."""
-        entry = self.entry("tokenizer", files, vocab_size)
+        entry = self.entry("tokenizer", files, vocab_size, DESIGN)
         if not has_tokenizer(str(entry)):
             with locked(entry.with_suffix(".lock")):
                 if not has_tokenizer(str(entry)):

@@ -16,8 +16,10 @@ from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Encoding, normalizers, processors
 
-from shardwright.data.conversations import Conversation, Message, arguments_of, function_of
+from shardwright.data.conversations import Conversation, Message, arguments_of, conversation_of, function_of
+from shardwright.data.records import Row
 from shardwright.data.tokenizer import Tokenizer
+from shardwright.data.tokenizer_training import TURN_END, TURN_START
 from shardwright.errors import UserError
 
 _TODAY = date(2025, 1, 1)  # Some templates state the date, and a run's data must not depend on when it starts.
@@ -105,6 +107,15 @@ class Chat:
             raise ValueError("it has no answer to learn. It needs a message with the role assistant")
         return [self._with_stop_token(example) for example in examples]
 
+    def answer_end_id(self) -> int:
+        """Return the token with which a trained model ends its turn."""
+        (example,) = self.examples(conversation_of(Row({"prompt": "Hello", "completion": "Hi"})))
+        return self.encoder.encode(example.text).ids[-1]
+
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """Return the tokens after which a model writes its answer to the last message."""
+        return self.encoder.encode(self._render(self._escaped(messages), None, is_prompt=True)).ids
+
     def marked_ids(self, example: Example, encoding: Encoding) -> np.ndarray:
         """Return an example's token ids, with those that the loss leaves out as their complement, ~id."""
         ids = np.array(encoding.ids, "<i4")
@@ -119,7 +130,11 @@ class Chat:
     def _plain_example(self, conversation: Conversation) -> Example:
         """Join a prompt and its completion, for a model that has no chat template."""
         if not conversation.is_plain_text:
-            raise UserError(f"the model has no chat template for the examples' messages. Give one, {_AS_OPTION}")
+            raise UserError(
+                f"the model has no chat template for the examples' messages. Give one, {_AS_OPTION}. A model without "
+                "chat tokens gets the default template with them: "
+                f"""'data.add_special_tokens=["{TURN_START}","{TURN_END}"]'"""
+            )
         prompt, completion = (self._escaped(message["content"]) for message in conversation.messages)
         text = self._start + prompt + completion + self._end
         return Example(text, [(len(self._start + prompt), len(text))])

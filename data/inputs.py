@@ -75,6 +75,15 @@ def list_files(
     return files
 
 
+def refuse_missing(path: str) -> None:
+    """Refuse a path, glob or brace range on disk that names no file. This is quick, since it lists nothing whole."""
+    for pattern in _expand_braces(path):
+        # NAME stands for NAME.bin with NAME.idx too.
+        matches = (glob.iglob(pattern + suffix, recursive=True) for suffix in ("", ".idx"))  # noqa: PTH207
+        if not (Path(pattern).exists() or Path(f"{pattern}.idx").exists() or any(chain.from_iterable(matches))):
+            raise UserError(f"there is no file at {pattern}. Check the path.")
+
+
 def _expand_braces(text: str) -> list[str]:
     try:
         return [text] if Path(text).exists() else list(braceexpand(text))

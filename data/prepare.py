@@ -12,6 +12,7 @@ from shardwright.data.agreement import SHARD_FILE, PrepareSettings, agree, part_
 from shardwright.data.encode import InputPosition, encode, read_from
 from shardwright.data.inputs import InputFile, abridged
 from shardwright.data.journal import FOLDER, Journal, JournalEntry
+from shardwright.data.overlap.exclusion import without_overlap
 from shardwright.data.records import DocumentPiece, MendedDocument, Unusable
 from shardwright.data.shards import MANIFEST, ShardWriter, write_manifest
 from shardwright.data.tokenizer import Tokenizer
@@ -83,6 +84,8 @@ def _write_part(
     progress = None
     pieces: list[np.ndarray] = []  # These are the tokens of the current document.
     items = read_from(files, journal.position, settings.reader)
+    if settings.excluded:
+        items = without_overlap(items, files, settings.excluded)
     with ExitStack() as cleanup:
         for count, (item, encoded) in enumerate(encode(items, tokenizer)):
             if progress is None:  # Only the first record shows how many bytes an earlier attempt has done.

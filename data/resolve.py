@@ -72,11 +72,13 @@ def resolve(
     say: Callable[[str], None],
     earlier: Collection[Source] = (),
     rules: DataRules = PRESENT_RULES,
+    database: str | None = None,
 ) -> Dataset:
     """Find the sources, preparing raw text if need be, and choose the validation tokens.
 
-    The tokenizer is the `inherited` one of a checkpoint, else `data.tokenizer`, else that of a prepared source, else a
-    BPE of `vocab_size` trained on the raw training text. A new source gets `rules`, and an `earlier` one keeps its own.
+    The tokenizer is the `inherited` one of a checkpoint, else `data.tokenizer`, else that of a prepared source, else
+    that of the retrieval `database`, else a BPE of `vocab_size` trained on the raw training text. A new source gets
+    `rules`, and an `earlier` one keeps its own.
     """
     cache = Cache(cache_folder(data), data.text_field, say, rules)
     tokenizer = inherited or (load_tokenizer(data.tokenizer) if data.tokenizer else None)
@@ -89,7 +91,7 @@ def resolve(
     refuse_overlap(_locations(inputs), _locations(val_inputs))
     if data.text_field != "text" and not any(contents.files for contents in inputs + val_inputs):
         raise UserError("data.text_field has no effect on a tokenized corpus; set data.text_field=text")
-    tokenizer = tokenizer or _default_tokenizer(inputs, val_inputs, cache, vocab_size or DEFAULT_VOCAB_SIZE)
+    tokenizer = tokenizer or _default_tokenizer(inputs, val_inputs, cache, vocab_size or DEFAULT_VOCAB_SIZE, database)
 
     splits = []
     for name, contents in zip(distinct_names(paths or ["stdlib"]), inputs, strict=True):
@@ -173,10 +175,13 @@ def _open_source(
 ) -> tuple[Source, Corpus]:
     """Return a source that has no ranges yet, and its corpus as the run reads it."""
     corpus = contents.tokenized(tokenizer)
-    if isinstance(corpus, ShardedCorpus) and corpus.tokenizer_digest != tokenizer.digest:
+    if isinstance(corpus, ShardedCorpus) and not tokenizer.encodes_like(corpus.tokenizer_digest, corpus.vocab_size):
         origin = "the checkpoint's" if is_inherited else "the first source's"
         ending = "."
-        if data.tokenizer:
+        if data.add_tokens:
+            origin = "the one that has data.add_tokens"
+            ending = ", which `prepare --tokenizer MODEL --add-tokens TOKEN...` makes."
+        elif data.tokenizer:
             origin = "data.tokenizer"
             ending = ", or set data.tokenizer=null."
         raise UserError(
@@ -194,9 +199,13 @@ def _open_source(
 
 
 def _default_tokenizer(
-    inputs: Sequence[_PathContents], val_inputs: Sequence[_PathContents], cache: Cache, vocab_size: int
+    inputs: Sequence[_PathContents],
+    val_inputs: Sequence[_PathContents],
+    cache: Cache,
+    vocab_size: int,
+    database: str | None,
 ) -> Tokenizer:
-    """Return the tokenizer of the first prepared corpus, or else train one on the raw training text."""
+    """Return the tokenizer of the first prepared corpus or of the database, or else train one on the raw text."""
     tokenized = [contents.corpus for contents in [*inputs, *val_inputs] if contents.corpus]
     for corpus in tokenized:
         if isinstance(corpus, ShardedCorpus):
@@ -206,6 +215,8 @@ def _default_tokenizer(
             f"{parts_of(tokenized[0])[0].location}.idx does not say which tokenizer made it. Set data.tokenizer to its "
             "Hugging Face name or its tokenizer.json."
         )
+    if database:
+        return load_tokenizer(database)
     return cache.tokenizer([file for contents in inputs for file in contents.files], vocab_size)
 
 

@@ -190,6 +190,7 @@ class ShardedCorpus:
             manifest = upgrade_manifest(stored)
             self._dtype = np.dtype(manifest["dtype"])
             self.tokenizer_digest = manifest["tokenizer"]["digest"]
+            self.vocab_size: int = manifest["tokenizer"]["vocab_size"]
             self.start_ids: list[int] = manifest["tokenizer"]["start_ids"]
             self.shards = [Shard(**entry) for entry in manifest["shards"]]
         except (KeyError, TypeError) as error:

@@ -1,8 +1,8 @@
-"""A tokenizer with its end-of-document token: loaded, trained, and stored beside what it produced."""
+"""A tokenizer with its end-of-document token: loaded, extended, and stored beside what it produced."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Self
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, models, processors
 
 from shardwright.data.storage import absolute, read_file, size_of
+from shardwright.data.tokenizer_formats import convert_tokenizer, find_other_format, is_other_format
 from shardwright.data.tokenizer_settings import apply_settings, named_token
 from shardwright.errors import UserError
 from shardwright.files import write_json, write_whole
@@ -20,7 +21,6 @@ from shardwright.store.url_path import AnyPath
 from shardwright.urls import is_url
 
 END_OF_TEXT = "<|endoftext|>"
-SMALLEST_VOCABULARY = 257  # There is a token for every byte, and one for the end of a document.
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _NO_CHARACTER = "\U0010ffff"
 # How a tokenizer encodes this shows how it normalises and splits. It is part of every stored digest.
@@ -123,6 +123,38 @@ class Tokenizer:
             post_processor = json.loads(template.__getstate__())
         return replace(self, definition=json.dumps(json.loads(self.definition) | {"post_processor": post_processor}))
 
+    def missing(self, tokens: Sequence[str]) -> list[str]:
+        """Return those of the `tokens` that the vocabulary lacks."""
+        backend = self.decoder()
+        return [token for token in tokens if backend.token_to_id(token) is None]
+
+    def with_tokens(self, ordinary: Sequence[str], special: Sequence[str] = ()) -> Self:
+        """Return this tokenizer with new ids for the tokens that it lacks, first the ordinary ones."""
+        new_tokens = self.missing([*ordinary, *special])
+        if not new_tokens:
+            return self
+        backend = self.decoder()
+        for expected_id, token in enumerate(dict.fromkeys(new_tokens), self.vocab_size):
+            backend.add_tokens([AddedToken(token, special=token in special, normalized=False)])
+            if backend.token_to_id(token) != expected_id:
+                raise UserError(f"the tokenizer cannot give {token!r} the next id, since its ids have gaps.")
+            decoded = backend.decode([expected_id], skip_special_tokens=False)
+            if decoded.strip() != token.strip():  # A byte-level decoder takes letters such as é for bytes.
+                raise UserError(f"this tokenizer would decode the added token {token!r} as {decoded!r}. Leave it out.")
+        return self.parse(backend.to_str(), self.end_token, "with the added tokens")
+
+    def encodes_like(self, digest: str, vocab_size: int) -> bool:
+        """Tell whether documents get the ids that the tokenizer with this digest and size gives them.
+
+        That also holds if this one has gained special tokens, since documents never have those.
+        """
+        if digest == self.digest or vocab_size >= self.vocab_size:
+            return digest == self.digest
+        definition = json.loads(self.definition)
+        kept = [token for token in definition["added_tokens"] if token["id"] < vocab_size or not token["special"]]
+        shorter = json.dumps(definition | {"added_tokens": kept})
+        return self.end_id < vocab_size and self.parse(shorter, self.end_token, "").digest == digest
+
     def save(self, folder: AnyPath, more_settings: Mapping[str, object] | None = None) -> None:
         """Write the two files from which `load_tokenizer`, and transformers, read it."""
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
@@ -156,13 +188,16 @@ def has_tokenizer(folder: str) -> bool:
     return size_of(f"{folder}/{_DEFINITION}") is not None
 
 
+def has_any_tokenizer(folder: str) -> bool:
+    """Tell whether a folder has a tokenizer.json, or a tokenizer in another format that `load_tokenizer` reads."""
+    return has_tokenizer(folder) or find_other_format(folder) is not None
+
+
 def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
-    """Load a tokenizer.json, a folder that holds one (a corpus, a checkpoint), or a Hugging Face name."""
+    """Load a tokenizer's file, a folder that holds one (a corpus, a checkpoint), or a Hugging Face name."""
     location = absolute(name)
     if is_url(location) or Path(location).exists() or name.startswith(("/", ".", "~")):
-        # Servers answer for a folder's own URL in many ways, so that is asked for last.
-        is_folder = has_tokenizer(location) or size_of(location) is None
-        definition = f"{location}/{_DEFINITION}" if is_folder else location
+        definition = _file_at(location)
     else:
         definition = _download(name)
     settings = f"{definition.rpartition('/')[0]}/{_SETTINGS}"
@@ -172,11 +207,24 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     except (ValueError, TypeError) as error:
         raise UserError(f"{settings} is not valid JSON, or no object: {error}") from None
     end_token = end_token or named_token(values, "eos_token", settings)
+    if is_other_format(definition):
+        converted = convert_tokenizer(definition, values, end_token or END_OF_TEXT)
+        return Tokenizer.parse(converted.definition, end_token or converted.end_token, name)
     text = read_file(definition).decode("utf-8-sig", "replace")
     if values.keys() & {"add_prefix_space", "added_tokens_decoder"}:
         with _reading(name):
             text = apply_settings(text, values, settings)
     return Tokenizer.parse(text, end_token, name)
+
+
+def _file_at(location: str) -> str:
+    """Return the file that defines the tokenizer at a path or URL, which may be that of its folder."""
+    # Servers answer for a folder's own URL in many ways, so that is asked for after its tokenizer.json.
+    if has_tokenizer(location):
+        return f"{location}/{_DEFINITION}"
+    if size_of(location) is not None:
+        return location
+    return find_other_format(location) or f"{location}/{_DEFINITION}"
 
 
 def _download(name: str) -> str:
@@ -194,20 +242,3 @@ def _download(name: str) -> str:
     with suppress(EntryNotFoundError):
         hf_hub_download(name, _SETTINGS)  # This file lands in the same folder.
     return definition
-
-
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """Train a byte-level BPE that splits text as GPT-2's does, which every runtime knows."""
-    if vocab_size < SMALLEST_VOCABULARY:
-        raise UserError(f"a byte-level vocabulary needs at least {SMALLEST_VOCABULARY} tokens, not {vocab_size}.")
-    backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[END_OF_TEXT],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(texts, trainer)
-    return Tokenizer.parse(backend.to_str(), END_OF_TEXT, "that was trained")

@@ -83,6 +83,19 @@ class OutputLayer(nn.Module):
         return lambda chunk: chunk_logits(rows[chunk], self.weight, self.bias, table.column_group)
 
 
+def label_scores(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return `[batch, 2]` in fp64: the log-probability of a sample's labels, and how many are not the top token.
+
+    `labels` is `[seq, batch]`, and `logits` is `[labels, vocabulary]`, with a row only for each label that is counted.
+    """
+    is_counted = labels != IGNORED
+    counted = labels[is_counted]
+    log_probabilities = -F.cross_entropy(logits.float(), counted, reduction="none")
+    scores = logits.new_zeros((*labels.shape, 2), dtype=torch.float64)
+    scores[is_counted] = torch.stack([log_probabilities, logits.argmax(1) != counted], 1).double()
+    return scores.sum(0)
+
+
 class DistillationLosses(NamedTuple):
     """Sums over the counted labels. Only `loss` has a gradient."""
 
@@ -137,14 +150,8 @@ class Prediction(NamedTuple):
         self.metrics[key] = self.metrics[key] + added if key in self.metrics else added
 
     def scores(self) -> Tensor:
-        """Return `[batch, 2]` in fp64: the log-probability of a sample's labels, and how many are not the top token."""
-        is_counted = self.labels != IGNORED
-        logits = self.output(self.hidden)[is_counted].float()
-        labels = self.labels[is_counted]
-        log_probabilities = -F.cross_entropy(logits, labels, reduction="none")
-        scores = self.hidden.new_zeros((*self.labels.shape, 2), dtype=torch.float64)
-        scores[is_counted] = torch.stack([log_probabilities, logits.argmax(1) != labels], 1).double()
-        return scores.sum(0)
+        """Return the `[batch, 2]` of `label_scores`."""
+        return label_scores(self.output(self.hidden)[self.labels != IGNORED], self.labels)
 
     def losses(self) -> Tensor:
         """Return `[batch, 2]` in fp64: each sample's summed cross-entropy, and its number of labels."""

@@ -8,18 +8,16 @@ import numpy as np
 
 from shardwright.conf.advice import without_effect
 from shardwright.conf.schema import Config, as_list
-from shardwright.convert.extras import chat_templates, stop_ids
+from shardwright.convert.chat_template import chat_of
+from shardwright.convert.extras import stop_ids
 from shardwright.data.batch import Batch
 from shardwright.data.blend import Blend
 from shardwright.data.cache import Cache, cache_folder
-from shardwright.data.chat import Chat
-from shardwright.data.conversations import conversation_of
 from shardwright.data.dataset import Source
 from shardwright.data.examples import ExampleCache
 from shardwright.data.inputs import InputFile, find_files
 from shardwright.data.leaks import Leak, find_example_leaks
 from shardwright.data.packing import PackedSamples, PackedTrainingSamples, packed_sample
-from shardwright.data.records import Row
 from shardwright.data.resolve import Dataset, Split, blended, distinct_names, refuse_overlap
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
@@ -64,13 +62,11 @@ class Finetune(Recipe):
                 raise UserError(f"the chat template {self.chat_template} is not UTF-8 text. Save it as that.") from None
             settings = {key: value for key, value in extras.tokenizer.items() if key != "chat_template"}
             extras = replace(extras, templates={"default": template}, tokenizer=settings)
-        chat = _chat_of(tokenizer, extras)
         stops = stop_ids(extras, tokenizer)
         try:
-            (example,) = chat.examples(conversation_of(Row({"prompt": "Hello", "completion": "Hi"})))
+            end = chat_of(tokenizer, extras).answer_end_id()
         except ValueError as error:
             raise UserError(f"a plain question and its answer cannot be trained on: {error}") from None
-        end = chat.encoder.encode(example.text).ids[-1]
         if end in stops:
             return extras
         return replace(extras, generation=extras.generation | {"eos_token_id": [*stops, end]})
@@ -90,7 +86,7 @@ class Finetune(Recipe):
             raise UserError(f"recipe={config.recipe} needs conversations. Give their files as data.path.")
         data_path = data.path
         cache = Cache(cache_folder(data), data.text_field, say)
-        chat = _chat_of(tokenizer, extras)
+        chat = chat_of(tokenizer, extras)
         examples = ExampleCache(cache, tokenizer, chat, config.train.seq_length, self.drop_long, data.val_tokens)
 
         def files_by_name(paths: list[str]) -> dict[str, list[InputFile]]:
@@ -128,8 +124,3 @@ class Finetune(Recipe):
 
 def _locations(files_by_name: dict[str, list[InputFile]]) -> list[str]:
     return [file.location for files in files_by_name.values() for file in files]
-
-
-def _chat_of(tokenizer: Tokenizer, extras: Extras) -> Chat:
-    templates = {template["name"]: template["template"] for template in chat_templates(extras)}
-    return Chat(tokenizer, templates, {key: token for key, token in extras.tokenizer.items() if key.endswith("_token")})

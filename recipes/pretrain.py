@@ -110,14 +110,14 @@ class Recipe(Configurable):
         earlier = [*continued.known, *continued.validation] if continued else []
         # This changes nothing unless the run has a retrieval database of version 1.
         tokenizer, earlier = under_first_rules(config, tokenizer, earlier)
-        return resolve(config.data, config.model.vocab_size, tokenizer, say, earlier)
+        return resolve(config.data, config.model.vocab_size, tokenizer, say, earlier, database=config.retrieval.path)
 
     def leaks(self, validation: Sequence[Source], training: Sequence[Source]) -> Iterable[Leak]:
         """Find how much of each validation source also occurs in the training text of another source."""
         return find_leaks(validation, training) if self.reads_corpora else ()
 
     def training_samples(self, blend: Blend) -> Any:
-        """Return the training `Samples`. They also have the `documents(index)` that `tools/batch.py` lists."""
+        """Return the training `Samples`. They also have the `documents(index)` that `shardwright batch` lists."""
         return TrainingSamples(blend)
 
     def validation_samples(self, source: Source, seq_length: int) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import nn
 
 from shardwright.convert.find import is_foreign
+from shardwright.convert.new_tokens import with_new_tokens
 from shardwright.convert.source import fill, read_tensors
 from shardwright.models.init import Initializer, width_multiplier
 from shardwright.models.language_model import LanguageModel
@@ -45,7 +46,13 @@ class Weights:
     def load(self, pieces: list[Piece]) -> None:
         """Fill `pieces` from the tensors of the same names in `init_from`. All ranks call this together."""
         assert self.origin
-        load_weights(self.world, pieces, self.origin.path)
+        path = self.origin.path
+        new_ids = self.start.new_ids
+        if new_ids:
+            model = self.start.config.model
+            self.world.on_all_ranks(lambda: fill(pieces, with_new_tokens(read_tensors(path), model, new_ids)))
+        else:
+            load_weights(self.world, pieces, path)
 
 
 def load_weights(world: World, pieces: list[Piece], path: AnyPath) -> None:

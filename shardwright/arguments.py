@@ -2,10 +2,14 @@
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from shardwright.data.documents import FORMATS
+from shardwright.data.overlap.index import DEFAULT_NGRAM
+from shardwright.data.overlap.words import LONGEST_NGRAM
 from shardwright.devices import DEFAULT_DEVICE, DEVICES, RESERVE
 from shardwright.errors import UserError, reported
 from shardwright.plugins import load_plugins
@@ -63,12 +67,59 @@ def path_or_url(text: str) -> AnyPath:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def task_entries(words: list[str] | None) -> list[str]:
+    """Return the tasks of a flag such as `--tasks`. As for lm-evaluation-harness, commas may separate them too."""
+    entries: list[str] = []
+    for word in words or ():
+        is_one = is_url(word) or "{" in word or Path(word).exists()
+        entries += [word] if is_one else filter(None, word.split(","))
+    return entries
+
+
 def local_path(text: str) -> Path:
     """Parse a path on disk, and refuse a URL, which `Path` would take for a folder named after its scheme."""
     if is_url(text):
         scheme = text.partition("://")[0]  # The rest may hold a secret.
         raise argparse.ArgumentTypeError(f"it must be a path on disk, not a {scheme}:// URL. Upload it afterwards")
     return Path(text)
+
+
+def separator(text: str) -> str:
+    """Parse `--separator`, in which a backslash escapes n, t, f or itself."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return re.sub(r"\\([ntf\\])", lambda match: {"n": "\n", "t": "\t", "f": "\f"}.get(match[1], "\\"), text)
+
+
+def add_document_reading(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how files of raw text are read."""
+    add = parser.add_argument
+    add(
+        "--text-field",
+        default="text",
+        metavar="NAME",
+        help="the JSON field, or the CSV or Parquet column (default: text)",
+    )
+    add(
+        "--separator",
+        type=separator,
+        metavar="TEXT",
+        help=r"the text that separates documents in a text file, such as '\n\n'",
+    )
+    add("--format", choices=FORMATS, help="the format of all inputs (default: by each file's suffix)")
+    add("--skip-bad", action="store_true", help="drop and count documents that cannot be read")
+
+
+def add_ngram(parser: argparse.ArgumentParser) -> None:
+    """Add `--ngram`, which is None unless it is given."""
+
+    def words(text: str) -> int:
+        if not 1 <= int(text) <= LONGEST_NGRAM:
+            raise argparse.ArgumentTypeError(f"{text} is not from 1 to {LONGEST_NGRAM}")
+        return int(text)
+
+    description = f"texts overlap if they share so many words in a row (default: {DEFAULT_NGRAM})"
+    parser.add_argument("--ngram", type=words, metavar="N", help=description)
 
 
 def add_gpus(parser: argparse.ArgumentParser, default: str | None = None) -> None:

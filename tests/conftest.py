@@ -13,7 +13,7 @@ from hydra._internal.hydra import Hydra
 from hypothesis import HealthCheck, settings
 
 from benchmarks.s3_server import Server
-from shardwright.data.tokenizer import train_tokenizer
+from shardwright.data.tokenizer_training import train_tokenizer
 from shardwright.launch import command, run
 from shardwright.launch.local import warm_up
 from shardwright.launch.run import plan_start

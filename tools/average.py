@@ -1,6 +1,6 @@
 """Average the weights of several checkpoints of one model, into a checkpoint of weights.
 
-python tools/average.py runs/tiny/checkpoints/step_* --out soup
+shardwright average runs/tiny/checkpoints/step_* --out soup
 """
 
 import argparse

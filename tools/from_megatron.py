@@ -1,8 +1,8 @@
 """Turn a Megatron-LM launch script, or a log of its run, into an experiment file. A script is read, and never run.
 
-  python tools/from_megatron.py train_llama.sh TOKENIZER=/models/llama > my_conf/exp/llama.yaml
-  python tools/from_megatron.py slurm-1234.out > my_conf/exp/llama.yaml
-  python train.py --config-dir my_conf +exp=llama
+  shardwright from_megatron train_llama.sh TOKENIZER=/models/llama > my_conf/exp/llama.yaml
+  shardwright from_megatron slurm-1234.out > my_conf/exp/llama.yaml
+  shardwright train --config-dir my_conf +exp=llama
 
 A log has the list of arguments that Megatron-LM prints at start, so it works however the script has built them.
 Flags without an equivalent are listed at the top of the file and on the terminal. ??? marks a key for you to fill in.

@@ -1,14 +1,24 @@
-"""Continue a text with a model: greedily, or by sampling at a --temperature."""
+"""Continue a text with a model, or --chat with it: greedily, or by sampling at a --temperature."""
 
 import argparse
 import json
 import os
 import signal
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from shardwright.arguments import add_model, add_precision, add_retrieval, positive
+from shardwright.convert.find import find_weights
 from shardwright.cores import spin_briefly
 from shardwright.errors import UserError, reported
 from shardwright.tools.batch import printable
+
+if TYPE_CHECKING:
+    from shardwright.inference.generation import Sampling
+
+_TEXT_TOKENS = 64
+_ANSWER_TOKENS = 512
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -17,11 +27,16 @@ def parse_arguments() -> argparse.Namespace:
     add_model(parser)
     add("--prompt", default="", metavar="TEXT", help="the text to continue (default: start a new document)")
     add(
+        "--chat",
+        action="store_true",
+        help="apply the model's chat template, and answer --prompt, or else each line that you type",
+    )
+    add("--system", metavar="TEXT", help="with --chat, a system message")
+    add(
         "--max-new-tokens",
         type=positive(int),
-        default=64,
         metavar="N",
-        help="the most tokens to generate (default: %(default)s)",
+        help=f"the most tokens to generate (default: {_TEXT_TOKENS}, or {_ANSWER_TOKENS} for each answer of a chat)",
     )
     add(
         "--temperature",
@@ -42,6 +57,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--temperature must be at least 0, and --top-p at most 1")
     if not args.temperature and (args.top_k, args.top_p, args.seed) != (None, None, None):
         parser.error("--top-k, --top-p and --seed apply only to sampling; add --temperature 1")
+    if args.system is not None and not args.chat:
+        parser.error("--system needs --chat")
+    if args.chat and (args.database or args.neighbors is not None or args.show_neighbors):
+        parser.error("--chat does not go with the options for a retrieval model")
     return args
 
 
@@ -50,23 +69,68 @@ def main() -> None:
     args = parse_arguments()
     with reported(""):
         try:
-            run(args)
+            find_weights(args.model)  # A mistake in its path shows before the slow imports.
+            if args.chat:
+                chat(args)
+            else:
+                continue_text(args)
         except BrokenPipeError:  # This happens when the output is piped into `head`.
             os._exit(128 + signal.SIGPIPE)
 
 
-def run(args: argparse.Namespace) -> None:
+def sampling_of(args: argparse.Namespace) -> "Sampling":
+    from shardwright.inference.generation import Sampling
+
+    return Sampling(args.temperature, args.top_k, args.top_p or 1.0, args.seed or 0)
+
+
+def chat(args: argparse.Namespace) -> None:
+    """Answer each of the user's messages, and print the answer as it comes, or all of it as a line of JSON."""
+    from shardwright.convert.load import best_device
+    from shardwright.convert.source import open_model
+    from shardwright.inference.chatting import ChatSession
+
+    session = ChatSession(open_model(args.model), best_device(), args.precision, sampling_of(args), args.system)
+    for message in [args.prompt] if args.prompt else typed_lines():
+        show = (lambda part: None) if args.json else (lambda part: print(printable(part), end="", flush=True))
+        answer = session.answer(message, args.max_new_tokens or _ANSWER_TOKENS, show)
+        print(json.dumps(answer._asdict()) if args.json else "", flush=True)
+        if not answer.has_ended:
+            print(f"Note    the answer was cut off after {len(answer.new_ids):,} tokens", file=sys.stderr)
+        if len(answer.prompt_ids) + len(answer.new_ids) > session.context:
+            print(
+                f"Note    the conversation exceeds the model's context of {session.context:,} tokens", file=sys.stderr
+            )
+
+
+def typed_lines() -> Iterator[str]:
+    """Yield each line of the standard input that is not blank. A terminal gets a prompt, and line editing."""
+    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if is_terminal:
+        import readline  # noqa: F401 (importing it changes `input`)
+
+        print("Type a message and press Enter. Ctrl-D ends the chat.")
+    while True:
+        try:
+            line = input("> " if is_terminal else "").strip()
+        except EOFError:
+            return
+        if line:
+            yield line
+
+
+def continue_text(args: argparse.Namespace) -> None:
     """Generate, and print the text as it comes, or all of the result as JSON."""
     from shardwright.convert.extras import stop_ids
     from shardwright.convert.load import best_device, load_model
     from shardwright.convert.source import open_model
-    from shardwright.inference.generation import Sampling, as_text, cached_logits, generate, prompt_ids
+    from shardwright.inference.generation import as_text, cached_logits, generate, prompt_ids
     from shardwright.inference.retrieval import open_retriever, retrieving_logits
 
     stored = open_model(args.model)
     device = best_device()
-    prompt = prompt_ids(stored, args.prompt, args.max_new_tokens)
-    sampling = Sampling(args.temperature, args.top_k, args.top_p or 1.0, args.seed or 0)
+    count = args.max_new_tokens or _TEXT_TOKENS
+    prompt = prompt_ids(stored, args.prompt, count)
     retriever = open_retriever(stored, args.database, args.neighbors)
     if args.show_neighbors and not retriever:
         raise UserError("--show-neighbors needs a retrieval model, with retrieval on.")
@@ -76,7 +140,7 @@ def run(args: argparse.Namespace) -> None:
         next_logits = retrieving_logits(module, device, retriever, retrieved_texts)
     else:
         next_logits = cached_logits(module, device)
-    tokens = generate(next_logits, prompt, args.max_new_tokens, stop_ids(stored.extras, stored.tokenizer), sampling)
+    tokens = generate(next_logits, prompt, count, stop_ids(stored.extras, stored.tokenizer), sampling_of(args))
     if args.json:
         ids = list(tokens)
         text = args.prompt + "".join(as_text(stored.tokenizer, prompt, ids))

@@ -1,10 +1,10 @@
 """List the layouts of a config that fit a cluster, best first. It needs no GPU and reads no data.
 
-It takes the arguments of train.py, and keeps any parallel size, micro-batch size or activation checkpointing that
+It takes the arguments of `train`, and keeps any parallel size, micro-batch size or activation checkpointing that
 you set on the command line.
 
-  python tools/plan.py +exp=llama_8b --gpus 64 --memory 80
-  python tools/plan.py +exp=mixtral_8x7b parallel.expert=8 --gpus 128 --device a100
+  shardwright plan +exp=llama_8b --gpus 64 --memory 80
+  shardwright plan +exp=mixtral_8x7b parallel.expert=8 --gpus 128 --device a100
 """
 
 import argparse

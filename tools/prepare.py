@@ -6,10 +6,12 @@ import re
 from functools import partial
 from pathlib import Path
 
-from shardwright.arguments import positive
+from shardwright.arguments import add_document_reading, add_ngram, positive, task_entries
 from shardwright.data.agreement import SHARD_TOKENS, PrepareSettings
-from shardwright.data.documents import FORMATS, DocumentReader
+from shardwright.data.documents import DocumentReader
 from shardwright.data.inputs import find_files
+from shardwright.data.overlap.index import DEFAULT_NGRAM, NgramIndex
+from shardwright.data.overlap.texts import TextReader
 from shardwright.data.prepare import prepare
 from shardwright.data.shards import is_prepared
 from shardwright.data.storage import absolute
@@ -28,13 +30,6 @@ def part(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def separator(text: str) -> str:
-    """Parse `--separator`, in which a backslash escapes n, t, f or itself."""
-    if not text:
-        raise argparse.ArgumentTypeError("it is empty")
-    return re.sub(r"\\([ntf\\])", lambda match: {"n": "\n", "t": "\t", "f": "\f"}.get(match[1], "\\"), text)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -46,11 +41,11 @@ def parse_arguments() -> argparse.Namespace:
         "a file, folder, glob, brace range or URL",
     )
     add_task = parser.add_mutually_exclusive_group(required=True).add_argument
-    add_task("--out", metavar="DIR", help="a new folder on disk")
+    add_task("--out", metavar="DIR", help="a new folder, on disk or in a bucket")
     add_task("--check", action="store_true", help="verify the checksums of prepared corpora")
     add_tokenizer_choice = parser.add_mutually_exclusive_group().add_argument
     add_tokenizer_choice(
-        "--tokenizer", metavar="NAME_OR_PATH", help="a Hugging Face name, a tokenizer.json or its folder"
+        "--tokenizer", metavar="NAME_OR_PATH", help="a Hugging Face name, a tokenizer's file or its folder"
     )
     add_tokenizer_choice(
         "--vocab-size",
@@ -61,19 +56,18 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--eod-token", metavar="TOKEN", help="the token that ends a document (default: the tokenizer's eos_token)")
     add(
-        "--text-field",
-        default="text",
-        metavar="NAME",
-        help="the JSON field, or the CSV or Parquet column (default: text)",
+        "--add-tokens", nargs="+", default=[], metavar="TOKEN", help="add these to --tokenizer, as data.add_tokens does"
     )
+    add_document_reading(parser)
+    add("--exclude-tasks", nargs="+", metavar="TASK", help="drop the documents that have an item of these tasks")
     add(
-        "--separator",
-        type=separator,
-        metavar="TEXT",
-        help=r"the text that separates documents in a text file, such as '\n\n'",
+        "--exclude-text",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="drop the documents that share an n-gram with this text, such as that of data.val_path",
     )
-    add("--format", choices=FORMATS, help="the format of all inputs (default: by each file's suffix)")
-    add("--skip-bad", action="store_true", help="drop and count documents that cannot be read")
+    add_ngram(parser)
     add(
         "--part",
         type=part,
@@ -93,8 +87,10 @@ def parse_arguments() -> argparse.Namespace:
     if args.check:
         if args != parser.parse_args(["--check", "--", *args.inputs]):
             parser.error("--check takes no other option")
-    elif args.eod_token and not args.tokenizer:
-        parser.error("--eod-token needs --tokenizer")
+    elif (args.eod_token or args.add_tokens) and not args.tokenizer:
+        parser.error("--eod-token and --add-tokens need --tokenizer")
+    elif args.ngram and not (args.exclude_tasks or args.exclude_text):
+        parser.error("--ngram needs --exclude-tasks or --exclude-text")
     return args
 
 
@@ -118,10 +114,13 @@ def run(args: argparse.Namespace) -> None:
         os.environ["RAYON_NUM_THREADS"] = str(args.workers)
     out = path_of(args.out)
     number, parts = args.part
-    tokenizer = load_tokenizer(args.tokenizer, args.eod_token) if args.tokenizer else args.vocab_size
+    files = find_files(args.inputs, out, say)
+    tokenizer = load_tokenizer(args.tokenizer, args.eod_token).with_tokens(args.add_tokens) if args.tokenizer else None
     reader = DocumentReader(args.text_field, args.format, args.skip_bad, args.separator)
-    settings = PrepareSettings(reader, parts, args.shard_tokens)
-    prepare(find_files(args.inputs, out, say), out, tokenizer, settings, number, say)
+    references = TextReader(reader, tokenizer, say).references(task_entries(args.exclude_tasks), args.exclude_text)
+    excluded = NgramIndex(references, args.ngram or DEFAULT_NGRAM) if references else None
+    settings = PrepareSettings(reader, parts, args.shard_tokens, excluded)
+    prepare(files, out, tokenizer or args.vocab_size, settings, number, say)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 A run with train.deterministic=true is compared bit for bit, and any other to rounding. The run folder is only read.
 It uses this machine's devices, or the ranks of torchrun or srun. The exit status is 1 if a step differs.
 
-  python tools/replay.py runs/tiny --steps 1001-1020
-  python tools/replay.py runs/tiny --steps 1001-1020 parallel.pipeline=1 parallel.data=2
+  shardwright replay runs/tiny --steps 1001-1020
+  shardwright replay runs/tiny --steps 1001-1020 parallel.pipeline=1 parallel.data=2
 """
 
 import argparse

@@ -5,7 +5,7 @@ import signal
 
 from shardwright.arguments import path_or_url, positive
 from shardwright.errors import reported
-from shardwright.report.curves import curves_of
+from shardwright.report.curves import RunCurves, curves_of, token_axis
 from shardwright.report.page import check_destination, write_page
 from shardwright.report.ranking import rank_runs
 from shardwright.report.runs import find_runs, read_run
@@ -41,7 +41,7 @@ def main() -> None:
         for folder in find_runs(args.folders):
             run, rows = read_run(folder)
             runs.append(run)
-            curves[folder] = curves_of(rows)  # This way, only one run's rows are in memory at a time.
+            curves[folder] = RunCurves(curves_of(rows), token_axis(rows))  # So only one run's rows are in memory.
         groups = rank_runs(runs)
         law = None if args.scaling is None else fit_scaling_law(scaling_points(runs), args.scaling)
         write_page(args.out, groups, curves, law)

@@ -1,15 +1,15 @@
-"""Check a config before you pay for its run. It takes the arguments of train.py, reads no data and writes nothing.
+"""Check a config before you pay for its run. It takes the arguments of `shardwright train`, and trains on no data.
 
 By default it compares the layout with one process: the loss and every parameter's gradient, over two steps on random
 tokens, in fp32. It shrinks what does not fit this machine. With --cuda it compares the compiled CUDA step, in the run's
 own precision, on this machine's GPUs or an emulated one. With --rehearse it runs that step at full size on a mock GPU,
 which shows crashes, peak memory and a modelled speed, and no values. The exit status is 1 if it finds a fault.
 
-  python tools/verify.py +exp=tiny parallel.tensor=2
-  python tools/verify.py +exp=mixtral_8x7b parallel.context=2
-  python tools/verify.py --cuda +exp=llama_1b
-  python tools/verify.py --rehearse +exp=llama_70b parallel.data=16
-  python tools/verify.py --rehearse +exp=llama_8b --gpus 64 --device a100
+  shardwright verify +exp=tiny parallel.tensor=2
+  shardwright verify +exp=mixtral_8x7b parallel.context=2
+  shardwright verify --cuda +exp=llama_1b
+  shardwright verify --rehearse +exp=llama_70b parallel.data=16
+  shardwright verify --rehearse +exp=llama_8b --gpus 64 --device a100
 """
 
 import argparse

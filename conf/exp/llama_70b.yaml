@@ -1,5 +1,5 @@
 # @package _global_
-# 71 billion parameters on 1.5 trillion tokens of data.path, laid out for 512 GPUs of 80 GB. tools/plan.py finds others.
+# 71 billion parameters on 1.5 trillion tokens of data.path, laid out for 512 GPUs of 80 GB. `shardwright plan` finds others.
 # docs/configuration.md says where it follows Llama 3's recipe. It takes the corpus's tokenizer, since Llama 3's is gated.
 defaults:
   - override /model: llama_70b

@@ -1,5 +1,5 @@
 # @package _global_
-# The RETRO paper's smallest size, on 21 billion tokens of data.path. Build retrieval.path with tools/neighbors.py.
+# The RETRO paper's smallest size, on 21 billion tokens of data.path. Build retrieval.path with `shardwright neighbors`.
 defaults:
   - override /model: retro_172m
   - override /data: own

@@ -1,6 +1,6 @@
 # @package _global_
 # A sweep over widths for a scaling law, with rates that muP carries from one width to the others:
-#   python train.py -m +exp=scaling model=width32,width48,width64,width96
+#   shardwright train -m +exp=scaling model=width32,width48,width64,width96
 defaults:
   - override /model: width64
 

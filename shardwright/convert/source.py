@@ -20,7 +20,7 @@ from shardwright.convert.retro_release import is_retro_release, read_release_con
 from shardwright.convert.tensors import LazyTensor, check_tensors
 from shardwright.convert.towers import has_tower, text_tensors
 from shardwright.convert.weight_store import read_store
-from shardwright.data.tokenizer import Tokenizer, has_tokenizer
+from shardwright.data.tokenizer import Tokenizer, has_any_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import read_json
 from shardwright.models.spec import ModelSpec, model_spec
@@ -107,7 +107,7 @@ def open_model(source: str, base: bool = False) -> StoredModel:
     if base:
         checkpoint = _without_retrieval(checkpoint)
         tensors = {name: tensors[name] for name in _tensor_shapes(checkpoint.config.model) if name in tensors}
-    if not has_tokenizer(str(checkpoint.path)):
+    if not has_any_tokenizer(str(checkpoint.path)):
         raise UserError(
             f"{source} has no tokenizer.json. Copy the model's into its folder; in transformers, a tokenizer's "
             "save_pretrained writes one."

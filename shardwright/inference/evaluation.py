@@ -27,7 +27,7 @@ TOKENS_AT_ONCE = 4096
 
 
 class Scores(NamedTuple):
-    """The result of an evaluation. `tools/evaluate.py --json` prints these fields."""
+    """The result of an evaluation. `shardwright evaluate --json` prints these fields."""
 
     loss: float  # This is in nats per token.
     perplexity: float

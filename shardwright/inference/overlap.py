@@ -29,7 +29,7 @@ _LOGITS_AT_ONCE = 512  # This is a number of tokens.
 
 
 class OverlapRow(NamedTuple):
-    """The scores of the chunks whose overlap is at most a limit. `tools/evaluate.py --json` prints these fields."""
+    """The scores of the chunks whose overlap is at most a limit. `shardwright evaluate --json` prints these fields."""
 
     overlap: float  # This is the limit, as a fraction of a chunk.
     chunks: int

@@ -227,6 +227,8 @@ def _data_problems(data: DataConfig) -> Iterator[str]:
         yield from without_effect(data, "data.weights", "a single source")
     elif data.weights and len(data.weights) != sources:
         yield f"data.weights has {len(data.weights)} entries for the {sources} of data.path; give one for each"
+    if len(set(data.new_tokens)) < len(data.new_tokens):
+        yield "data.add_tokens and data.add_special_tokens name a token twice; name it once"
     if data.val_path:
         yield from without_effect(data, "data.val_fraction", "data.val_path")
     elif data.val_fraction == 0:

@@ -1,4 +1,4 @@
-"""The command line of `train.py`: step 1 of the start-up that run.py lists.
+"""The command line of `shardwright train`: step 1 of the start-up that run.py lists.
 
 Hydra composes the config here, and later steps see only frozen dataclasses.
 """
@@ -32,7 +32,7 @@ _OVERRIDE = re.compile(r"[+~]*\w[\w./@]*=|~[\w.]+$")
 
 
 def main(on_dry_run: Callable[[Config], None] = lambda config: None) -> None:
-    """Run `train.py`. `on_dry_run` gets the config of a job for GPUs, after its batch script has been printed."""
+    """Run `shardwright train`. `on_dry_run` gets the config of a GPU job, after its batch script is printed."""
     for flag, word in pairwise(sys.argv[1:]):
         if flag in ("--help", "-h") and not word.startswith("-") and not _OVERRIDE.match(word):
             with reported():

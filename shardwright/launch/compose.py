@@ -16,6 +16,7 @@ from shardwright.conf.schema import Config
 from shardwright.conf.stages import StageEntry, with_length
 from shardwright.convert.hub import is_hub_name
 from shardwright.data.storage import absolute
+from shardwright.data.tasks.entries import TaskEntry
 from shardwright.errors import UserError
 from shardwright.launch.hydra_errors import explain, key_of
 from shardwright.launch.written import written_values
@@ -74,7 +75,9 @@ def _with_absolute_paths(config: Config) -> Config:
     """Make all paths absolute, so that two spellings name one run, and config.yaml means the same from any folder."""
     data = config.data
     # The tokenizer and `init_from` may also be Hugging Face names.
-    is_local_tokenizer = data.tokenizer and Path(data.tokenizer).expanduser().exists()
+    is_local_tokenizer = data.tokenizer and (
+        Path(data.tokenizer).expanduser().exists() or data.tokenizer.startswith((".", "~"))
+    )
     data = replace(
         data,
         path=_absolute_paths(data.path),
@@ -87,7 +90,7 @@ def _with_absolute_paths(config: Config) -> Config:
         data=data,
         retrieval=replace(config.retrieval, path=_absolute_paths(config.retrieval.path)),
         stages=[_stage_with_absolute_paths(stage) for stage in config.stages or ()] or None,
-        eval=replace(config.eval, tasks=_absolute_paths(config.eval.tasks)),
+        eval=replace(config.eval, tasks=_absolute_tasks(config.eval.tasks)),
         init_from=config.init_from if is_hub_name(config.init_from or "") else _model_path(config.init_from),
         resume_from=_model_path(config.resume_from),
     )
@@ -102,6 +105,13 @@ def _absolute_paths(paths: Any) -> Any:
     if isinstance(paths, list):
         return [absolute(path) for path in paths]
     return absolute(paths) if paths else paths
+
+
+def _absolute_tasks(entries: Any) -> Any:
+    """Make the paths among the entries of `eval.tasks` absolute, and leave the names."""
+    if isinstance(entries, list):
+        return [_absolute_tasks(entry) for entry in entries]
+    return entries and str(TaskEntry.parse(entries))
 
 
 def _stage_with_absolute_paths(stage: StageEntry) -> StageEntry:
@@ -133,8 +143,10 @@ def _with_one_length(config: Config, command_line_keys: set[str], file_values: d
         and (file_values.get("stages") or file_values.get("train.tokens"))
         and derived.train.steps != config.train.steps
     )
-    if ("train.steps" in command_line_keys or files_disagree) and (config.stages or config.train.tokens):
-        instead = "change a stage's length, as in stages.0.steps=N" if config.stages else "set train.tokens=null"
+    train = config.train
+    if ("train.steps" in command_line_keys or files_disagree) and (config.stages or train.tokens or train.epochs):
+        other_key = "train.tokens" if train.tokens else "train.epochs"
+        instead = "change a stage's length, as in stages.0.steps=N" if config.stages else f"set {other_key}=null"
         raise UserError(
             f"train.steps has no effect here, since the run's length is given otherwise; leave it out, or {instead}"
         )

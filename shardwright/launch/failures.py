@@ -26,7 +26,7 @@ _MAX_LISTED_HOSTS = 8
 _LOST_PEER = re.compile(r"(Connection (closed|reset)|Timed out|Broken pipe|remote process exited)", re.IGNORECASE)
 _MEMORY_ADVICE = (
     " To need less, lower train.micro_batch_size, or set model.activations_checkpoint_granularity=full or "
-    "parallel.shard=full. tools/plan.py lists the layouts that fit."
+    "parallel.shard=full. `shardwright plan` lists the layouts that fit."
 )
 
 FailureKind = Literal[

@@ -14,6 +14,7 @@ from shardwright.conf.model_schema import (
 from shardwright.conf.parse import flatten
 from shardwright.conf.schema import Config, round_up
 from shardwright.errors import UserError, refuse
+from shardwright.launch.added_tokens import with_grown_vocabulary
 from shardwright.launch.origin import starting_checkpoint
 from shardwright.launch.recipe_models import with_recipe_models
 from shardwright.models.mixers.mla import Mla
@@ -33,6 +34,7 @@ def resolve_models(config: Config, given: Collection[str]) -> Config:
     is_continued = bool(config.resume_from or newest_checkpoint(run_folder(config)))
     if checkpoint:
         config = _inherit_model(config, checkpoint, given)
+    config = with_grown_vocabulary(config, checkpoint, is_continued)
     return with_recipe_models(config, checkpoint if is_continued else None)
 
 
@@ -66,6 +68,8 @@ def _inherit_model(config: Config, checkpoint: Checkpoint, given: Collection[str
     if not continues and RECIPES.of(config).reshapes:
         _require_new_shape(config, given)
         model = _with_head_size_of(saved, model)
+    if continues and config.data.new_tokens:  # The command has the size that the vocabulary had before it grew.
+        requested = replace(requested, vocab_size=None)
     conflicts = _conflicts(requested, model, given)
     refuse(f"the model's shape is that of {checkpoint.path}, so leave these out", conflicts)
     return replace(config, model=model)

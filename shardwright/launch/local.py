@@ -1,5 +1,6 @@
 """Starting ranks on this machine, and ending them all when one fails."""
 
+import atexit
 import multiprocessing
 import os
 import pickle
@@ -45,6 +46,13 @@ def warm_up(modules: list[str]) -> None:
     # The server inherits these handlers, and so outlives a signal that is sent to the whole process group.
     with _handling_stop_signals(signal.SIG_IGN):
         forkserver.ensure_running()
+    atexit.register(_kill_fork_server)
+
+
+def _kill_fork_server() -> None:
+    """End the server with this process. After an early error it is still importing, and would hold a pipe open."""
+    with suppress(ProcessLookupError):
+        os.kill(forkserver._forkserver._forkserver_pid, signal.SIGKILL)  # type: ignore[attr-defined]
 
 
 def run_ranks(

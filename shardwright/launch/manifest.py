@@ -14,7 +14,9 @@ import yaml
 
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config, as_list
-from shardwright.files import write_whole
+from shardwright.data.tasks.entries import TaskEntry
+from shardwright.data.tasks.find import find_tasks, keep_in_run
+from shardwright.files import default_cache, write_whole
 from shardwright.launch.machine import cpus_per_rank, job_sizes
 from shardwright.launch.mounts import local_inputs
 from shardwright.launch.pod import CONFIG_VARIABLE, MEETING_PORT, RANKS_PORT, REFUSED
@@ -52,10 +54,18 @@ def write_manifest(config: Config, launcher: LauncherConfig) -> None:
     if launcher.dry_run:
         say("\n".join([text.rstrip(), *(f"# {line}" for note in notes for line in note.splitlines())]))
         return
+    _fetch_tasks(config)
     path = FOLDER / f"{name}.yaml"
     FOLDER.mkdir(exist_ok=True)
     write_whole(path, text)
     say("\n".join([*notes, f"Wrote {path}. Start the run with: kubectl apply -f {shlex.quote(str(path))}"]))
+
+
+def _fetch_tasks(config: Config) -> None:
+    """Put the harness's tasks into the run folder, so that the pods need not fetch them."""
+    entries = [entry for entry in as_list(config.eval.tasks) if TaskEntry.parse(entry).needs_fetching]
+    run = run_folder(config)
+    keep_in_run(find_tasks(entries, default_cache(), say, run).fetched, run)
 
 
 def job_name(config: Config) -> str:

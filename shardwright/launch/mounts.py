@@ -8,6 +8,7 @@ from pathlib import Path
 from shardwright.conf.launch_schema import LauncherConfig
 from shardwright.conf.schema import Config, as_list
 from shardwright.conf.stages import expand_stages
+from shardwright.data.tasks.entries import TaskEntry
 from shardwright.errors import UserError
 from shardwright.files import default_cache
 
@@ -46,7 +47,8 @@ def _path_inside(mount: str) -> Path:
 def local_inputs(config: Config) -> list[str]:
     """Return the paths on disk of all data and models that the config names."""
     names = [path for stage_config in expand_stages(config) for path in as_list(stage_config.data.path)]
-    names += [*as_list(config.data.val_path), *as_list(config.eval.tasks), *as_list(config.retrieval.path)]
+    names += [*as_list(config.data.val_path), *as_list(config.retrieval.path)]
+    names += [TaskEntry.parse(entry).source for entry in as_list(config.eval.tasks)]
     names += [*_model_names(config), *as_list(config.resume_from), *(pinned.path for pinned in config.pinned_weights)]
     # Anything else is a URL or a Hugging Face name.
     return [name for name in dict.fromkeys(names) if name.startswith("/")]

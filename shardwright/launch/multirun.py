@@ -104,7 +104,7 @@ def sweeping(is_allowed: bool) -> Iterator[None]:
     def instantiate_launcher(**arguments: Any) -> Launcher:
         if not is_allowed:
             raise UserError(
-                "only train.py sweeps, and not under torchrun or srun: it starts each trial's ranks itself."
+                "only `shardwright train` sweeps, and not under torchrun or srun: it starts each trial's ranks itself."
             )
         launcher = SweepLauncher()
         launcher.setup(**arguments)

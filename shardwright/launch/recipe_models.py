@@ -13,7 +13,7 @@ from shardwright.conf.schema import Config
 from shardwright.convert.digest import weights_digest
 from shardwright.convert.find import find_weights
 from shardwright.convert.pinned import find_again, find_base, pin
-from shardwright.data.tokenizer import Tokenizer, has_tokenizer
+from shardwright.data.tokenizer import Tokenizer, has_any_tokenizer
 from shardwright.errors import UserError
 from shardwright.models.checks import model_problems, spec_problems
 from shardwright.models.spec import model_spec
@@ -123,6 +123,6 @@ def check_companion_tokenizers(config: Config, tokenizer: Tokenizer) -> None:
 
 
 def _tokenizer_of(companion: Companion) -> Tokenizer:
-    if not has_tokenizer(companion.path):
+    if not has_any_tokenizer(companion.path):
         raise UserError(f"the recipe's {companion.name} has no tokenizer.json. Copy the model's into {companion.path}.")
     return find_weights(companion.path).load_tokenizer()

@@ -31,8 +31,8 @@ _HEADING = """\
 # Reference of config keys
 
 ```sh
-python train.py --help optim.lr    # one key
-python train.py --help optim       # a section
+shardwright train --help optim.lr    # one key
+shardwright train --help optim       # a section
 ```
 
 Set a key with `KEY=VALUE` on the command line, or in an [experiment file](configuration.md). The defaults below are the

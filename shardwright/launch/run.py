@@ -2,7 +2,7 @@
 
     command.py        1. Compose the config from the command line, and call `resolve_config` and `launch`.
     resolve_config    2. Take the model's shape from `init_from`.
-                      3. Check the config.
+                      3. Check the config and its paths.
                       4. Fit the config to the machine.
     plan_start        5. Find the checkpoint.
                       6. Resolve the data.
@@ -19,9 +19,11 @@ or it makes a job for Slurm or Kubernetes, whose ranks come back here through jo
 Importing torch takes seconds, so it is imported only after the config's checks.
 """
 
+import sys
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -32,9 +34,11 @@ from shardwright.convert.formats import describe_formats
 from shardwright.errors import UserError, refuse
 from shardwright.launch import continuation, slurm, stage_data
 from shardwright.launch.batch_script import batch_script
-from shardwright.launch.checks import check
+from shardwright.launch.checks import check_stages
 from shardwright.launch.environment import started_ranks
+from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
+from shardwright.launch.input_paths import refuse_missing_inputs
 from shardwright.launch.local import PRELOAD, run_ranks, warm_up
 from shardwright.launch.machine import (
     check_device,
@@ -71,8 +75,9 @@ def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
         refuse("the config is not valid", list(launch_problems(config)))
     config = resolve_models(config, given)
 
-    # 3. Check the rules that involve more than one key.
-    check(config)
+    # 3. Check the rules that involve more than one key. Some need the run's length, which may be given in epochs.
+    config = with_epochs(config, partial(print, file=sys.stderr))  # A dry run's output must stay a valid script.
+    check_stages(config)
 
     # 4. Fit the config to the nodes that the job will ask for, or to this machine.
     if config.launcher.kind != "local":
@@ -84,6 +89,8 @@ def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
         return fit_to_cluster(config)
     if started_ranks():
         set_cuda_max_connections(config)
+    else:  # Ranks that are running already must all learn of a path that one host lacks.
+        refuse_missing_inputs(config)
     gpus = count_gpus()
     check_device(config, gpus)
     check_kernels(config, gpus > 0)
@@ -102,9 +109,9 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
 
     # Steps 6 and 7 cover this stage and all later ones, so that a mistake in the last stage shows before step 1.
     start = plan_stage(point.config, checkpoint, point.is_resumed, say, point.stage, point.ended_stage)
-    tasks = stage_data.read_eval_tasks(start, point.stage_configs)
+    start = stage_data.with_eval_tasks(start, point.stage_configs, say)
     later = stage_data.plan_later_stages(start, point.stage_configs, say)
-    return replace(start, tasks=tasks, later=later, rollbacks=point.rollbacks)
+    return replace(start, later=later, rollbacks=point.rollbacks)
 
 
 def plan_stage(

@@ -3,8 +3,10 @@
 Hydra's own `--cfg` would print what it has composed, before that is checked or has the model of `init_from`.
 """
 
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import yaml
@@ -14,6 +16,7 @@ from shardwright.conf.parse import REQUIRED, unknown_key
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
+from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
 
 NO_DATA = "not given"  # This stands for `data.path` in a command that needs no data.
@@ -44,7 +47,7 @@ def _without_option(arguments: Sequence[str], long: str, short: str) -> tuple[li
 
 def show(key: str, config: Config, given: Collection[str]) -> None:
     """Print the config that a run would use. What depends on the machine or the data stays null."""
-    config = resolve_models(config, given)
+    config = with_epochs(resolve_models(config, given), partial(print, file=sys.stderr))
     check_stages(config)
     values: Any = asdict(config)
     if str(config.data.path).endswith(f"/{NO_DATA}"):

@@ -6,14 +6,15 @@ from dataclasses import replace
 from shardwright.conf.advice import spell
 from shardwright.conf.schema import Config, as_list, with_sizes
 from shardwright.conf.stages import describe_stage, stage_of, stages_of
-from shardwright.convert.find import is_foreign
+from shardwright.convert.chat_template import with_default_template
 from shardwright.convert.lineage import inherited_extras
+from shardwright.data.cache import cache_folder
 from shardwright.data.dataset import Source
 from shardwright.data.resolve import Dataset, relocated
-from shardwright.data.storage import absolute
-from shardwright.data.tasks import Task, read_tasks
-from shardwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from shardwright.data.tasks.find import find_tasks
+from shardwright.data.tasks.scores import tokenize_task
 from shardwright.errors import UserError
+from shardwright.launch.added_tokens import inherited_tokenizer
 from shardwright.launch.checks import check
 from shardwright.launch.origin import StartingPoint
 from shardwright.launch.recipe_models import companion_tokenizer
@@ -74,20 +75,28 @@ def resolve_data(
 ) -> Start:
     """Have the recipe open or tokenize a stage's data. Return a first `Start`, which nothing has checked yet."""
     recipe = RECIPES.of(config)
-    tokenizer = _inherited_tokenizer(checkpoint, config) if checkpoint else companion_tokenizer(config)
     continues = is_resumed or config.resume_from is not None
+    if checkpoint:
+        tokenizer, new_ids = inherited_tokenizer(checkpoint, config, continues)
+    else:
+        tokenizer, new_ids = companion_tokenizer(config), range(0)
     if checkpoint and tokenizer and continues:
         checkpoint = with_sources(checkpoint, ended_stage or config, tokenizer, say)
     continued = checkpoint if continues else None
 
-    extras = recipe.extras(inherited_extras(checkpoint, continues), config, tokenizer)
+    extras = inherited_extras(checkpoint, continues)
+    if tokenizer and new_ids:
+        extras = with_default_template(extras, tokenizer)
+    extras = recipe.extras(extras, config, tokenizer)
     if ended_stage:
         extras = replace(extras, context=max(extras.context, ended_stage.train.seq_length))
     dataset = recipe.dataset(config, tokenizer, extras, continued, say)
     dataset = _with_known_splits(dataset, continued.known if continued else [])
     if continued and stage:
         dataset = with_earlier_validation(dataset, config, continued.config, continued.validation)
-    return Start(config, dataset, checkpoint, is_resumed, changes=[], extras=extras, stage=stage)
+    if checkpoint is None and recipe.reads_corpora:
+        extras = with_default_template(extras, dataset.tokenizer)
+    return Start(config, dataset, checkpoint, is_resumed, changes=[], extras=extras, stage=stage, new_ids=new_ids)
 
 
 def fit_model_to_data(config: Config, dataset: Dataset, checkpoint: Checkpoint | None) -> Config:
@@ -121,10 +130,13 @@ def with_architecture_data(config: Config, dataset: Dataset, say: Callable[[str]
     return config, replace(extended, validation=dataset.validation)
 
 
-def read_eval_tasks(start: Start, stage_configs: list[Config]) -> Sequence[Task]:
-    """Read the files of `eval.tasks`, for the shortest sequence length among the stages that are left."""
+def with_eval_tasks(start: Start, stage_configs: list[Config], say: Callable[[str], None]) -> Start:
+    """Add the tasks of `eval.tasks`, tokenized for the shortest sequence length among the stages that are left."""
     shortest_sequence = min(config.train.seq_length for config in stage_configs[start.stage :])
-    return read_tasks(as_list(start.config.eval.tasks), start.dataset.tokenizer, shortest_sequence)
+    found = find_tasks(as_list(start.config.eval.tasks), cache_folder(start.config.data), say, start.folder)
+    tokenizer = start.dataset.tokenizer
+    tasks = [tokenize_task(questions, tokenizer, shortest_sequence, say) for questions in found.question_sets]
+    return replace(start, tasks=tasks, fetched_tasks=found.fetched)
 
 
 def plan_later_stages(
@@ -153,22 +165,6 @@ def plan_later_stages(
         previous_dataset = dataset
         trained_on = [*trained_on, *not_among(dataset.training, trained_on)]
     return planned
-
-
-def _inherited_tokenizer(checkpoint: Checkpoint, config: Config) -> Tokenizer | None:
-    """Return the checkpoint's tokenizer, which `data.tokenizer` must agree with, or None if it comes without one."""
-    name = config.data.tokenizer
-    if is_foreign(checkpoint.path) and not has_tokenizer(str(checkpoint.path)):
-        if name is None:
-            raise UserError(f"{config.init_from} has no tokenizer.json. Name the model's with data.tokenizer=.")
-        return None
-    tokenizer = checkpoint.load_tokenizer()
-    if name:
-        # A Hugging Face name keeps the meaning that it had for the checkpoint, whatever has changed there since.
-        is_same_hub_name = name == checkpoint.config.data.tokenizer and absolute(name) != name
-        if not is_same_hub_name and load_tokenizer(name).digest != tokenizer.digest:
-            raise UserError(f"data.tokenizer is not the tokenizer of {checkpoint.path}. Set data.tokenizer=null.")
-    return tokenizer
 
 
 def _with_known_splits(dataset: Dataset, trained_on: Sequence[Source]) -> Dataset:

@@ -1,4 +1,4 @@
-"""What `tools/plan.py` does: list the layouts that fit, or say what to change so that one does."""
+"""What `shardwright plan` does: list the layouts that fit, or say what to change so that one does."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,6 +13,7 @@ from shardwright.data.tokenizer import load_tokenizer
 from shardwright.devices import check_precision
 from shardwright.errors import UserError, refuse
 from shardwright.launch.checks import check_choices
+from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
 from shardwright.launch.machine import fit_to_machine
 from shardwright.models.spec import model_spec
@@ -35,7 +36,7 @@ _LARGE_VOCABULARY = 131_072
 
 def plan(config: Config, given: Collection[str], cluster: Cluster, top: int) -> None:
     """Print the `top` layouts. `given` has the keys that the command line set. It is a `UserError` if none fits."""
-    config = completed(resolve_models(config, given), cluster)
+    config = completed(with_epochs(resolve_models(config, given), print), cluster)
     fixed = fixed_keys(config, given)
     traces = Traces(cluster.device.capability)
     has_frozen_layers = any(name.startswith("decoder") for name in traces.frozen(config))

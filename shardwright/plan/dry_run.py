@@ -24,7 +24,7 @@ def print_memory(config: Config) -> None:
     line = f"Memory  the fullest GPU needs about {need:,.1f} GiB."
     if too_small:
         which = "any GPU that the planner knows" if len(too_small) == len(DEVICES) else ", ".join(too_small)
-        line += f" That does not fit {which}. tools/plan.py --gpus {gpus} lists the layouts that fit yours."
+        line += f" That does not fit {which}. `shardwright plan --gpus {gpus}` lists the layouts that fit yours."
     _comment(line)
 
 

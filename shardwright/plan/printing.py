@@ -1,4 +1,4 @@
-"""How `tools/plan.py` prints its assumptions, its table of layouts, and the details of the best one."""
+"""How `shardwright plan` prints its assumptions, its table of layouts, and the details of the best one."""
 
 from collections.abc import Iterator, Sequence
 

@@ -3,7 +3,7 @@
 import io
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from shardwright.report.curves import Curve
 from shardwright.report.scaling import ScalingLaw
@@ -30,6 +30,7 @@ _STYLE: Any = {
     "font.family": "sans-serif",
     "axes.formatter.useoffset": False,
 }
+TOKENS = "tokens"  # This is the label of the usual x axis.
 _MAX_DOTS = 40  # Points are drawn as dots if no curve of the chart has more than this.
 _LOG_SCALE_RATIO = 30  # Without a ceiling, a value of more than this times the usual level makes the axis logarithmic.
 
@@ -40,6 +41,8 @@ class RunCurve(NamedTuple):
     run_number: int  # This is the run's place in the page's table.
     run_name: str
     curve: Curve
+    x_of: Callable[[float], float]  # This maps the x of a point, which is a step or a layer, to its place on the axis.
+    stage_starts: Sequence[tuple[int, str]] = ()
 
 
 class LineStyle(NamedTuple):
@@ -65,7 +68,7 @@ class Chart:
     """A figure in which what is drawn for a run gets a tooltip, and a CSS class by which the page can hide it."""
 
     def __init__(self, x_label: str) -> None:
-        self.x_label = x_label
+        self.unit = "step" if x_label == TOKENS else x_label  # Tooltips name a place by this.
         self._figure = Figure(figsize=(6.5, 3.4))
         self._group_tags: list[str] = []
         with matplotlib.rc_context(_STYLE):
@@ -96,27 +99,33 @@ def draw_curves(run_curves: Sequence[RunCurve], x_label: str, ceiling: float | N
     """
     chart = Chart(x_label)
     chart.axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    if x_label == TOKENS:
+        ticks = EngFormatter(sep="")
+        chart.axes.xaxis.set_major_formatter(lambda value, _: ticks(value).replace("G", "B"))
     drawable = [run_curve for run_curve in run_curves if run_curve.curve.means]
     top = _set_y_limits(chart.axes, [run_curve.curve for run_curve in drawable], ceiling, from_zero)
     all_are_sparse = all(len(run_curve.curve.means) <= _MAX_DOTS for run_curve in drawable)
     for run_curve in reversed(drawable):  # The best run is drawn last, so that it lies on top.
         _draw_curve(chart, run_curve, top, with_dots=all_are_sparse or len(run_curve.curve.means) < 10)
-    for run_number, run_name, curve in run_curves:
+    _draw_stage_starts(chart, drawable)
+    for run_number, run_name, curve, x_of, _ in run_curves:
         colour = line_style(run_number).colour
         for marker in _edge_markers(curve, top):
-            gid = chart.new_group(run_number, "mark", f"{run_name}: {marker.description} at {x_label} {marker.x:,.0f}")
-            chart.axes.plot(marker.x, top, marker.symbol, color=colour, clip_on=False, gid=gid)
+            gid = chart.new_group(
+                run_number, "mark", f"{run_name}: {marker.description} at {chart.unit} {marker.x:,.0f}"
+            )
+            chart.axes.plot(x_of(marker.x), top, marker.symbol, color=colour, clip_on=False, gid=gid)
     return chart.svg()
 
 
 def _draw_curve(chart: Chart, run_curve: RunCurve, top: float, with_dots: bool) -> None:
     """Draw a run's means as a line, and its extremes as a band. Values are clipped to `top`."""
-    run_number, run_name, curve = run_curve
+    run_number, run_name, curve, x_of, _ = run_curve
     colour, dashes = line_style(run_number)
     peak = max(curve.highs, key=lambda point: point.y)
-    tooltip = f"{run_name}: ends at {curve.means[-1].y:.5g}; highest {peak.y:.5g} at {chart.x_label} {peak.x:,.0f}"
+    tooltip = f"{run_name}: ends at {curve.means[-1].y:.5g}; highest {peak.y:.5g} at {chart.unit} {peak.x:,.0f}"
     chart.axes.plot(
-        [point.x for point in curve.means],
+        [x_of(point.x) for point in curve.means],
         [min(point.y, top) for point in curve.means],
         color=colour,
         dashes=dashes,
@@ -126,13 +135,33 @@ def _draw_curve(chart: Chart, run_curve: RunCurve, top: float, with_dots: bool) 
     if curve.lows != curve.highs:
         outline = curve.highs + curve.lows[::-1]
         chart.axes.fill(
-            [point.x for point in outline],
+            [x_of(point.x) for point in outline],
             [min(point.y, top) for point in outline],
             facecolor=(colour, 0.1),
             edgecolor=(colour, 0.5),
             linewidth=0.7,
             gid=chart.new_group(run_number, "range", tooltip),
         )
+    if curve.error_bars:
+        steps, lows, highs = zip(*curve.error_bars, strict=True)
+        gid = chart.new_group(run_number, "error", f"{run_name}: ± {curve.errors[-1].y:.2g}, one standard error")
+        chart.axes.vlines(list(map(x_of, steps)), lows, highs, color=(colour, 0.5), linewidth=1.5, gid=gid)
+
+
+def _draw_stage_starts(chart: Chart, run_curves: Sequence[RunCurve]) -> None:
+    """Draw a line where each stage begins within a run's curve, and label each place once."""
+    labelled = set()
+    for run_number, run_name, curve, x_of, stage_starts in run_curves:
+        for number, (step, description) in enumerate(stage_starts, 2):
+            if not curve.means[0].x <= step < curve.means[-1].x:
+                continue
+            x = x_of(step)
+            gid = chart.new_group(run_number, "stage", f"{run_name}: {description} begins after step {step:,}")
+            chart.axes.axvline(x, color=line_style(run_number).colour, linewidth=1, dashes=(2, 3), gid=gid)
+            if x not in labelled:
+                labelled.add(x)
+                above_axes = chart.axes.get_xaxis_transform()
+                chart.axes.text(x, 1.015, f"stage {number}", transform=above_axes, color=_GREY, size=8, ha="center")
 
 
 def draw_scaling_law(law: ScalingLaw) -> str:
@@ -152,6 +181,7 @@ def draw_scaling_law(law: ScalingLaw) -> str:
 def _set_y_limits(axes: Axes, curves: Sequence[Curve], ceiling: float | None, from_zero: bool) -> float:
     """Set the range and the scale of the y axis, and return its top."""
     values = [point.y for curve in curves for point in curve.lows + curve.highs] or [0]
+    values += [end for curve in curves for _, *ends in curve.error_bars for end in ends]
     run_levels = [statistics.median(point.y for point in curve.means) for curve in curves]
     usual_level = statistics.median_low(run_levels or [0])
     low = min(values)

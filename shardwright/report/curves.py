@@ -1,19 +1,24 @@
 """Reducing a run's metrics to curves of a few hundred points, which keep every extreme."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.report.runs import MetricsRow, finite_number
+from shardwright.report.runs import MetricsRow, finite_number, stderr_key
 
 MAX_POINTS = 200
+_MAX_AXIS_POINTS = 5000
 # These metrics exist for every source or task, as `METRIC/NAME`. The values are the titles of their charts.
-METRICS_BY_NAME = {
+METRICS_BY_SOURCE = {
     "loss": "Training loss",
     "val_loss": "Validation loss",
+}
+METRICS_BY_TASK = {
     "acc": "Accuracy",
+    "acc_norm": "Length-normalized accuracy",
+    "perplexity": "Perplexity",
     "bits_per_byte": "Bits per byte",
 }
 # These metrics exist for every layer, as `METRIC/LAYER`.
@@ -45,11 +50,35 @@ class Curve(NamedTuple):
     lows: list[Point]
     highs: list[Point]
     gaps: list[float]  # This has the first step whose value was not finite, for every bin that has one.
+    errors: Sequence[Point] = ()  # A task's score has a standard error for each of its means.
 
-    def means_after(self, step: float) -> "Curve":
-        """Return the part after `step`, without the band between the extremes."""
-        means = [point for point in self.means if point.x > step]
-        return Curve(means=means, lows=means, highs=means, gaps=[gap for gap in self.gaps if gap > step])
+    def means_where(self, is_kept: Callable[[float], bool]) -> "Curve":
+        """Return the part at the steps that are kept, without the band between the extremes."""
+        means = [point for point in self.means if is_kept(point.x)]
+        return Curve(means=means, lows=means, highs=means, gaps=list(filter(is_kept, self.gaps)))
+
+    @property
+    def error_bars(self) -> list[tuple[float, float, float]]:
+        """The step, the low end and the high end of a bar of one standard error around each mean."""
+        errors = dict(self.errors)
+        return [(x, y - errors[x], y + errors[x]) for x, y in self.means if x in errors]
+
+
+class TokenAxis(NamedTuple):
+    """How many tokens a run had trained on at some of its steps, between which the others are interpolated."""
+
+    steps: Sequence[float]
+    tokens: Sequence[float]
+
+    def at(self, step: float) -> float:
+        return float(np.interp(step, self.steps, self.tokens)) if self.steps else 0.0
+
+
+class RunCurves(NamedTuple):
+    """All that the charts show of a run."""
+
+    by_key: dict[str, Curve]
+    axis: TokenAxis
 
 
 class _Series(NamedTuple):
@@ -59,6 +88,13 @@ class _Series(NamedTuple):
     y: np.ndarray
 
 
+def token_axis(rows: Sequence[MetricsRow]) -> TokenAxis:
+    """Sample the run's count of tokens, at a few thousand steps at most."""
+    counted = [row for row in rows if finite_number(row, "tokens") is not None]
+    sampled = [*counted[:: len(counted) // _MAX_AXIS_POINTS + 1], *counted[-1:]]
+    return TokenAxis([row["step"] for row in sampled], [row["tokens"] for row in sampled])
+
+
 def curves_of(rows: Sequence[MetricsRow]) -> dict[str, Curve]:
     """Return the curves of the metrics that a run has, by their keys."""
     keys = {key for row in rows for key in row}
@@ -66,7 +102,7 @@ def curves_of(rows: Sequence[MetricsRow]) -> dict[str, Curve]:
     series = {key: _read_series(trained_rows, key) for key in _METRICS_OF_TRAINED_STEPS}
     for key in keys:
         metric, slash, _ = key.partition("/")
-        if key in _METRICS_OF_ANY_ROW or (slash and metric in METRICS_BY_NAME):
+        if key in _METRICS_OF_ANY_ROW or (slash and metric in METRICS_BY_SOURCE | METRICS_BY_TASK):
             series[key] = _read_series(rows, key)
     for metric in METRICS_BY_LAYER:
         layers = sorted(int(key.removeprefix(f"{metric}/")) for key in keys if re.fullmatch(rf"{metric}/\d+", key))
@@ -74,7 +110,11 @@ def curves_of(rows: Sequence[MetricsRow]) -> dict[str, Curve]:
             by_layer = {layer: _read_series(trained_rows, f"{metric}/{layer}") for layer in layers}
             series[f"{metric} {WORST_LAYER}"] = _largest_of_any_layer(by_layer)
             series[f"{metric} {LATE_BY_LAYER}"] = _late_mean_by_layer(by_layer)
-    return {key: _bin(values, key in _NOISY_CURVES) for key, values in series.items() if len(values.x)}
+    curves = {key: _bin(values, key in _NOISY_CURVES) for key, values in series.items() if len(values.x)}
+    for key, curve in curves.items():
+        if stderr_key(key) in keys:
+            curves[key] = curve._replace(errors=_bin(_read_series(rows, stderr_key(key)), is_noisy=False).means)
+    return curves
 
 
 def _read_series(rows: Sequence[MetricsRow], key: str) -> _Series:

@@ -2,18 +2,35 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
 from shardwright.errors import UserError
 from shardwright.files import write_whole
-from shardwright.report.chart import RunCurve, draw_curves, draw_scaling_law, line_style
-from shardwright.report.curves import LATE_BY_LAYER, METRICS_BY_LAYER, METRICS_BY_NAME, WORST_LAYER, Curve
+from shardwright.report.chart import TOKENS, RunCurve, draw_curves, draw_scaling_law, line_style
+from shardwright.report.curves import (
+    LATE_BY_LAYER,
+    METRICS_BY_LAYER,
+    METRICS_BY_SOURCE,
+    METRICS_BY_TASK,
+    WORST_LAYER,
+    RunCurves,
+    TokenAxis,
+)
 from shardwright.report.ranking import RunGroup
 from shardwright.report.runs import RunSummary, run_names
 from shardwright.report.scaling import ScalingLaw
-from shardwright.report.table import HEADINGS, REWEIGHTED_NOTE, cells, compare_settings, printable, reason_line
+from shardwright.report.table import (
+    HEADINGS,
+    REWEIGHTED_NOTE,
+    cells,
+    compare_settings,
+    printable,
+    reason_line,
+    task_table,
+)
 from shardwright.store.url_path import AnyPath
 
 # A later report may replace a file that starts like this.
@@ -23,14 +40,15 @@ _STYLE = """
 :root { color-scheme: light dark; --faint: #8883; --quiet: #7b8088 }
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1800px; margin: 0 auto; padding: 8px 24px 40px }
 h1 { font-size: 20px; margin-bottom: 0 }
-h2 { font-size: 15px; margin: 0 }
-p, th, summary, h2 small { color: var(--quiet); font-weight: normal }
+h2 { font-size: 18px; margin: 28px 0 12px; border-bottom: 1px solid var(--faint) }
+h3 { font-size: 15px; margin: 0 }
+p, th, summary, h3 small { color: var(--quiet); font-weight: normal }
 .table { overflow-x: auto; margin-bottom: 12px }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 18px 3px 0; text-align: left; border-bottom: 1px solid var(--faint); white-space: nowrap }
 th { vertical-align: bottom }
 td { max-width: 36em; overflow: hidden; text-overflow: ellipsis }
-:is(th, td):nth-child(n+3):nth-child(-n+6) { text-align: right }
+:is(th, td):nth-child(n+3):nth-child(-n+6), .scores :is(th, td):nth-child(n+2) { text-align: right }
 .failed, .unreadable { color: #d93848 }
 td.settings { white-space: normal; max-width: none; min-width: 30em }
 summary, pre { white-space: pre-wrap; overflow-wrap: anywhere }
@@ -39,15 +57,14 @@ nav { position: sticky; top: 0; background: Canvas; padding: 8px 0; max-height: 
 label { cursor: pointer; overflow-wrap: anywhere }
 input { accent-color: var(--colour); vertical-align: -2px; margin: 0 4px 0 0 }
 .key { width: 26px; height: 10px; margin-right: 6px }
-main { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(480px, 100%), 1fr)); gap: 20px;
-  margin-top: 16px }
-section svg { width: 100%; height: auto }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(480px, 100%), 1fr)); gap: 20px }
+figure { margin: 0 }
+figure svg { width: 100%; height: auto }
 .key path { stroke: var(--colour); stroke-width: 6; stroke-dasharray: var(--dash) }
 """
 
 
-# These are the curves of every run, by its folder and the curve's key.
-CurvesByRun = Mapping[AnyPath, Mapping[str, Curve]]
+CurvesByRun = Mapping[AnyPath, RunCurves]  # The keys are the runs' folders.
 
 
 class _ChartSpec(NamedTuple):
@@ -58,17 +75,21 @@ class _ChartSpec(NamedTuple):
     note: str = ""
     ceiling: float | None = None
     from_zero: bool = False
-    x_label: str = "step"
+    x_label: str = TOKENS
     second_half: bool = False  # If this is true, the chart zooms in on the late means, where runs differ by little.
 
 
-_CHARTS = [
+_LOSS_CHARTS = [
     _ChartSpec("loss", "Training loss", ceiling=5),
-    _ChartSpec("loss", "Training loss", "the second half, without bands", ceiling=1.2, second_half=True),
     _ChartSpec("val_loss", "Validation loss", ceiling=3),
+    _ChartSpec("loss", "Training loss", "the second half, without bands", ceiling=1.2, second_half=True),
     _ChartSpec("val_loss", "Validation loss", "the second half", ceiling=1.2, second_half=True),
+]
+_OPTIMIZER_CHARTS = [
     _ChartSpec("lr", "Learning rate", from_zero=True),
     _ChartSpec("grad_norm", "Gradient norm", "before clipping", from_zero=True),
+]
+_SPEED_CHARTS = [
     _ChartSpec("tokens_per_s", "Throughput", "tokens a second", from_zero=True),
     _ChartSpec("slowest_rank_ratio", "Slowest rank", "its time for a matmul, over the median rank's", from_zero=True),
     _ChartSpec("data_wait", "Waiting for data", "the largest share of any rank's time", from_zero=True),
@@ -109,49 +130,96 @@ def _page(groups: Sequence[RunGroup], curves: CurvesByRun, law: ScalingLaw | Non
             summary = escape(printable(reason_line(name, run)))
             whole_reason = escape("\n".join(map(printable, run.reason.splitlines())))
             yield f"<details><summary>{summary}</summary><pre>{whole_reason}</pre></details>"
+    if score_rows := task_table(runs, names):
+        yield from _task_table(score_rows)
+
+    sections = _sections(runs, names, curves, law)
     yield (
         "<p>A line is the mean over a stretch of steps, and its band reaches the highest and the lowest of them. "
-        "▲ is above the axis, and × is not finite. Point at a run to single it out.</p><nav>"
+        "A bar is one standard error, and a dotted line begins a stage. ▲ is above the axis, and × is not finite. "
+        "Point at a run to single it out.</p><nav>"
     )
     for number, name in enumerate(names):
         checkbox = f'<input type="checkbox" id="r{number}" checked>'
         yield f'<label class="r{number}">{checkbox}{_LEGEND_SWATCH}{escape(name)}</label>'
     yield "</nav><main>"
-    if law:
-        yield f"<section><h2>Scaling law</h2>{draw_scaling_law(law)}<p>{'<br>'.join(law.describe())}</p></section>"
-    yield from _charts(runs, names, curves)
+    for heading, figures in sections.items():
+        yield f'<section><h2>{heading}</h2><div class="charts">{"".join(figures)}</div></section>'
     yield "</main></html>"
 
 
-def _chart_specs(curve_keys: Sequence[str]) -> Iterator[_ChartSpec]:
-    """Yield the charts that a page may have: the fixed ones, those of the layers, and one for every source and task."""
-    yield from _CHARTS
+def _sections(
+    runs: Sequence[RunSummary], names: Sequence[str], curves: CurvesByRun, law: ScalingLaw | None
+) -> dict[str, list[str]]:
+    """Return the figures of each section that has any, by its heading. The results come before the diagnostics."""
+    curve_keys = sorted({key for run in runs for key in curves[run.folder].by_key})
+    specs = {
+        "Loss": _LOSS_CHARTS,
+        "Tasks": sorted(_charts_by_name(METRICS_BY_TASK, curve_keys), key=lambda spec: spec.note),
+        "Loss by source": list(_charts_by_name(METRICS_BY_SOURCE, curve_keys)),
+        "Optimizer": _OPTIMIZER_CHARTS,
+        "Layers": list(_layer_charts()),
+        "Speed": _SPEED_CHARTS,
+    }
+    sections = {heading: list(_figures(charts, runs, names, curves)) for heading, charts in specs.items()}
+    if law:
+        description = "<br>".join(law.describe())
+        sections["Loss"].insert(0, f"<figure><h3>Scaling law</h3>{draw_scaling_law(law)}<p>{description}</p></figure>")
+    return {heading: figures for heading, figures in sections.items() if figures}
+
+
+def _charts_by_name(titles: Mapping[str, str], curve_keys: Sequence[str]) -> Iterator[_ChartSpec]:
+    """Yield a chart of each of these metrics for every source or task."""
+    for metric, title in titles.items():
+        for key in curve_keys:
+            if key.startswith(f"{metric}/"):
+                ceiling = None if metric.startswith(("acc", "perplexity")) else 3
+                yield _ChartSpec(key, title, key.removeprefix(f"{metric}/"), ceiling)
+
+
+def _layer_charts() -> Iterator[_ChartSpec]:
     for metric, title in METRICS_BY_LAYER.items():
         yield _ChartSpec(f"{metric} {WORST_LAYER}", title, "the largest of any layer")
         yield _ChartSpec(
             f"{metric} {LATE_BY_LAYER}", title, "by layer, in the last tenth of the steps", x_label="layer"
         )
-    for metric, title in METRICS_BY_NAME.items():
-        for key in curve_keys:
-            if key.startswith(f"{metric}/"):
-                yield _ChartSpec(key, title, key.removeprefix(f"{metric}/"), ceiling=None if metric == "acc" else 3)
 
 
-def _charts(runs: Sequence[RunSummary], names: Sequence[str], curves: CurvesByRun) -> Iterator[str]:
-    """Yield a section for every chart in which some run has something to show."""
-    curve_keys = sorted({key for run in runs for key in curves[run.folder]})
-    halfway_step = statistics.median_high([run.step for run in runs if run.step] or [0]) / 2
-    for spec in _chart_specs(curve_keys):
+def _figures(
+    specs: Sequence[_ChartSpec], runs: Sequence[RunSummary], names: Sequence[str], curves: CurvesByRun
+) -> Iterator[str]:
+    """Yield a figure for each of these charts in which some run has something to show."""
+    halfway = statistics.median_high([curves[run.folder].axis.at(run.step) for run in runs if run.step] or [0]) / 2
+    for spec in specs:
         run_curves = []
         for number, (name, run) in enumerate(zip(names, runs, strict=True)):
-            curve = curves[run.folder].get(spec.curve_key)
+            by_key, axis = curves[run.folder]
+            curve = by_key.get(spec.curve_key)
             if curve and spec.second_half:
-                curve = curve.means_after(halfway_step)
-            if curve and (curve.means or curve.gaps):
-                run_curves.append(RunCurve(number, name, curve))
+                curve = curve.means_where(partial(_lies_after, halfway, axis))
+            if not curve or not (curve.means or curve.gaps):
+                continue
+            if spec.x_label == TOKENS:
+                stage_starts = [(step, printable(stage)) for step, stage in run.plan.stage_starts]
+                run_curves.append(RunCurve(number, name, curve, axis.at, stage_starts))
+            else:
+                run_curves.append(RunCurve(number, name, curve, float))
         if run_curves:
-            heading = f"<h2>{spec.title} <small>{escape(printable(spec.note))}</small></h2>"
-            yield f"<section>{heading}{draw_curves(run_curves, spec.x_label, spec.ceiling, spec.from_zero)}</section>"
+            heading = f"<h3>{spec.title} <small>{escape(printable(spec.note))}</small></h3>"
+            yield f"<figure>{heading}{draw_curves(run_curves, spec.x_label, spec.ceiling, spec.from_zero)}</figure>"
+
+
+def _lies_after(tokens: float, axis: TokenAxis, step: float) -> bool:
+    return axis.at(step) > tokens
+
+
+def _task_table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Yield the HTML of the last task scores. The first row has the headings."""
+    yield '<div class="table"><table class="scores">'
+    for number, row in enumerate(rows):
+        tag = "td" if number else "th"
+        yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+    yield "</table></div>"
 
 
 def _run_style(number: int) -> str:

@@ -11,6 +11,7 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
+from shardwright.conf.stages import describe_stage
 from shardwright.data.tokenizer import load_tokenizer
 from shardwright.errors import UserError
 from shardwright.store.url_path import AnyPath
@@ -32,6 +33,8 @@ class RunPlan:
     """A digest that is equal for runs which are validated on the same tokens."""
     validation_weights: tuple[Fraction, ...] = ()
     """The weights of the sources in `val_loss`."""
+    stage_starts: tuple[tuple[int, str], ...] = ()
+    """For each stage but the first, the step after which it begins, and its description."""
 
 
 def read_plan(folder: AnyPath, settings: dict[str, str]) -> RunPlan:
@@ -64,6 +67,10 @@ def _plan_from_stretches(stretches: list[Json], folder: AnyPath, settings: dict[
         seq_length=train["seq_length"],
         validation_digest=hashlib.sha256(json.dumps(validation).encode()).hexdigest(),
         validation_weights=weights,
+        stage_starts=tuple(
+            (sum(earlier["steps"] for earlier in stages[:number]), describe_stage(stages[number], number))
+            for number in range(1, len(stages))
+        ),
     )
 
 

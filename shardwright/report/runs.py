@@ -9,13 +9,14 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from shardwright.conf.advice import spell
 from shardwright.conf.parse import flatten
 from shardwright.data.storage import absolute
+from shardwright.data.tasks.scores import STDERR
 from shardwright.errors import UserError
 from shardwright.report.run_plan import RunPlan, read_plan
 from shardwright.store.url_path import AnyPath, sorted_by_name
@@ -27,6 +28,11 @@ MetricsRow = dict[str, Any]
 # A run fills in the last three from `init_from`, `recipe` and `recipe_options`, which are compared.
 _SECTIONS_NOT_COMPARED = ("run.", "launcher.", "logger.", "companions", "base", "model.transforms")
 _SEARCH_DEPTH = 2
+
+
+class TaskScore(NamedTuple):
+    value: float | None
+    stderr: float | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class RunSummary:
     source_losses: tuple[float | None, ...]
     """The loss on every source in the last evaluation, if that had several."""
     plan: RunPlan
+    task_scores: dict[str, TaskScore]
+    """The last accuracies, by keys such as `acc/hellaswag`."""
 
 
 def is_run(folder: AnyPath) -> bool:
@@ -88,6 +96,19 @@ def finite_number(row: MetricsRow, key: str) -> float | None:
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
+def stderr_key(key: str) -> str:
+    """Return the key of a score's standard error, as in `acc_stderr/hellaswag`."""
+    metric, slash, task = key.partition("/")
+    return metric + STDERR + slash + task
+
+
+def _task_scores(rows: Sequence[MetricsRow]) -> dict[str, TaskScore]:
+    for row in reversed(rows):
+        if keys := [key for key in row if key.startswith(("acc/", "acc_norm/"))]:
+            return {key: TaskScore(finite_number(row, key), finite_number(row, stderr_key(key))) for key in keys}
+    return {}
+
+
 def read_run(folder: AnyPath) -> tuple[RunSummary, list[MetricsRow]]:
     """Return the summary of a run and its rows of metrics. A damaged folder gives the state "unreadable"."""
     status: dict[str, Any] = {"state": "missing"}
@@ -123,6 +144,7 @@ def read_run(folder: AnyPath) -> tuple[RunSummary, list[MetricsRow]]:
             finite_number(last_evaluated, key) for key in last_evaluated if key.startswith("val_loss/")
         ),
         plan=plan,
+        task_scores=_task_scores(rows),
     )
     return summary, rows
 

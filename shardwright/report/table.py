@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from shardwright.report.ranking import RunGroup, rank_runs
-from shardwright.report.runs import RunSummary, differing_keys, read_run, run_names
+from shardwright.report.runs import RunSummary, TaskScore, differing_keys, read_run, run_names
 from shardwright.store.url_path import AnyPath
 
 HEADINGS = ("run", "state", "step", "val loss", "loss", "tokens/s")
@@ -48,6 +48,9 @@ def print_runs(groups: Sequence[RunGroup]) -> None:
             print(f"\n{group.title}:")
         print(*islice(lines, len(group.runs)), sep="\n", flush=True)
 
+    if score_rows := task_table(runs, names):
+        print("", *aligned(score_rows, right=range(1, len(score_rows[0]))), sep="\n")
+
     notes = []
     if settings.majority:
         notes.append(f"Unless it says otherwise, a run has {settings.majority}")
@@ -56,6 +59,24 @@ def print_runs(groups: Sequence[RunGroup]) -> None:
     notes += [reason_line(name, run) for name, run in zip(names, runs, strict=True) if run.reason]
     if notes:
         print("", *map(printable, notes), sep="\n", flush=True)
+
+
+def task_table(runs: Sequence[RunSummary], names: Sequence[str]) -> list[list[str]]:
+    """Return a row of headings, and the last task scores of each run that has some. Without any, there are no rows."""
+    keys = list(dict.fromkeys(key for run in runs for key in run.task_scores))
+    if not keys:
+        return []
+    rows = [["run", *(" ".join(reversed(key.split("/", 1))) for key in keys)]]
+    for name, run in zip(names, runs, strict=True):
+        if run.task_scores:
+            rows.append([name, *(_format_score(run.task_scores.get(key)) for key in keys)])
+    return [[printable(cell) for cell in row] for row in rows]
+
+
+def _format_score(score: TaskScore | None) -> str:
+    if score is None or score.value is None:
+        return "-"
+    return f"{score.value:.3f}" + ("" if score.stderr is None else f" ± {score.stderr:.3f}")
 
 
 def compare_settings(runs: Sequence[RunSummary]) -> SettingsComparison:

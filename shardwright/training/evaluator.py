@@ -9,6 +9,7 @@ import numpy as np
 from shardwright.conf.schema import round_up
 from shardwright.data.batch import Batch
 from shardwright.data.dataset import Source
+from shardwright.data.tasks.scores import describe_metrics
 from shardwright.training.feed import Feed
 from shardwright.training.run_folder import RunFolder, announce
 from shardwright.training.scoring import score
@@ -88,8 +89,7 @@ class Evaluator:
             results = score(task, self._trainer, self._config)
             metrics = task.metrics(results)
             row |= {f"{key}/{task.name}": value for key, value in metrics.items()}
-            scores = ", ".join(f"{key} {value:.4f}" for key, value in metrics.items())
-            announce(self._folder, f"step {step}: {task.name}, {scores}")
+            announce(self._folder, f"step {step}: {task.name}, {describe_metrics(metrics)}")
             if self._folder:
                 self._folder.set_task_results(task.name, results)
         return row

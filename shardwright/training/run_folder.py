@@ -10,6 +10,8 @@ from typing import Any
 
 import yaml
 
+from shardwright.data.tasks.find import keep_in_run
+from shardwright.data.tasks.scores import write_results
 from shardwright.errors import TransientError, UserError
 from shardwright.files import parse_versioned, sync, write_json, write_whole, writing
 from shardwright.progress import say
@@ -144,6 +146,7 @@ class RunFolder:
         self.set_status("running", step, newest=newest_checkpoint(self.path))
         write_whole(self.records / CONFIG, yaml.safe_dump(asdict(start.config), sort_keys=False, allow_unicode=True))
         start.dataset.tokenizer.save(self.records)
+        keep_in_run(start.fetched_tasks, self.path)
         self._record_data(start)
         self._protect_pinned_weights(start)
         if start.rollbacks:
@@ -218,9 +221,9 @@ class RunFolder:
 
     def set_task_results(self, name: str, results: list[dict[str, Any]]) -> None:
         """Write the result of each item of a task, in place of those of the previous evaluation."""
-        path = self.records / "task_results" / f"{name.replace('/', '_')}.jsonl"
-        path.parent.mkdir(exist_ok=True)
-        write_whole(path, "".join(json.dumps(result) + "\n" for result in results))
+        folder = self.records / "task_results"
+        folder.mkdir(exist_ok=True)
+        write_results(folder, name, results)
 
     def log(self, line: str) -> None:
         """Append a line to train.log, with the time."""

@@ -79,7 +79,7 @@ class Saver:
         except SharedError as error:
             raise SharedError(
                 f"step {counters.step} was not saved, since {error}. Either a device is faulty, or a layer is "
-                "wrong on this layout, which tools/verify.py would show. Earlier checkpoints are kept, "
+                "wrong on this layout, which `shardwright verify` would show. Earlier checkpoints are kept, "
                 "and the same command goes on from the last."
             ) from None
         self._newest_step = counters.step

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from shardwright.conf.schema import Config
 from shardwright.conf.stages import stage_ends, stage_of, steps_before
 from shardwright.data.blend import Blend
 from shardwright.data.dataset import identity_of
 from shardwright.data.resolve import Dataset
-from shardwright.data.tasks import Task
+from shardwright.data.tasks.scores import Task
 from shardwright.optim.schedule import Schedule
 from shardwright.store.url_path import AnyPath, path_of
 from shardwright.stored.checkpoint import Checkpoint, Counters
@@ -35,6 +36,8 @@ class Start:
     later: Sequence[tuple[Config, Dataset]] = ()  # This has the config and the data of each later stage.
     rollbacks: Sequence[Rollback] = ()
     tasks: Sequence[Task] = ()
+    fetched_tasks: Sequence[Path] = ()  # The run folder does not have these files of the cache yet.
+    new_ids: range = range(0)  # The run adds these tokens to those of `init_from`.
 
     @property
     def folder(self) -> AnyPath:
@@ -116,6 +119,7 @@ class Start:
             changes=[],
             extras=replace(self.extras, context=max(self.extras.context, self.config.train.seq_length)),
             stage=self.stage + 1,
+            fetched_tasks=(),
             later=later,
         )
 
@@ -131,7 +135,8 @@ class Start:
         rollbacks = [*self.rollbacks, rollback]
         config = with_rollbacks(self.config, rollbacks)
         checkpoint = replace(checkpoint, counters=replace(checkpoint.counters, proven=last_good_step))
-        return replace(self, config=config, checkpoint=checkpoint, is_resumed=True, changes=[], rollbacks=rollbacks)
+        start = replace(self, config=config, checkpoint=checkpoint, is_resumed=True, changes=[], rollbacks=rollbacks)
+        return replace(start, fetched_tasks=())
 
 
 def run_folder(config: Config) -> AnyPath:

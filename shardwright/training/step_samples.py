@@ -23,7 +23,7 @@ from shardwright.training.run_folder import CONFIG
 
 @dataclass(frozen=True)
 class StepSample:
-    """One sample of a step, as `tools/batch.py` prints it."""
+    """One sample of a step, as `shardwright batch` prints it."""
 
     number: int  # A run's samples are counted from 0.
     source: str

@@ -1,4 +1,4 @@
-"""What `tools/verify.py` does by default: compare a config's layout with one plain process, both in fp32."""
+"""What `shardwright verify` does by default: compare a config's layout with one plain process, both in fp32."""
 
 import os
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""What `tools/verify.py --cuda` does: the CUDA step, in the run's own precision, against one fp32 CPU process."""
+"""What `shardwright verify --cuda` does: the CUDA step, in the run's own precision, against one fp32 CPU process."""
 
 import os
 import pickle

@@ -1,6 +1,6 @@
 """Recording training steps on a layout, so that they can be compared with those of one process.
 
-`tools/verify.py` and the parity tests both record their steps here, and compare them with differences.py.
+`shardwright verify` and the parity tests both record their steps here, and compare them with differences.py.
 """
 
 import math

@@ -11,6 +11,8 @@ from shardwright.conf.identity import ROUNDING, changes, rounding_changes
 from shardwright.conf.parse import flatten, parse
 from shardwright.conf.schema import Config
 from shardwright.convert.find import find_weights
+from shardwright.data.storage import absolute
+from shardwright.data.tokenizer import has_tokenizer
 from shardwright.errors import UserError
 from shardwright.launch.environment import started_ranks
 from shardwright.launch.machine import check_kernels, count_gpus, fit_to_machine, set_cuda_max_connections
@@ -164,6 +166,8 @@ def _config_for_this_machine(
         "run.dir": str(run),
         "run.allow_changes": True,
     }
+    if not config.data.tokenizer and has_tokenizer(str(run)):  # Training one again may give another.
+        defaults["data.tokenizer"] = absolute(str(run))
     if config.run.device != ("gpu" if gpus else "cpu"):
         defaults |= {"train.compile": None, "train.kernels": "torch"}
     for key, value in {**defaults, **settings}.items():

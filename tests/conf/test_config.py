@@ -255,7 +255,10 @@ def test_the_data_size_fills_the_machine(layout, gpus, ranks, outcome):
             fit_to_machine(config, gpus, ranks)
 
 
-@pytest.mark.parametrize(("argument", "code"), [("--help", 0), ("parallel.tensor=3", 1), ("optim.lrr=1", 1)])
+@pytest.mark.parametrize(
+    ("argument", "code"),
+    [("--help", 0), ("parallel.tensor=3", 1), ("optim.lrr=1", 1), ("data.path=no*", 1), ("eval.tasks=no.jsonl", 1)],
+)
 def test_help_and_mistakes_import_no_torch_and_write_nothing(tmp_path, argument, code):
     result = python("-X", "importtime", ROOT / "train.py", "+exp=tiny", argument, cwd=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}

@@ -16,7 +16,7 @@ import yaml
 
 from shardwright.convert import hub
 from shardwright.convert.source import open_model
-from shardwright.data.tokenizer import train_tokenizer
+from shardwright.data.tokenizer_training import train_tokenizer
 from shardwright.tools import average, batch, evaluate
 from shardwright.training.run_folder import RunFolder
 from tests.convert.families import save_model

@@ -14,7 +14,6 @@ from shardwright.tools import evaluate, generate
 from tests.convert.families import CASES, FULL, LINEAR, TOKENS, YARN, difference, our_logits, reload, save_model
 from tests.convert.test_other_formats import read_gguf
 from tests.support import ROOT, python
-from tests.training.tasks import TRAINED, read_lines, write_tasks
 
 pytestmark = pytest.mark.runtimes
 MIXED = "def größe(x):\n\n    return x[12345] + '速度' # It's  THE 🙂\t\n"
@@ -232,9 +231,9 @@ def test_the_tiny_run_gives_one_text_everywhere_and_the_harness_scores_it(call, 
     # One short document, for which the harness's windows are ours. It leaves out the end token.
     document = "import os\nimport sys\n\ndef main(args):\n    return os.path.join(sys.prefix, args[0])\n"
     Path("held_out.jsonl").write_text(json.dumps({"text": document}) + "\n")
-    page = (ROOT / "docs/inference.md").read_text()
+    page = (ROOT / "docs/evaluation.md").read_text()
     Path("tasks").mkdir()
-    Path("tasks/my_text.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    Path("tasks/my_text.yaml").write_text(re.search(r"```yaml\n(task: my_text.*?)```", page, re.DOTALL)[1])
     arguments = re.search(r"^lm_eval (.*?)```", page, re.DOTALL | re.MULTILINE)[1].replace("\\\n", "").split()
     in_readers("-m", "lm_eval", *arguments, "--output_path", "scores")
     theirs = json.loads(next(Path("scores").rglob("results*.json")).read_text())["results"]["my_text"]
@@ -242,26 +241,3 @@ def test_the_tiny_run_gives_one_text_everywhere_and_the_harness_scores_it(call, 
     logits = our_logits("runs/tiny", torch.tensor([[0, *tokenizer(document).input_ids]]))
     ending = -logits[0, -1].log_softmax(0)[0].item() / (scores["loss"] * scores["tokens"])
     assert theirs["bits_per_byte,none"] == pytest.approx(scores["bits_per_byte"] * (1 - ending), rel=1e-4)
-
-
-def test_a_runs_task_scores_are_those_of_the_harness_item_by_item(train, convert):
-    write_tasks()
-    Path("cycle.jsonl").write_text("".join(json.dumps({"text": "the token of " * n}) + "\n" for n in range(9, 60)))
-    with Path("cloze.jsonl").open("a") as file:  # one of these is the likeliest
-        file.writelines(json.dumps({"context": "the token", "answer": word}) + "\n" for word in ("the", "token", "of"))
-    train("run", *TRAINED, "data.path=cycle.jsonl", "parallel.tensor=2")
-    convert("run", "release", "hf")
-    Path("tasks").mkdir()
-    page = (ROOT / "docs/campaigns.md").read_text()
-    for text in re.findall(r"```yaml\n(task:.*?)```", page, re.DOTALL):
-        Path(f"tasks/{text.split()[1]}.yaml").write_text(text)
-    arguments = ["--model_args", "pretrained=release,dtype=float32", "--tasks", "quiz,cloze", "--include_path", "tasks"]
-    in_readers("-m", "lm_eval", *arguments, "--device", "cpu", "--log_samples", "--output_path", "scores")
-    for name in ("quiz", "cloze"):
-        theirs = sorted(read_lines(next(Path("scores").rglob(f"samples_{name}*"))), key=lambda item: item["doc_id"])
-        found = read_lines(f"run/task_results/{name}.jsonl")
-        assert {item["acc"] for item in found} == {0, 1}
-        for item, wanted in zip(found, theirs, strict=True):
-            scores = [float(response[0]) for response in wanted["filtered_resps"]]
-            assert item.pop("log_probabilities") == pytest.approx(scores, rel=1e-4)
-            assert item.items() <= wanted.items()

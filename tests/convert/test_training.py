@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from shardwright.__main__ import main
 from shardwright.convert import safetensors_file, to_hf
 from shardwright.convert.source import fill, open_model, read_tensors
-from shardwright.data.tokenizer import train_tokenizer
+from shardwright.data.tokenizer_training import train_tokenizer
 from shardwright.files import map_range
 from shardwright.launch import command
 from shardwright.parallel.placement import Piece

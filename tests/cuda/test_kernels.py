@@ -124,7 +124,8 @@ def test_sinkhorn_waits_once_for_many_rounds(h100):
 
 def test_its_torchrun_takes_the_documented_command():
     command = re.search(r"^(?:\w+=\S+ )*torchrun (.*?)(?<!\\)\n", (ROOT / "docs/clusters.md").read_text(), re.M | re.S)
-    assert get_args_parser().parse_args(shlex.split(command[1].replace("\\\n", ""))).training_script == "train.py"
+    parsed = get_args_parser().parse_args(shlex.split(command[1].replace("\\\n", "")))
+    assert (parsed.module, parsed.training_script, parsed.training_script_args[0]) == (True, "shardwright", "train")
 
 
 def test_its_compiler_keeps_the_gradients_that_go_to_the_buffers():

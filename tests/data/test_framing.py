@@ -16,7 +16,8 @@ from shardwright.data.inputs import standard_library
 from shardwright.data.interface import document_at
 from shardwright.data.resolve import resolve
 from shardwright.data.streams import Frame, framed
-from shardwright.data.tokenizer import load_tokenizer, train_tokenizer
+from shardwright.data.tokenizer import load_tokenizer
+from shardwright.data.tokenizer_training import train_tokenizer
 from shardwright.errors import UserError
 from shardwright.stored.migrations.corpora import FIRST_RULES
 from tests.data.support import documents_of, tokens_of, with_start_token, write_indexed

@@ -329,5 +329,5 @@ def test_a_slurm_dry_run_says_when_a_layout_cannot_fit(call):
 
     assert re.fullmatch(r"# Memory  the fullest GPU needs about 3\d.\d GiB.", last_line("+exp=llama_1b"))
     line = last_line("model=llama_70b", "train.global_batch_size=8", "train.seq_length=128")
-    assert "does not fit any GPU that the planner knows. tools/plan.py --gpus 8" in line
+    assert "does not fit any GPU that the planner knows. `shardwright plan --gpus 8`" in line
     assert float(re.search(r"about (\S+) GiB", line)[1]) > 70.5e9 * (2 + 4 + 12 / 8) / 2**30

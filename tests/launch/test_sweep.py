@@ -92,7 +92,7 @@ def test_so_does_one_that_comes_too_late_for_its_trial(sweep, tamper, monkeypatc
 
 
 def test_only_train_sweeps_and_not_as_a_rank(call, sweep, monkeypatch):
-    assert "only train.py sweeps" in call(verify.main, "-m", "seed=1,2").err
+    assert "only `shardwright train` sweeps" in call(verify.main, "-m", "seed=1,2").err
     monkeypatch.setattr(stopping, "listen", lambda numbers: None)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")

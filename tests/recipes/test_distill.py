@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from shardwright.data.loader import Loader
-from shardwright.data.tokenizer import train_tokenizer
+from shardwright.data.tokenizer_training import train_tokenizer
 from shardwright.launch import command
 from shardwright.launch.run import plan_start
 from shardwright.models import loss as chunked

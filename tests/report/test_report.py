@@ -17,6 +17,7 @@ from shardwright.tools import report
 from shardwright.training.run_folder import RunFolder
 from tests.data.support import json_lines
 from tests.support import ANY_LENGTH, FOUR_LAYERS, column, make_documents, rows
+from tests.training.tasks import write_tasks
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def make_run(path, state="finished", losses=(3.0, 2.0), val_loss=None, reason=""
     folder = Path(path)
     folder.mkdir(parents=True)
     (folder / "config.yaml").write_text(yaml.safe_dump({"run": {"name": folder.name}, "seed": 0} | config))
-    rows = [{"step": step, "loss": loss} for step, loss in enumerate(losses, first)]
+    rows = [{"step": step, "loss": loss, "tokens": 100 * step} for step, loss in enumerate(losses, first)]
     if val_loss:
         rows[-1]["val_loss"] = val_loss
     RunFolder(folder).set_status(state, len(rows), reason)
@@ -226,3 +227,24 @@ def test_runs_are_ranked_with_the_same_weights_and_other_lengths_are_set_apart(t
     )
     assert re.search(order, out)
     assert "Runs of 256 tokens in sequences of 16" in Page().text
+
+
+def test_the_page_leads_with_loss_and_tasks_against_tokens_and_draws_the_stages(call, train):
+    write_tasks()
+    stages = "stages=[{steps:2},{name:anneal,steps:2,train:{seq_length:48}}]"
+    train("run", stages, "eval.tasks=quiz.jsonl", "eval.every=1", settings=ANY_LENGTH)
+    out, last = call(report.main, "run").out, rows("run")[-1]
+    html, page = Path("report.html").read_text(), Page()
+    assert re.findall("<h2>(.*?)</h2>", html)[:3] == ["Loss", "Tasks", "Optimizer"]
+    score = f"{last['acc/quiz']:.3f} ± {last['acc_stderr/quiz']:.3f}"
+    assert score in out and html.index(score) < html.index("<h2>")
+    assert "run: stage 2 (anneal) begins after step 2" in page.text
+    assert f"± {last['acc_stderr/quiz']:.2g}, one standard error" in page.text
+
+    def places(kind):
+        path = re.search(rf'r0 {kind}">.*? d="(.*?)"', html)[1]
+        return [float(x) for x in re.findall(r"[\d.]+", path)[::2]]
+
+    first, second, third, _ = places("mean")
+    assert (third - second) / (second - first) == pytest.approx(3, rel=0.01)  # The later steps have 3 times the tokens.
+    assert places("stage") == [second, second]

@@ -1,4 +1,4 @@
-"""`eval.tasks`. tests/convert/test_runtimes.py compares the scores with lm-evaluation-harness's."""
+"""`eval.tasks`. test_harness.py compares the scores with lm-evaluation-harness's."""
 
 import csv
 import gzip
@@ -12,11 +12,10 @@ import torch
 from pyarrow import parquet
 
 from shardwright.convert.source import open_model
-from shardwright.data.tasks import read_tasks
-from shardwright.data.tokenizer import load_tokenizer
-from shardwright.tools import report
+from shardwright.data.tasks.find import find_tasks
+from shardwright.tools import evaluate, report
 from tests.convert.families import our_logits
-from tests.support import FOUR_LAYERS, FOUR_MICRO_BATCHES, rows
+from tests.support import ANY_LENGTH, FOUR_LAYERS, FOUR_MICRO_BATCHES, make_documents, rows
 from tests.training.tasks import TRAINED, read_lines, write_tasks
 
 
@@ -48,13 +47,14 @@ def test_on_any_layout_the_scores_are_those_of_each_item_alone(layout, sizes, tr
     row = rows("run")[-1]
     assert row["bits_per_byte/quiz"] == pytest.approx(nats / math.log(2) / size, rel=1e-5)
     assert row["acc/quiz"] == pytest.approx(sum(result["acc"] for result in found) / 13)
+    assert row["acc_stderr/quiz"] == pytest.approx(math.sqrt(row["acc/quiz"] * (1 - row["acc/quiz"]) / 12))
     assert {"acc_norm/quiz", "acc/cloze", "val_loss"} < row.keys()
     assert call(report.main, "run").code == 0
     assert "Accuracy <small>quiz" in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize("name", ["quiz", "cloze"])
-def test_a_task_is_the_same_in_every_format_of_records(name, tokenizer, tmp_path, monkeypatch):
+def test_a_task_is_the_same_in_every_format_of_records(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_tasks()
     items = read_lines(f"{name}.jsonl")
@@ -65,11 +65,10 @@ def test_a_task_is_the_same_in_every_format_of_records(name, tokenizer, tmp_path
         csv.writer(file).writerows([["Context", "Choices", "Answer"], *cells])
 
     def read(suffix):
-        (task,) = read_tasks([name + suffix], load_tokenizer(str(tokenizer)), 16)
-        choices = [(choice.text, choice.tokens.tolist(), choice.own) for choice in task.choices]
-        return task.name, choices, [item.answer for item in task.items]
+        (task,) = find_tasks([name + suffix], tmp_path, print).question_sets
+        return task
 
-    assert len(read(".jsonl")[2]) == len(items)
+    assert len(read(".jsonl").questions) == len(items)
     assert read(".jsonl") == read(".json.gz") == read(".parquet") == read(".csv")
 
 
@@ -80,7 +79,7 @@ def test_a_task_is_the_same_in_every_format_of_records(name, tokenizer, tmp_path
         ('{"context": "a", "choices": ["b", "c"], "answer": "b"}', "the number of a choice"),
         ('{"context": "a", "answer": "b"}', "mixes multiple-choice and cloze"),
         ('{"question": "a", "answer": "b"}', 'a text as "context"'),
-        ('{"context": "a", "choices": ["b", "' + "q " * 17 + '"], "answer": 0}', "train.seq_length=16"),
+        ('{"context": "a", "choices": ["1", "2"], "answer": "1"}', "which is also a choice"),
         ("{", "Expecting"),
     ],
 )
@@ -91,3 +90,24 @@ def test_a_bad_item_is_named_before_the_first_step(line, message, train):
     assert "quiz.jsonl, line 15" in error
     assert message in error
     assert not Path("run").exists()
+
+
+def test_an_answer_that_no_sequence_holds_is_refused(planned):
+    Path("quiz.jsonl").write_text(json.dumps({"context": "a", "choices": ["b", "q " * 17], "answer": "0"}))
+    assert "in item 1 of the task quiz, 'q q" in planned("run", "eval.tasks=quiz.jsonl")
+
+
+def test_items_of_many_lengths_score_alike_in_a_staged_run_and_in_evaluate(train, call):
+    """The run pads to three lengths, and resumes in its second stage on another layout."""
+    contexts = [" ".join(make_documents(count)) for count in (1, 9, 2, 1, 5, 3)]
+    items = [{"context": context, "choices": ["the token", "of"], "answer": 1} for context in contexts]
+    Path("long.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
+    settings = ["eval.tasks=long.jsonl", "train.seq_length=384", "stages=[{steps:1},{steps:2}]", "data.val_fraction=0"]
+    train("run", *settings, "train.stop_at=2", settings=ANY_LENGTH)
+    out = train("run", *settings, "parallel.pipeline=2", settings=ANY_LENGTH).out
+    assert "items of long exceed 384 tokens" in out
+    result = call(evaluate.main, "run", "--tasks", "long.jsonl", "--results", "results", "--json")
+    for ours, theirs in zip(read_lines("results/long.jsonl"), read_lines("run/task_results/long.jsonl"), strict=True):
+        assert ours["log_probabilities"] == pytest.approx(theirs["log_probabilities"], rel=1e-5)
+    metrics = {f"{key}/long": value for key, value in json.loads(result.out)["long"].items()}
+    assert metrics == pytest.approx({key: value for key, value in rows("run")[-1].items() if "/long" in key}, rel=1e-4)

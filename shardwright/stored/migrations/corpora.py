@@ -39,8 +39,11 @@ def upgrade_source(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_agreement(stored: dict[str, Any]) -> dict[str, Any]:
-    """Translate the agreement.json of a preparation to the present format. Version 1 had no separator."""
-    return {"separator": None, "rules": UNSTATED_RULES_NUMBER} | stored
+    """Translate the agreement.json of a preparation to the present format. Versions 1 and 2 excluded no text.
+
+    Version 1 had no separator either.
+    """
+    return {"separator": None, "excluded": None, "rules": UNSTATED_RULES_NUMBER} | stored
 
 
 def upgrade_shard(stored: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What `tools/verify.py --rehearse` says: each pipeline rank's figures, or what would stop the job and its remedy."""
+"""What `verify --rehearse` says: each pipeline rank's figures, or what would stop the job and its remedy."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -9,6 +9,7 @@ from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.launch.checks import check
 from shardwright.launch.environment import started_ranks
+from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
 from shardwright.launch.machine import fit_to_machine
 from shardwright.plan.cluster import GIB, Cluster
@@ -34,7 +35,7 @@ def rehearse(requested: Config, given: Collection[str], cluster: Cluster) -> Non
     """Print the figures. It is a `UserError` if the job would not fit or run, or would stall."""
     if started_ranks():
         raise UserError("a rehearsal plays each rank in turn, in one process. Run it without torchrun or srun.")
-    requested = resolve_models(requested, given)
+    requested = with_epochs(resolve_models(requested, given), print)
     check(requested)
     if requested.train.kernels == "flash4":
         print("Note     the mock cannot run FlashAttention 4, so flex attention stands in for it")
@@ -55,7 +56,7 @@ def rehearse(requested: Config, given: Collection[str], cluster: Cluster) -> Non
     room = f"{cluster.room / GIB:,.1f} of the {cluster.name}'s {cluster.memory:g} GiB"
     if peaks[fullest] > cluster.room:
         remedy = next(
-            _remedies(requested, config, cluster), "Use more GPUs or larger ones: tools/plan.py finds how many."
+            _remedies(requested, config, cluster), "Use more GPUs or larger ones: `shardwright plan` finds how many."
         )
         raise UserError(f"{fullest} would run out of memory: it needs {need}, and may take {room}. {remedy}")
     print(f"\nThe job runs, and its fullest rank needs {need}. It may take {room}.")

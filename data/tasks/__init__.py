@@ -1,0 +1,1 @@
+"""Evaluation tasks: from files and lm-evaluation-harness to questions, and from their scores to metrics."""
