@@ -3,15 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-EXTRAS := gguf,parquet,retrieval,s3,tasks,tensorboard,transformers,dev
+# The main environment also gets `tasks`, which needs a newer pyarrow than the oldest that we support.
+EXTRAS := gguf,parquet,retrieval,s3,tensorboard,transformers,dev
 
 # megatron-core's release follows Python's, so `test-versions` needs a second environment. That one has the oldest
 # release of every dependency that pyproject.toml allows.
 OTHER_PYTHON ?= python3.12
 OTHER_VENV ?= .venv-other
 
-# What reads our exports or writes our input in `test-runtimes`, beside the dependencies of $(VENV).
+# What reads our exports in `test-runtimes`, beside the dependencies of $(VENV).
 READERS ?= .venv-readers
+
+# datatrove, likewise. It needs a newer huggingface-hub than transformers 4 allows.
+DATATROVE ?= .venv-datatrove
 
 # OLMo-core and torchtitan, likewise.
 PEERS ?= .venv-peers
@@ -30,7 +34,7 @@ ON_MEGATRON := tests/parallel tests/stored tests/convert/test_megatron.py tests/
 # What calls the other dependencies.
 ON_LIBRARIES := tests/conf tests/data/test_prepare.py tests/data/test_documents.py tests/data/test_http.py \
 	tests/data/test_retrieval.py tests/convert/test_other_formats.py tests/convert/test_release.py tests/loggers \
-	tests/report/test_report.py
+	tests/data/test_tokenizers.py tests/report/test_report.py
 
 .PHONY: install cuda-torch gpu-kit train test test-slow test-long test-cuda test-gpu test-cluster test-s3 test-runtimes
 .PHONY: test-versions test-install test-peers lint format reference
@@ -40,7 +44,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$(EXTRAS),tasks]"
 	touch $@
 
 train: $(INSTALLED)
@@ -98,8 +102,9 @@ test-s3: $(INSTALLED)
 	$(BIN)/python -m pytest -q -m s3
 
 # Needs llama.cpp's programs on the PATH.
-test-runtimes: $(INSTALLED) $(READERS)/.installed
-	READERS_PYTHON=$(abspath $(READERS))/bin/python $(BIN)/python -m pytest -q -m runtimes
+test-runtimes: $(INSTALLED) $(READERS)/.installed $(DATATROVE)/.installed
+	READERS_PYTHON=$(abspath $(READERS))/bin/python DATATROVE_PYTHON=$(abspath $(DATATROVE))/bin/python \
+		$(BIN)/python -m pytest -q -m runtimes
 
 # A new environment that also sees the packages of $(VENV).
 borrowing = $(BIN)/python -m venv $(1) && \
@@ -107,7 +112,12 @@ borrowing = $(BIN)/python -m venv $(1) && \
 
 $(READERS)/.installed: | $(INSTALLED)
 	$(call borrowing,$(READERS))
-	$(READERS)/bin/python -m pip install transformers==4.57.6 "lm_eval[hf]==0.4.13" datatrove==0.10.1 orjson spacy
+	$(READERS)/bin/python -m pip install transformers==4.57.6 "lm_eval[hf]==0.4.13"
+	touch $@
+
+$(DATATROVE)/.installed: | $(INSTALLED)
+	$(call borrowing,$(DATATROVE))
+	$(DATATROVE)/bin/python -m pip install datatrove==0.10.1 orjson regex spacy xxhash
 	touch $@
 
 $(OTHER_VENV)/.installed: pyproject.toml

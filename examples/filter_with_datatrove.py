@@ -16,10 +16,11 @@ from datatrove.pipeline.dedup.minhash import (
 from datatrove.pipeline.filters import GopherQualityFilter
 from datatrove.pipeline.readers import JsonlReader
 from datatrove.pipeline.writers import JsonlWriter
+from datatrove.utils.hashing import HashConfig
 
 
 def main(raw: str, out: str) -> None:
-    minhash = MinhashConfig()
+    minhash = MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))  # The default hash fails with a recent xxhash.
     filtered = f"{out}/filtered"
     # Each stage has its pipeline, and the number of tasks into which it is split.
     stages = [

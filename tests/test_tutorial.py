@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from shardwright.__main__ import COMMANDS
-from tests.support import ROOT, column, copy_of_the_checkout, python, status
+from tests.convert.families import reload, save_model
+from tests.support import ROOT, column, copy_of_the_checkout, make_documents, python, status
 
 _STEP = re.compile(r'(steps(?:: |=\[?)|stop_at=|every: |"step": |--step |step_)(\d+)')
 
@@ -35,10 +36,10 @@ def test_the_readme(call, text):
     assert "/bin/python train.py +exp=tiny\n" in planned.stdout
 
     assert second.pop(0) == ["source", ".venv/bin/activate"]
-    for program, script, *arguments in second:
-        assert (program, (ROOT / script).exists()) == ("python", True)
+    for program, name, *arguments in second:
+        assert program == "shardwright"
         little = [f"data.path={text}", "data.cache_dir=cache"] if "+exp=tiny" in arguments else []
-        result = call(importlib.import_module(COMMANDS[Path(script).stem][0]).main, *arguments, *little)
+        result = call(importlib.import_module(COMMANDS[name][0]).main, *arguments, *little)
         assert result.code == 0, result.err
     assert column("runs/demo", "step") == list(range(1, 21))
     assert Path("release/model.safetensors").exists()
@@ -91,11 +92,32 @@ def test_the_tutorial(tmp_path):
         variables += "".join(re.findall(r"^\w+=\(.*\)\n", commands, re.MULTILINE))
 
     runs = week / "runs"
-    assert "because of its STOP file" in (runs / "winner/train.log").read_text()
-    assert column(runs / "winner", "step") == list(range(1, 101))
-    assert column(runs / "fork")[:5] == pytest.approx([*column(runs / "winner")[80:84], None], abs=1e-4)
-    assert [status(path.parent)[0] for path in runs.rglob("status.json")] == ["finished"] * 8
-    assert (week / "report.html").read_text().count("<svg") >= 6
-    _, *texts = printed[-2].split("The kernel")
-    assert len(texts) == 3
-    assert len({text.strip() for text in texts}) == 1
+    assert "because of its STOP file" in (runs / "base/train.log").read_text()
+    assert column(runs / "base", "step") == list(range(1, 101))
+    assert [status(path.parent)[0] for path in runs.rglob("status.json")] == ["finished"] * 2
+    assert all(text in (week / "report.html").read_text() for text in ("<h2>Tasks", "stage 2 (anneal) begins"))
+    # Both programs give one answer, and the model ends it.
+    ours, *_, theirs = printed[-1].strip().splitlines()
+    assert theirs == f"{ours} [end of text]"
+    assert ours in (week / "chats.jsonl").read_text()
+    assert "cut off" not in done.stderr
+
+
+@pytest.mark.slow
+def test_the_page_on_extending_a_context(call, text, tokenizer):
+    """With a tiny model of nine heads, a 512th of each length, and few steps."""
+    shape = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 16}
+    save_model("llama", Path("model"), tokenizer, vocab_size=300, **shape)
+    Path("raw").mkdir()
+    for seed, name in enumerate(("books", "web", "held_out")):
+        Path("raw", name).write_text("\n<|endoftext|>\n".join(make_documents(20, seed)))
+    page = "".join(blocks_of("docs/long-context.md")).replace("$model", "model").replace("steps=400", "steps=20")
+    page = re.sub(r"(length[= ]|positions=)(\d+)", lambda match: f"{match[1]}{int(match[2]) // 512}", page)
+    settings = re.search(r"long=\((.*?)\n\)", page, re.DOTALL)[1].replace("\n", " ")
+    for line in re.findall(r"^shardwright (.*)", page.replace('"${long[@]}"', settings), re.MULTILINE):
+        name, *arguments = shlex.split(line)
+        result = call(importlib.import_module(COMMANDS[name][0]).main, *arguments)
+        assert result.code == 0, result.err
+    config = reload("release").config
+    assert (config.rope_parameters["rope_type"], config.rope_parameters["factor"]) == ("yarn", 4)
+    assert config.max_position_embeddings == 64

@@ -10,7 +10,7 @@ from shardwright.data.overlap.words import Words, batches_of
 
 DEFAULT_NGRAM = 13
 SHORTEST_PASSAGE = 5  # A passage of fewer words would be found by chance.
-_FILTER_SLOTS_PER_NGRAM = 32
+_FILTER_SLOTS_PER_NGRAM = 64
 
 
 class Reference(NamedTuple):
@@ -31,7 +31,7 @@ class Matches(NamedTuple):
 class NgramIndex:
     """Every run of `ngram` words of the items' passages. A shorter passage counts as one n-gram, if it is not tiny.
 
-    Items are numbered through all references. The index takes about 60 bytes for each of their words.
+    Items are numbered through all references. The index takes about 100 bytes for each of their words.
     """
 
     def __init__(self, references: Sequence[Reference], ngram: int) -> None:
@@ -54,17 +54,18 @@ class NgramIndex:
             head_hashes.append(words.hashes(positions[fits], self._head))
             items.append(np.array([piece.owner for piece in batch])[pieces[fits]])
             lengths.update(np.unique(length[fits]).tolist())
-        self._lengths = sorted(lengths)
+        self._lengths = np.array(sorted(lengths), np.int64)
         # Each n-gram is in `hashes` once. The two arrays of pairs say which items have it, in that order.
         self.hashes, ngrams = np.unique(np.concatenate(hashes), return_inverse=True)
-        pairs = np.unique(ngrams * len(self.labels) + np.concatenate(items))
+        pairs = np.sort(ngrams * len(self.labels) + np.concatenate(items))
+        pairs = pairs[np.diff(pairs, prepend=-1) > 0]  # This is many times faster than `np.unique`.
         self.pair_ngrams, self.pair_items = np.divmod(pairs, len(self.labels))
 
-        # Few places of a corpus begin as some n-gram does, and this table tells them at the cost of one look-up.
+        # This Bloom filter has the n-grams and their first words, and so rules out most places with one look-up.
         slot_bits = max((len(self.hashes) * _FILTER_SLOTS_PER_NGRAM).bit_length() - 1, 10)
         self._slot_shift = np.uint64(64 - slot_bits)
-        self._has_head = np.zeros(1 << slot_bits, bool)
-        self._has_head[np.concatenate(head_hashes) >> self._slot_shift] = True
+        self._filter = np.zeros(1 << slot_bits, bool)
+        self._filter[np.concatenate([*head_hashes, self.hashes]) >> self._slot_shift] = True
 
     def _passages(self, references: Sequence[Reference]) -> Iterator[tuple[int, str]]:
         """Yield each passage with its item's number, and note the items' labels."""
@@ -83,15 +84,18 @@ class NgramIndex:
     def search(self, words: Words) -> Matches:
         """Find the n-grams that lie within one of the batch's pieces."""
         positions = np.arange(max(len(words) - self._head + 1, 0))
-        slots = (words.hashes(positions, self._head) >> self._slot_shift).view(np.int64)
-        candidates = np.flatnonzero(self._has_head.take(slots))
+        candidates = np.flatnonzero(self._may_have(words.hashes(positions, self._head)))
         room = words.first_words[words.pieces_of(candidates) + 1] - candidates
-        found = [np.empty((3, 0), np.int64)]
-        for length in self._lengths:
-            first_words = candidates[room >= length]
-            hashes = words.hashes(first_words, length)
-            ngrams = np.minimum(np.searchsorted(self.hashes, hashes), len(self.hashes) - 1)
-            is_found = self.hashes[ngrams] == hashes
-            found.append(np.stack([first_words[is_found], ngrams[is_found], np.full(is_found.sum(), length)]))
-        matches = np.concatenate(found, 1)
-        return Matches(*matches[:, np.argsort(matches[0], kind="stable")])
+        # Each candidate is tried at each length for which its piece has room.
+        rows, columns = np.nonzero(room[:, None] >= self._lengths)
+        first_words = candidates[rows]
+        lengths = self._lengths[columns]
+        hashes = words.hashes(first_words, lengths)
+
+        likely = np.flatnonzero(self._may_have(hashes))
+        ngrams = np.minimum(np.searchsorted(self.hashes, hashes[likely]), len(self.hashes) - 1)
+        is_found = self.hashes[ngrams] == hashes[likely]
+        return Matches(first_words[likely[is_found]], ngrams[is_found], lengths[likely[is_found]])
+
+    def _may_have(self, hashes: np.ndarray) -> np.ndarray:
+        return self._filter.take((hashes >> self._slot_shift).view(np.int64))

@@ -18,7 +18,7 @@ def test_what_datatrove_keeps_becomes_the_corpus(prepare):
     Path("raw").mkdir()
     Path("raw/web.jsonl").write_text(json_lines([*good, "Click here!", good[2] + " Share this page."]))
     example = ROOT / "examples/filter_with_datatrove.py"
-    result = python(example, "raw", "clean", executable=os.environ["READERS_PYTHON"])
+    result = python(example, "raw", "clean", executable=os.environ["DATATROVE_PYTHON"])
     assert result.code == 0, result.err
     prepare("clean/kept")
     assert sorted(text.removesuffix(" Share this page.") for text in texts_of(Path("out"))) == sorted(good)

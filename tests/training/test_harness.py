@@ -80,7 +80,9 @@ def write_datasets():
     write_dataset("cais/mmlu", {name: {"dev": mmlu(name, 3), "test": mmlu(name, n)} for name, n in SUBJECTS.items()})
     splits = {split: several(winogrande) for split in ("train", "validation")}
     write_dataset("allenai/winogrande", {"winogrande_xl": splits})
-    cycles = [{"text": "the token of " * n + f"the token {word}"} for n, word in enumerate(WORDS)]  # The model knows one of these.
+    cycles = [
+        {"text": "the token of " * n + f"the token {word}"} for n, word in enumerate(WORDS)
+    ]  # The model knows one of these.
     write_dataset("EleutherAI/lambada_openai", {"default": {"test": cycles}})
 
 
@@ -171,7 +173,9 @@ def test_named_tasks_score_as_in_the_harness_and_are_fetched_once(release, train
         0,
         1,
     }
-    ours = json.loads(call(evaluate.main, "release", "--tasks", "lambada_openai,own/sciences.yaml", "--json").out)
+    result = call(evaluate.main, "release", "--tasks", "lambada_openai,own/sciences.yaml", "--json")
+    assert result.code == 0, result.err
+    ours = json.loads(result.out.splitlines()[-1])  # The harness has printed before.
     for name in ours:
         assert_same_metrics(ours[name], zero_shot["results"][name])
 
