@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwright.conf.model_schema import ModelConfig
+from shardwright.convert.extras import chat_templates
 from shardwright.convert.families import FAMILIES
 from shardwright.convert.hf_config import obstacles
 from shardwright.models.spec import model_spec
@@ -20,7 +21,10 @@ def next_steps(start: Start) -> Iterator[str]:
     config = start.config
     run = str(start.folder)
     plugins = f" --plugins {' '.join(config.plugins)}" if config.plugins else ""
-    yield f"Generate    {_command('generate', run, '--prompt', 'import ')}{plugins}"
+    if chat_templates(start.extras) and not RECIPES.of(config).reads_corpora:
+        yield f"Chat        {_command('generate', run, '--chat')}{plugins}"
+    else:
+        yield f"Generate    {_command('generate', run, '--prompt', 'import ')}{plugins}"
     if start.dataset.validation and RECIPES.of(config).reads_corpora:
         yield f"Evaluate    {_command('evaluate', run)}{plugins}"
     if _can_export(config.merged().model):
