@@ -5,6 +5,7 @@ import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from html import escape
+from itertools import compress
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -91,10 +92,13 @@ class Chart:
         return re.sub(r'<g id="tagged(\d+)">', lambda match: self._group_tags[int(match[1])], image)
 
 
-def draw_curves(run_curves: Sequence[RunCurve], x_label: str, ceiling: float | None, from_zero: bool) -> str:
+def draw_curves(
+    run_curves: Sequence[RunCurve], x_label: str, ceiling: float | None, from_zero: bool, is_zoomed: bool
+) -> str:
     """Draw a chart of one metric, with the best run first in `run_curves`, and return its SVG.
 
     The y axis ends at `ceiling` times the median run's level, so that one diverged run does not flatten the others.
+    Unless the chart `is_zoomed`, it also reaches that far above any run that has improved.
     Without a ceiling, the axis becomes logarithmic where such a run would.
     """
     chart = Chart(x_label)
@@ -103,7 +107,7 @@ def draw_curves(run_curves: Sequence[RunCurve], x_label: str, ceiling: float | N
         ticks = EngFormatter(sep="")
         chart.axes.xaxis.set_major_formatter(lambda value, _: ticks(value).replace("G", "B"))
     drawable = [run_curve for run_curve in run_curves if run_curve.curve.means]
-    top = _set_y_limits(chart.axes, [run_curve.curve for run_curve in drawable], ceiling, from_zero)
+    top = _set_y_limits(chart.axes, [run_curve.curve for run_curve in drawable], ceiling, from_zero, is_zoomed)
     all_are_sparse = all(len(run_curve.curve.means) <= _MAX_DOTS for run_curve in drawable)
     for run_curve in reversed(drawable):  # The best run is drawn last, so that it lies on top.
         _draw_curve(chart, run_curve, top, with_dots=all_are_sparse or len(run_curve.curve.means) < 10)
@@ -178,7 +182,7 @@ def draw_scaling_law(law: ScalingLaw) -> str:
     return chart.svg()
 
 
-def _set_y_limits(axes: Axes, curves: Sequence[Curve], ceiling: float | None, from_zero: bool) -> float:
+def _set_y_limits(axes: Axes, curves: Sequence[Curve], ceiling: float | None, from_zero: bool, is_zoomed: bool) -> float:
     """Set the range and the scale of the y axis, and return its top."""
     values = [point.y for curve in curves for point in curve.lows + curve.highs] or [0]
     values += [end for curve in curves for _, *ends in curve.error_bars for end in ends]
@@ -187,7 +191,8 @@ def _set_y_limits(axes: Axes, curves: Sequence[Curve], ceiling: float | None, fr
     low = min(values)
     high = max(values)
     if ceiling and usual_level > 0:
-        high = min(high, ceiling * usual_level)
+        has_improved = [not is_zoomed and curve.means[-1].y < curve.means[0].y for curve in curves]
+        high = min(high, ceiling * max([usual_level, *compress(run_levels, has_improved)]))
     elif high > _LOG_SCALE_RATIO * usual_level > 0:
         axes.set_yscale("log")
         _, top = axes.set_ylim(min(value for value in values if value > 0) / 1.3, high * 1.3)

@@ -50,7 +50,7 @@ th { vertical-align: bottom }
 td { max-width: 36em; overflow: hidden; text-overflow: ellipsis }
 :is(th, td):nth-child(n+3):nth-child(-n+6), .scores :is(th, td):nth-child(n+2) { text-align: right }
 .failed, .unreadable { color: #d93848 }
-td.settings { white-space: normal; max-width: none; min-width: 30em }
+td.settings { white-space: normal; max-width: none; min-width: 30em; overflow-wrap: anywhere }
 summary, pre { white-space: pre-wrap; overflow-wrap: anywhere }
 nav { position: sticky; top: 0; background: Canvas; padding: 8px 0; max-height: 22vh; overflow-y: auto;
   display: flex; flex-wrap: wrap; gap: 2px 16px; border-bottom: 1px solid var(--faint) }
@@ -206,7 +206,8 @@ def _figures(
                 run_curves.append(RunCurve(number, name, curve, float))
         if run_curves:
             heading = f"<h3>{spec.title} <small>{escape(printable(spec.note))}</small></h3>"
-            yield f"<figure>{heading}{draw_curves(run_curves, spec.x_label, spec.ceiling, spec.from_zero)}</figure>"
+            chart = draw_curves(run_curves, spec.x_label, spec.ceiling, spec.from_zero, spec.second_half)
+            yield f"<figure>{heading}{chart}</figure>"
 
 
 def _lies_after(tokens: float, axis: TokenAxis, step: float) -> bool:

@@ -159,6 +159,8 @@ def _read_settings(path: AnyPath) -> dict[str, str]:
         values = None
     if not isinstance(values, dict) or not all(isinstance(key, str) for key in values):
         raise UserError(f"{path} is damaged. Restore it from a copy.")
+    if isinstance(values.get("stages"), list):  # Each key of a stage is compared by itself, as `stages.0.steps`.
+        values["stages"] = {str(number): stage for number, stage in enumerate(values["stages"])}
     return {key: spell(value) for key, value in flatten(values).items() if not key.startswith(_SECTIONS_NOT_COMPARED)}
 
 

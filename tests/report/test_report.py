@@ -248,3 +248,11 @@ def test_the_page_leads_with_loss_and_tasks_against_tokens_and_draws_the_stages(
     first, second, third, _ = places("mean")
     assert (third - second) / (second - first) == pytest.approx(3, rel=0.01)  # The later steps have 3 times the tokens.
     assert places("stage") == [second, second]
+
+
+def test_a_fine_tune_with_a_tiny_loss_does_not_hide_its_base(call):
+    make_run("runs/base", losses=[8, 6, 5, 4], stages=[{"steps": 3, "name": "a"}, {"steps": 1}])
+    make_run("runs/chat", losses=[3, 0.1, 0.01, 0.01], stages=[{"steps": 3, "name": "a"}, {"steps": 2}])
+    assert call(report.main, "runs").out.splitlines()[0].split()[-1] == "stages.1.steps"
+    base = Page().heights("mean")[1]
+    assert base[0] - base[-1] > 0.4
