@@ -49,7 +49,7 @@ class Workload(NamedTuple):
 def with_length(config: Config) -> Config:
     """Return the config with the `train.steps` that follow from its stages or from `train.tokens`.
 
-    `launch/epochs.py` derives them from `train.epochs`, since that needs the data.
+    `launch/length.py` does the part that needs files: `train.epochs`, and a batch size that has changed in mid-run.
     """
     train = config.train
     if config.stages and (train.tokens or train.epochs):

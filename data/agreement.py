@@ -22,6 +22,7 @@ from shardwright.store.url_path import AnyPath
 from shardwright.stored.migrations.corpora import rules_numbered, upgrade_agreement
 
 AGREEMENT = "agreement.json"
+_OTHER_EXCLUSIONS = "--exclude-tasks, --exclude-text or --ngram left out other text"
 SHARD_TOKENS = 1 << 27
 SHARD_FILE = re.compile(r"\d{5,}-\d{5,}\.(tar|index\.npy)")
 
@@ -83,7 +84,9 @@ def agree(
         if path.exists():
             fixed = upgrade_agreement(json.loads(path.read_bytes()))
             different = [
-                f"{key} was {fixed[key]} and is now {value}" for key, value in requested.items() if value != fixed[key]
+                _OTHER_EXCLUSIONS if key == "excluded" else f"{key} was {fixed[key]} and is now {value}"
+                for key, value in requested.items()
+                if value != fixed[key]
             ]
             if not any(file.location in fixed["owners"] for file in files):
                 different.append(f"the first input was {next(iter(fixed['owners']))}")

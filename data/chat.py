@@ -26,6 +26,7 @@ _TODAY = date(2025, 1, 1)  # Some templates state the date, and a run's data mus
 # This breaks up a special token that a message only spells. The tokenizer drops it after it has matched the real ones.
 _ESCAPE = "\U0010fffe"
 _AS_OPTION = "with +recipe_options.chat_template=FILE"
+ADDING_CHAT_TOKENS = f"""'data.add_special_tokens=["{TURN_START}","{TURN_END}"]'"""
 _TEXT_FIELDS = ("reasoning_content", "reasoning", "thinking", "refusal")  # An answer may have these too.
 _THINK_TAG = re.compile(f"<{_ESCAPE}?/?think>")
 _QUESTION = {"role": "user", "content": "Question"}
@@ -130,10 +131,11 @@ class Chat:
     def _plain_example(self, conversation: Conversation) -> Example:
         """Join a prompt and its completion, for a model that has no chat template."""
         if not conversation.is_plain_text:
+            has_tokens = {TURN_START, TURN_END} <= {*self._special_tokens}
+            setting = "+recipe_options.chat_template=chatml" if has_tokens else ADDING_CHAT_TOKENS
             raise UserError(
-                f"the model has no chat template for the examples' messages. Give one, {_AS_OPTION}. A model without "
-                "chat tokens gets the default template with them: "
-                f"""'data.add_special_tokens=["{TURN_START}","{TURN_END}"]'"""
+                f"the model has no chat template for the examples' messages. Give one, {_AS_OPTION}, or use ChatML, "
+                f"with {setting}"
             )
         prompt, completion = (self._escaped(message["content"]) for message in conversation.messages)
         text = self._start + prompt + completion + self._end

@@ -12,7 +12,7 @@ from shardwright.data.agreement import SHARD_FILE, PrepareSettings, agree, part_
 from shardwright.data.encode import InputPosition, encode, read_from
 from shardwright.data.inputs import InputFile, abridged
 from shardwright.data.journal import FOLDER, Journal, JournalEntry
-from shardwright.data.overlap.exclusion import without_overlap
+from shardwright.data.overlap.exclusion import OVERLAPPING, without_overlap
 from shardwright.data.records import DocumentPiece, MendedDocument, Unusable
 from shardwright.data.shards import MANIFEST, ShardWriter, write_manifest
 from shardwright.data.tokenizer import Tokenizer
@@ -133,7 +133,9 @@ def _conclude(journals: list[Journal], out: AnyPath, tokenizer: Tokenizer, say: 
     if mended := sum(entry.mended for entry in entries):
         say(f"Mended: {mended:,} document(s) had half a character (a lone surrogate), and now have U+FFFD in its place")
     if not shards:
-        raise UserError("the input has no document with text.")
+        raise UserError(
+            "every document was dropped." if OVERLAPPING in dropped else "the input has no document with text."
+        )
     had_manifest = (out / MANIFEST).exists()
     if not had_manifest:
         names = {shard.name for shard in shards}

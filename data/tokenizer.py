@@ -198,6 +198,8 @@ def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
     location = absolute(name)
     if is_url(location) or Path(location).exists() or name.startswith(("/", ".", "~")):
         definition = _file_at(location)
+        if definition.lower().endswith("merges.txt"):
+            raise UserError(f"{name} is only a part of a tokenizer. Give the vocab.json beside it.")
     else:
         definition = _download(name)
     settings = f"{definition.rpartition('/')[0]}/{_SETTINGS}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwright.conf.advice import without_effect
 from shardwright.conf.schema import Config, as_list
-from shardwright.convert.chat_template import chat_of
+from shardwright.convert.chat_template import chat_of, chatml_template
 from shardwright.convert.extras import stop_ids
 from shardwright.data.batch import Batch
 from shardwright.data.blend import Blend
@@ -35,7 +35,7 @@ class Finetune(Recipe):
 
     needs_weights = True
     chat_template: str | None = None
-    """A Jinja file to use in place of the model's own chat template."""
+    """A Jinja file, or `chatml`, to use in place of the model's own chat template."""
     drop_long: bool = False
     """Leave out the examples that are longer than `train.seq_length`. Otherwise they are an error."""
 
@@ -56,10 +56,7 @@ class Finetune(Recipe):
         tokenizer = tokenizer or load_tokenizer(config.data.tokenizer or "")
         extras = inherited
         if self.chat_template:
-            try:
-                template = Path(self.chat_template).expanduser().read_text("utf-8-sig")
-            except UnicodeDecodeError:
-                raise UserError(f"the chat template {self.chat_template} is not UTF-8 text. Save it as that.") from None
+            template = _read_template(self.chat_template, tokenizer)
             settings = {key: value for key, value in extras.tokenizer.items() if key != "chat_template"}
             extras = replace(extras, templates={"default": template}, tokenizer=settings)
         stops = stop_ids(extras, tokenizer)
@@ -120,6 +117,15 @@ class Finetune(Recipe):
         ids = random.integers(config.model.vocab_size or 1, size=random.integers(length // 2, length) + 1)
         marked = np.where(random.random(len(ids)) < 0.5, ids, ~ids)
         return packed_sample(np.split(marked, np.unique(random.integers(len(ids), size=3))), length)
+
+
+def _read_template(name: str, tokenizer: Tokenizer) -> str:
+    if name == "chatml" and not Path(name).exists():
+        return chatml_template(tokenizer)
+    try:
+        return Path(name).expanduser().read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"the chat template {name} is not UTF-8 text. Save it as that.") from None
 
 
 def _locations(files_by_name: dict[str, list[InputFile]]) -> list[str]:

@@ -1,6 +1,7 @@
 """The text of each document of a corpus, tokenized or raw, and of each item of a task."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from shardwright.data.overlap.index import Reference
 from shardwright.data.shards import ShardedCorpus
 from shardwright.data.storage import absolute
 from shardwright.data.tasks.find import find_tasks
+from shardwright.data.tasks.questions import Question, QuestionSet
 from shardwright.data.tokenizer import Tokenizer, load_tokenizer
 from shardwright.errors import UserError
 from shardwright.files import default_cache
@@ -53,16 +55,24 @@ class TextReader(NamedTuple):
         """Return what to search for: the items of the `tasks`, and the documents at the `locations`."""
         references = []
         for task in find_tasks(tasks, default_cache(), self.say).question_sets:
-            items = [
-                (f"item {number} of {subtask.name}", question.passages)
-                for subtask in task.subtasks
-                for number, question in enumerate(subtask.questions, 1)
-            ]
-            references.append(Reference(task.name, items))
+            references.append(Reference(task.name, list(_task_items(task))))
         for location in locations:
             documents = self.documents(location)
             references.append(Reference(location, ((document.place, [document.text]) for document in documents)))
         return references
+
+
+def _task_items(task: QuestionSet) -> Iterator[tuple[str, list[str]]]:
+    """Yield each item's label and passages. A question that several items ask counts only with its answer."""
+
+    def words_of(question: Question) -> tuple[str, ...]:
+        return tuple(re.findall(r"\w+", question.passages[-1].casefold()))
+
+    askers = Counter(map(words_of, task.questions))
+    for subtask in task.subtasks:
+        for number, question in enumerate(subtask.questions, 1):
+            is_shared = askers[words_of(question)] > 1
+            yield f"item {number} of {subtask.name}", question.passages[:-1] if is_shared else question.passages
 
 
 def _raw_documents(files: Sequence[InputFile], reader: DocumentReader) -> Iterator[Document]:

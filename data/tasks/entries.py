@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardwright.data.storage import absolute
+from shardwright.errors import UserError
 from shardwright.urls import is_url
 
 _LOOKS_LIKE_A_PATH = re.compile(r"[/*{~]|\.(jsonl?|ndjson|[ct]sv|parquet|ya?ml|txt|gz|zstd?|xz|bz2)$", re.IGNORECASE)
@@ -19,6 +20,8 @@ class TaskEntry(NamedTuple):
         """Read `SOURCE` or `SOURCE:SHOTS`. A path becomes absolute."""
         match = re.fullmatch(r"(.+):(\d{1,3})", text)
         source, shots = (match[1], int(match[2])) if match and not Path(text).exists() else (text, None)
+        if re.fullmatch(r".+:(-\d+|\d{4,})", source) and not (Path(source).exists() or is_url(source)):
+            raise UserError(f"the task {text} needs a number of few-shot examples from 0 to 999 after its colon.")
         is_path = _LOOKS_LIKE_A_PATH.search(source) or Path(source).exists()
         return cls(absolute(source) if is_path else source, shots)
 

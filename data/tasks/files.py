@@ -1,6 +1,8 @@
 """A task's items in local files: in our own shape, or as HellaSwag, ARC, MMLU or LAMBADA is published."""
 
 import random
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -56,7 +58,23 @@ def read_task_file(name: str, path: str, shots: int) -> Subtask:
     for place, row in located_rows:
         with _naming(place):
             rows.append(shape.read(row))
-    return load_rows(name, shape.definition, rows, shape.changes, shots)
+    return _published_subtask(name, shape, rows, shots)
+
+
+def _published_subtask(name: str, shape: _PublishedShape, rows: list[dict[str, Any]], shots: int) -> Subtask:
+    """Have the harness write the prompts. An item's few-shot examples are of its own subject, as in MMLU."""
+    numbers_by_subject: dict[str | None, list[int]] = defaultdict(list)
+    for number, row in enumerate(rows):
+        numbers_by_subject[row.get("subject") if shots else None].append(number)
+    questions: dict[int, Question] = {}
+    for subject, numbers in numbers_by_subject.items():
+        if shots >= len(numbers):
+            raise UserError(
+                f"{name} has {len(numbers)} item(s) about {subject}, too few for {shots} few-shot examples."
+            )
+        subtask = load_rows(name, shape.definition, [rows[number] for number in numbers], shape.changes, shots)
+        questions.update(zip(numbers, subtask.questions, strict=True))
+    return subtask._replace(questions=[questions[number] for number in range(len(rows))])
 
 
 @contextmanager
@@ -101,11 +119,17 @@ def _own_item(row: Row) -> _OwnItem:
 
 def _hellaswag(row: Row) -> dict[str, Any]:
     endings = _texts(row.get("endings"), "endings")
-    has_two_parts = row.get("ctx_a") is not None
+    if row.get("ctx_a") is not None:
+        sentences, fragment = _text(row, "ctx_a"), str(row.get("ctx_b") or "")
+    elif parts := re.fullmatch(r"(.*\.) ([a-z][^.\[\]]*)", _text(row, "ctx"), re.DOTALL):
+        sentences, fragment = parts.groups()
+    else:
+        sentences, fragment = row.get("ctx"), ""
     return {
         "activity_label": _text(row, "activity_label"),
-        "ctx_a": _text(row, "ctx_a" if has_two_parts else "ctx"),
-        "ctx_b": str(row.get("ctx_b") or "") if has_two_parts else "",
+        "ctx": f"{sentences} {fragment}",
+        "ctx_a": sentences,
+        "ctx_b": fragment,  # The harness capitalizes this beginning of a sentence.
         "endings": endings,
         "label": str(_number(row, "label", endings)),
     }
@@ -174,6 +198,8 @@ def _number(row: Row, field: str, choices: list[str]) -> int:
     if isinstance(value, str) and value.strip().isdecimal():
         if not row.is_all_text and value in choices and choices.index(value) != int(value):
             raise ValueError(f'"{field}" is the text "{value}", which is also a choice; give it as a number, from 0')
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():  # pandas writes a column with a gap in this way.
         value = int(value)
     if type(value) is not int or not 0 <= value < len(choices):
         raise ValueError(f'"{field}" must be the number of a choice, from 0 to {len(choices) - 1}')

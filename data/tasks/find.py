@@ -44,7 +44,7 @@ def find_tasks(
         else:
             found.fetched.append(_fetch(entry, cache, say))
             tasks = from_json(found.fetched[-1].read_bytes(), found.fetched[-1])
-        suffix = f"_{entry.shots}shot" if entry.shots else ""
+        suffix = f"_{entry.shots}shot" if entry.shots is not None else ""
         found.question_sets.extend(replace(task, name=task.name + suffix) for task in tasks)
     for name, count in Counter(task.name for task in found.question_sets).most_common(1):
         if count > 1:

@@ -13,7 +13,7 @@ import numpy as np
 from shardwright.data.tasks.questions import Choice, Question, QuestionSet, Subtask
 from shardwright.errors import UserError, missing_extra
 
-_OUR_METRICS = ("acc", "acc_norm", "perplexity")
+_OUR_METRICS = {"acc": "mean", "acc_norm": "mean", "perplexity": "perplexity"}  # These are their aggregations.
 # The harness has these built in. For any other, it would download a script from Hugging Face and run it.
 _BUILT_IN_METRICS = {*_OUR_METRICS, "acc_bytes", "acc_mutual_info", "brier_score", "exact_match", "f1", "mcc"}
 _ON_AN_EXPORT = "Score it on an export, with the harness itself (docs/evaluation.md#other-tasks)."
@@ -140,12 +140,17 @@ def _refuse_unsupported(definition: Mapping[str, Any]) -> None:
         raise UserError(f"the task {name} is the loss on a text. Give that text to data.val_path or `evaluate --data`.")
     has_own_code = any(map(definition.get, ("class", "process_results", "doc_to_image", "doc_to_audio")))
     has_other_metrics = metrics - _BUILT_IN_METRICS or any(entry.get("hf_evaluate") for entry in listed)
-    if has_own_code or has_other_metrics or metrics.isdisjoint(_OUR_METRICS):
+    has_other_mean = any(
+        entry.get("aggregation") not in (None, _OUR_METRICS[entry["metric"]])
+        for entry in listed
+        if entry.get("metric") in _OUR_METRICS
+    )
+    if has_own_code or has_other_metrics or has_other_mean or metrics.isdisjoint(_OUR_METRICS):
         raise UserError(f"the task {name} is not scored by plain accuracy or perplexity. {_ON_AN_EXPORT}")
 
 
 def _question_sets(manager: Any, spec: str | Mapping[str, Any], shots: int | None) -> list[QuestionSet]:
-    """Load a task. A group becomes one task if it says how to average its members, and otherwise one for each."""
+    """Load a task. A group becomes one task if its score is a mean of its members', and otherwise one for each."""
     random.seed(_PYTHON_SEED)  # Some definitions shuffle their choices.
     np.random.seed(_OTHER_SEED)
     loaded = manager.load([spec])
@@ -153,7 +158,7 @@ def _question_sets(manager: Any, spec: str | Mapping[str, Any], shots: int | Non
     group = next(iter(loaded["groups"].values()), None)  # The outermost comes first.
     averaged = (group.aggregate_metric_list if group else None) or ()
     is_weighted = {entry.metric: bool(entry.weight_by_size) for entry in averaged if entry.metric in _OUR_METRICS}
-    if group and is_weighted:
+    if group and is_weighted and all(entry.aggregation == "mean" for entry in averaged):
         return [QuestionSet(group.name, subtasks, is_weighted)]
     return [QuestionSet.single(subtask) for subtask in subtasks]
 
@@ -178,7 +183,7 @@ def _question(task: Any, document: Mapping[str, Any], shots: int, is_cloze: bool
     if is_cloze:
         _, continuation = requests.args
         choice = Choice(context, continuation, len(continuation))
-        return Question([choice], [0], _passages(document, prompt, continuation))
+        return Question([choice], [0], _passages(document, prompt, continuation, continuation))
 
     texts = task.doc_to_choice(document)
     # Requests beyond the choices are for `acc_mutual_info`.
@@ -190,15 +195,30 @@ def _question(task: Any, document: Mapping[str, Any], shots: int, is_cloze: bool
     targets = target if isinstance(target, list) else [target]
     answers = [number for number, text in enumerate(texts) if number in targets or text == target]
     right = answers[0] if answers else 0
-    return Question(
-        choices,
-        answers,
-        _passages(document, texts[right] if task.multiple_input else prompt, choices[right].continuation),
-    )
+    continuation = choices[right].continuation
+    if task.multiple_input:
+        return Question(choices, answers, _passages(document, texts[right], continuation, continuation))
+    return Question(choices, answers, _passages(document, prompt, continuation, _spelled_out(document, texts)[right]))
 
 
-def _passages(document: Mapping[str, Any], prompt: str, answer: str) -> list[str]:
-    """Return the prompt with its answer, and its longest field without the words that the definition puts around it."""
-    fields = [value for value in document.values() if isinstance(value, str) and value.strip() in prompt]
-    field = max(fields, key=len, default=prompt)
-    return list(dict.fromkeys([prompt + answer, f"{field} {answer}", field]))
+def _spelled_out(document: Mapping[str, Any], choices: list[str]) -> list[str]:
+    """Return the texts that the choices stand for if they are only letters, as in MMLU, and else the choices."""
+    if all(len(choice.strip("() ")) == 1 for choice in choices):
+        for value in document.values():
+            if isinstance(value, list) and len(value) == len(choices):
+                return [str(text) for text in value]
+    return choices
+
+
+def _passages(document: Mapping[str, Any], prompt: str, continuation: str, answer: str) -> list[str]:
+    """Return the prompt with its continuation, and then the bare question with and without its answer.
+
+    The bare question is the longest field within the prompt, and so lacks the words that the definition puts around it.
+    """
+    whole = prompt.strip().casefold()
+    texts = [value.strip().casefold() for value in document.values() if isinstance(value, str)]
+    question = max((text for text in texts if text in whole and text != whole), key=len, default="")
+    # A field may hold the whole prompt. Then another is the question only if it makes up most of that.
+    if not question or (whole in texts and 2 * len(question) < len(whole)):
+        question = whole
+    return [prompt + continuation, f"{question} {answer}", question]

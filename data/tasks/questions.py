@@ -21,7 +21,8 @@ class Choice(NamedTuple):
 class Question(NamedTuple):
     choices: list[Choice]  # A cloze has only one.
     answers: list[int]  # These are the numbers of the right choices. There is usually one.
-    passages: list[str]  # A corpus that has one of these texts gives the question away.
+    # A corpus that has one of these texts gives the question away. The last is the question without its answer.
+    passages: list[str]
 
 
 class Subtask(NamedTuple):

@@ -52,8 +52,8 @@ def _stored_tokenizer(checkpoint: Checkpoint, config: Config) -> Tokenizer | Non
     tokenizer = checkpoint.load_tokenizer()
     # A Hugging Face name keeps the meaning that it had for the checkpoint, whatever has changed there since.
     if name and not (name == checkpoint.config.data.tokenizer and absolute(name) != name):
-        named = load_tokenizer(name)
-        if tokenizer.digest not in (named.digest, _with_new_tokens(named, config).digest):
+        named = _with_new_tokens(load_tokenizer(name), config)  # Either may have the run's new tokens already.
+        if named.digest != _with_new_tokens(tokenizer, config).digest:
             raise UserError(f"data.tokenizer is not the tokenizer of {checkpoint.path}. Set data.tokenizer=null.")
     return tokenizer
 
@@ -64,7 +64,10 @@ def with_grown_vocabulary(config: Config, checkpoint: Checkpoint | None, is_cont
         return config
     if checkpoint is None:
         raise UserError(f"{_KEYS} add to the tokenizer of a trained model. Name that model with init_from=.")
-    trains_all = bool(choice_problems(config, RECIPES)) or RECIPES.of(config).trains_all
+    recipe = None if choice_problems(config, RECIPES) else RECIPES.of(config)
+    if recipe and recipe.reshapes:
+        raise UserError(f"recipe={config.recipe} keeps the model's vocabulary. Use {_KEYS} in a later run.")
+    trains_all = not recipe or recipe.trains_all
     if config.model.freeze_embedding or not trains_all:
         cause = "model.freeze_embedding" if trains_all else f"recipe={config.recipe}"
         raise UserError(f"{cause} freezes weights, so the tokens of {_KEYS} would not be learned. Leave them out.")

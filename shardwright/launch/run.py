@@ -36,9 +36,9 @@ from shardwright.launch import continuation, slurm, stage_data
 from shardwright.launch.batch_script import batch_script
 from shardwright.launch.checks import check_stages
 from shardwright.launch.environment import started_ranks
-from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
 from shardwright.launch.input_paths import refuse_missing_inputs
+from shardwright.launch.length import with_counted_length
 from shardwright.launch.local import PRELOAD, run_ranks, warm_up
 from shardwright.launch.machine import (
     check_device,
@@ -76,7 +76,9 @@ def resolve_config(config: Config, given: Collection[str] = ()) -> Config:
     config = resolve_models(config, given)
 
     # 3. Check the rules that involve more than one key. Some need the run's length, which may be given in epochs.
-    config = with_epochs(config, partial(print, file=sys.stderr))  # A dry run's output must stay a valid script.
+    config = with_counted_length(
+        config, partial(print, file=sys.stderr)
+    )  # A dry run's output must stay a valid script.
     check_stages(config)
 
     # 4. Fit the config to the nodes that the job will ask for, or to this machine.

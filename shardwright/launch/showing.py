@@ -16,8 +16,8 @@ from shardwright.conf.parse import REQUIRED, unknown_key
 from shardwright.conf.schema import Config
 from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
-from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
+from shardwright.launch.length import with_counted_length
 
 NO_DATA = "not given"  # This stands for `data.path` in a command that needs no data.
 
@@ -47,7 +47,7 @@ def _without_option(arguments: Sequence[str], long: str, short: str) -> tuple[li
 
 def show(key: str, config: Config, given: Collection[str]) -> None:
     """Print the config that a run would use. What depends on the machine or the data stays null."""
-    config = with_epochs(resolve_models(config, given), partial(print, file=sys.stderr))
+    config = with_counted_length(resolve_models(config, given), partial(print, file=sys.stderr))
     check_stages(config)
     values: Any = asdict(config)
     if str(config.data.path).endswith(f"/{NO_DATA}"):

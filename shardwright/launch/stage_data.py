@@ -13,6 +13,7 @@ from shardwright.data.dataset import Source
 from shardwright.data.resolve import Dataset, relocated
 from shardwright.data.tasks.find import find_tasks
 from shardwright.data.tasks.scores import tokenize_task
+from shardwright.data.tokenizer_training import TURN_END, TURN_START
 from shardwright.errors import UserError
 from shardwright.launch.added_tokens import inherited_tokenizer
 from shardwright.launch.checks import check
@@ -85,7 +86,7 @@ def resolve_data(
     continued = checkpoint if continues else None
 
     extras = inherited_extras(checkpoint, continues)
-    if tokenizer and new_ids:
+    if tokenizer and new_ids and {TURN_START, TURN_END} & {*config.data.new_tokens}:
         extras = with_default_template(extras, tokenizer)
     extras = recipe.extras(extras, config, tokenizer)
     if ended_stage:

@@ -13,8 +13,8 @@ from shardwright.data.tokenizer import load_tokenizer
 from shardwright.devices import check_precision
 from shardwright.errors import UserError, refuse
 from shardwright.launch.checks import check_choices
-from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
+from shardwright.launch.length import with_counted_length
 from shardwright.launch.machine import fit_to_machine
 from shardwright.models.spec import model_spec
 from shardwright.optim.groups import check_groups
@@ -36,7 +36,7 @@ _LARGE_VOCABULARY = 131_072
 
 def plan(config: Config, given: Collection[str], cluster: Cluster, top: int) -> None:
     """Print the `top` layouts. `given` has the keys that the command line set. It is a `UserError` if none fits."""
-    config = completed(with_epochs(resolve_models(config, given), print), cluster)
+    config = completed(with_counted_length(resolve_models(config, given), print), cluster)
     fixed = fixed_keys(config, given)
     traces = Traces(cluster.device.capability)
     has_frozen_layers = any(name.startswith("decoder") for name in traces.frozen(config))

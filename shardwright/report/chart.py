@@ -182,7 +182,9 @@ def draw_scaling_law(law: ScalingLaw) -> str:
     return chart.svg()
 
 
-def _set_y_limits(axes: Axes, curves: Sequence[Curve], ceiling: float | None, from_zero: bool, is_zoomed: bool) -> float:
+def _set_y_limits(
+    axes: Axes, curves: Sequence[Curve], ceiling: float | None, from_zero: bool, is_zoomed: bool
+) -> float:
     """Set the range and the scale of the y axis, and return its top."""
     values = [point.y for curve in curves for point in curve.lows + curve.highs] or [0]
     values += [end for curve in curves for _, *ends in curve.error_bars for end in ends]

@@ -26,6 +26,7 @@ class _GroupKey(NamedTuple):
     tokens: int
     seq_length: int
     validation_digest: str
+    is_validated: bool
 
 
 def rank_runs(runs: Iterable[RunSummary]) -> list[RunGroup]:
@@ -35,21 +36,26 @@ def rank_runs(runs: Iterable[RunSummary]) -> list[RunGroup]:
     comparable: dict[_GroupKey, list[RunSummary]] = defaultdict(list)
     for run in runs:
         tokens = run.plan.token_budget or budget_by_tokens.get(run.plan.tokens, run.plan.tokens)
-        comparable[_GroupKey(tokens, run.plan.seq_length, run.plan.validation_digest)].append(run)
+        comparable[_GroupKey(tokens, run.plan.seq_length, run.plan.validation_digest, run.plan.is_validated)].append(
+            run
+        )
     keys = sorted(
         comparable, key=lambda key: (-key.tokens, -key.seq_length, min(str(run.folder) for run in comparable[key]))
     )
-    digests = list(dict.fromkeys(key.validation_digest for key in keys if key.tokens))
-    return [_ranked_group(_title(key, digests) if len(keys) > 1 else "", comparable[key]) for key in keys]
+    return [_ranked_group(_title(key, keys) if len(keys) > 1 else "", comparable[key]) for key in keys]
 
 
-def _title(key: _GroupKey, validation_digests: list[str]) -> str:
+def _title(key: _GroupKey, all_keys: list[_GroupKey]) -> str:
     if not key.tokens:
         return "Runs without a record"
     title = f"Runs of {quantity(key.tokens)} tokens in sequences of {key.seq_length:,}"
-    if len(validation_digests) > 1:
-        number = validation_digests.index(key.validation_digest) + 1
-        title += f", on validation text {number} of {len(validation_digests)}"
+    if not key.is_validated:
+        title += ", without validation"
+    alike = [other for other in all_keys if other.tokens and other.is_validated == key.is_validated]
+    digests = list(dict.fromkeys(other.validation_digest for other in alike))
+    if len(digests) > 1:
+        role = "validation" if key.is_validated else "training"
+        title += f", on {role} text {digests.index(key.validation_digest) + 1} of {len(digests)}"
     return title
 
 

@@ -30,7 +30,8 @@ class RunPlan:
     """The number of tokens that was asked for, which `tokens` rounds up to whole steps."""
     seq_length: int = 0
     validation_digest: str = ""
-    """A digest that is equal for runs which are validated on the same tokens."""
+    """A digest that is equal for runs which are validated on the same tokens, or else trained on the same."""
+    is_validated: bool = True
     validation_weights: tuple[Fraction, ...] = ()
     """The weights of the sources in `val_loss`."""
     stage_starts: tuple[tuple[int, str], ...] = ()
@@ -51,7 +52,8 @@ def _plan_from_stretches(stretches: list[Json], folder: AnyPath, settings: dict[
     stages = stretches[-1].get("config", {}).get("stages") or []
     sources = sorted(_validated_sources(stretches, stages), key=lambda source: source["identity"])
     validation: list[object]
-    if settings.get("data.val_path", "null") == "null":
+    has_val_path = settings.get("data.val_path", "null") != "null"
+    if not has_val_path:
         # The ranges that are trained on determine what is held out.
         validation = [(source["identity"], source["ranges"]) for source in sources]
         total_weight = sum(source["weight"] for source in sources)
@@ -66,6 +68,7 @@ def _plan_from_stretches(stretches: list[Json], folder: AnyPath, settings: dict[
         token_budget=_token_budget(stages or [{"tokens": train.get("tokens"), "train": train}], tokens),
         seq_length=train["seq_length"],
         validation_digest=hashlib.sha256(json.dumps(validation).encode()).hexdigest(),
+        is_validated=has_val_path or float(settings.get("data.val_fraction", 1)) > 0,
         validation_weights=weights,
         stage_starts=tuple(
             (sum(earlier["steps"] for earlier in stages[:number]), describe_stage(stages[number], number))

@@ -33,6 +33,7 @@ _SEARCH_DEPTH = 2
 class TaskScore(NamedTuple):
     value: float | None
     stderr: float | None
+    step: int
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,10 @@ def stderr_key(key: str) -> str:
 def _task_scores(rows: Sequence[MetricsRow]) -> dict[str, TaskScore]:
     for row in reversed(rows):
         if keys := [key for key in row if key.startswith(("acc/", "acc_norm/"))]:
-            return {key: TaskScore(finite_number(row, key), finite_number(row, stderr_key(key))) for key in keys}
+            return {
+                key: TaskScore(finite_number(row, key), finite_number(row, stderr_key(key)), row["step"])
+                for key in keys
+            }
     return {}
 
 

@@ -66,10 +66,11 @@ def task_table(runs: Sequence[RunSummary], names: Sequence[str]) -> list[list[st
     keys = list(dict.fromkeys(key for run in runs for key in run.task_scores))
     if not keys:
         return []
-    rows = [["run", *(" ".join(reversed(key.split("/", 1))) for key in keys)]]
+    rows = [["run", "step", *(" ".join(reversed(key.split("/", 1))) for key in keys)]]
     for name, run in zip(names, runs, strict=True):
         if run.task_scores:
-            rows.append([name, *(_format_score(run.task_scores.get(key)) for key in keys)])
+            step = next(iter(run.task_scores.values())).step
+            rows.append([name, f"{step:,}", *(_format_score(run.task_scores.get(key)) for key in keys)])
     return [[printable(cell) for cell in row] for row in rows]
 
 

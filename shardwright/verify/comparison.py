@@ -11,8 +11,8 @@ from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.launch.checks import check_stages
 from shardwright.launch.environment import started_ranks
-from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
+from shardwright.launch.length import with_counted_length
 from shardwright.launch.machine import set_cuda_max_connections
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def checked(requested: Config, given: Collection[str]) -> Config:
     """Return the user's config with the model of `init_from`, unless it is invalid."""
     if started_ranks():
         raise UserError("verify starts its own ranks on one machine. Run it without torchrun.")
-    requested = with_epochs(resolve_models(requested, given), print)
+    requested = with_counted_length(resolve_models(requested, given), print)
     check_stages(requested)
     set_cuda_max_connections(requested)
     return requested

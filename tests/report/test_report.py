@@ -237,7 +237,8 @@ def test_the_page_leads_with_loss_and_tasks_against_tokens_and_draws_the_stages(
     html, page = Path("report.html").read_text(), Page()
     assert re.findall("<h2>(.*?)</h2>", html)[:3] == ["Loss", "Tasks", "Optimizer"]
     score = f"{last['acc/quiz']:.3f} ± {last['acc_stderr/quiz']:.3f}"
-    assert score in out and html.index(score) < html.index("<h2>")
+    assert re.search(rf"^run +4 +{score}", out, re.MULTILINE)
+    assert html.index(score) < html.index("<h2>")
     assert "run: stage 2 (anneal) begins after step 2" in page.text
     assert f"± {last['acc_stderr/quiz']:.2g}, one standard error" in page.text
 
@@ -250,9 +251,16 @@ def test_the_page_leads_with_loss_and_tasks_against_tokens_and_draws_the_stages(
     assert places("stage") == [second, second]
 
 
+def test_runs_without_validation_are_not_said_to_have_a_validation_text(call, train):
+    train("runs/plain", "train.steps=1")
+    train("runs/blind", "train.steps=1", "data.val_fraction=0")
+    titles = [line for line in call(report.main, "runs").out.splitlines() if line.startswith("Runs of")]
+    assert [title.partition("sequences of 16")[2] for title in titles] == [", without validation:", ":"]
+
+
 def test_a_fine_tune_with_a_tiny_loss_does_not_hide_its_base(call):
     make_run("runs/base", losses=[8, 6, 5, 4], stages=[{"steps": 3, "name": "a"}, {"steps": 1}])
     make_run("runs/chat", losses=[3, 0.1, 0.01, 0.01], stages=[{"steps": 3, "name": "a"}, {"steps": 2}])
     assert call(report.main, "runs").out.splitlines()[0].split()[-1] == "stages.1.steps"
-    base = Page().heights("mean")[1]
-    assert base[0] - base[-1] > 0.4
+    base = Page().heights("mean")[0]  # The best run is drawn last.
+    assert base[0] - base[-1] == pytest.approx(0.5, abs=0.05)

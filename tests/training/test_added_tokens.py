@@ -69,6 +69,7 @@ def test_a_prepared_corpus_serves_unless_its_text_would_get_other_ids(planned, t
     tokens = ["--add-tokens", "wright layer", "kubectl"]
     assert call(prepare.main, text, "--out", "new", "--tokenizer", "base", *tokens).code == 0
     assert planned("run", "init_from=base", "data.path=new", *ADDED).new_ids == range(300, 303)
+    assert planned("run", "init_from=base", "data.path=new", "data.tokenizer=new", *ADDED).new_ids == range(300, 303)
 
 
 def test_tokens_that_would_not_be_added_or_learned_are_refused(planned, trained):
@@ -79,6 +80,7 @@ def test_tokens_that_would_not_be_added_or_learned_are_refused(planned, trained)
         (["init_from=base", "data.add_tokens=[abc,abc]"], "name a token twice"),
         (["init_from=base", "data.add_tokens='café'"], "would decode the added token"),
         (["init_from=base", *ADDED, "recipe=lora"], "recipe=lora freezes"),
+        (["init_from=base", *ADDED, "recipe=prune", "model.num_layers=1"], "keeps the model's vocabulary"),
         (["resume_from=base", *ADDED], "cannot gain tokens"),
     ]:
         assert message in planned("run", *overrides)
@@ -98,6 +100,33 @@ def test_epochs_give_the_steps_that_read_each_sample_so_often(planned, train):
         ("stages=[{steps:2}]", "stages"),
     ]:
         assert message in planned("other", "train.epochs=1", other, settings=ANY_LENGTH)
+
+
+@pytest.mark.parametrize("length", ["train.tokens=1500", "train.epochs=0.5"])
+def test_a_length_counts_what_was_read_before_the_batch_changed(length, planned, train):
+    (source,) = planned("run").dataset.training
+    wanted = 1500 if "tokens" in length else math.ceil((source.tokens - 1) // 16 / 2) * 16
+    train("run", length, "train.stop_at=2", settings=ANY_LENGTH)
+    changed = [length, "train.global_batch_size=32"]
+    train("run", *changed, "train.stop_at=3", "run.allow_changes=true", settings=ANY_LENGTH)
+    train("run", *changed, "parallel.data=2", settings=ANY_LENGTH)
+    assert wanted <= rows("run")[-1]["tokens"] < wanted + 32 * 16
+    assert rows("run")[-2]["tokens"] < wanted
+    longer = ["train.tokens=5000", "train.global_batch_size=4", "train.seq_length=8", "run.allow_changes=true"]
+    train("short", "train.steps=2")
+    assert planned("short", *longer, settings=ANY_LENGTH).config.train.steps == 2 + math.ceil((5000 - 256) / 32)
+
+
+def test_a_published_base_model_gets_chatml_only_if_it_is_asked_for(train, planned, tmp_path, plain_tokenizer):
+    train_tokenizer(make_documents(9), 300).save(tmp_path)
+    save_model("llama", Path("base"), tmp_path, vocab_size=300)
+    save_model("llama", Path("plain"), plain_tokenizer, vocab_size=257)
+    write_records(Path("chats.jsonl"), [conversation("Hi", "Hello.")] * 8)
+    tuning = ["recipe=finetune", "data.path=chats.jsonl", "data.val_fraction=0", "train.seq_length=64"]
+    chatml = "+recipe_options.chat_template=chatml"
+    assert chatml in planned("run", *tuning, "init_from=base", ADDED[1], settings=[])
+    assert "<|im_start|>" in planned("run", *tuning, "init_from=base", chatml, settings=[]).extras.templates["default"]
+    assert CHAT_TOKENS in planned("run", *tuning, "init_from=plain", chatml, settings=[])
 
 
 @pytest.mark.parametrize("has_chat_tokens", [True, False])

@@ -5,6 +5,7 @@ The harness's definitions name datasets such as Rowan/hellaswag. A folder of tha
 
 import json
 import random
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from shardwright.data.tasks import find, harness
+from shardwright.errors import UserError
 from shardwright.store.url_path import path_of
 from shardwright.tools import convert, evaluate, overlap
 from tests.support import make_documents, rows
@@ -258,3 +260,64 @@ def test_a_manifest_comes_with_its_tasks(train, monkeypatch):
     found = find.find_tasks(["mine.yaml"], Path("pod"), print, path_of("memory://bucket/tasks-run"))
     assert (len(found.question_sets[0].questions), found.fetched) == (3, [])
     fsspec.filesystem("memory").rm("bucket/tasks-run", recursive=True)
+
+
+def test_a_corpus_has_an_item_without_the_labels_and_letters_of_its_prompt(call):
+    endings = ["raises the sail.", "bakes the mast."]
+    write_lines(
+        "swag.jsonl",
+        [
+            {"activity_label": "Sailing", "ctx": "A woman steps into a dinghy. she", "endings": endings, "label": 0},
+            {"activity_label": "Sailing", "ctx": "A man stands on a pier. he", "endings": endings, "label": 0},
+        ],
+    )
+    stems = [
+        "Which of the following is true?",
+        "Which of the following is true:",
+        "Bile is made",
+        "Name the largest bone",
+    ]
+    answers = ["Ribs are bones", "Hair is dead", "in the liver", "femur"]
+    items = [
+        {"question": stem, "subject": "anatomy", "choices": ["a b", answer, "c d", "e f"], "answer": 1}
+        for stem, answer in zip(stems, answers, strict=True)
+    ]
+    write_lines("mmlu.jsonl", items)
+    texts = [
+        "a woman steps into a dinghy, she smiles",
+        "Which of the following is true? Hair is dead.",
+        "Bile is made in the liver",
+    ]
+    write_lines("corpus.jsonl", [{"text": text} for text in texts])
+    result = json.loads(call(overlap.main, "corpus.jsonl", "--tasks", "swag.jsonl", "mmlu.jsonl", "--json").out)
+    found = [item["item"] for task in result["references"] for item in task["found"]]
+    assert found == ["item 1 of swag", "item 2 of mmlu", "item 3 of mmlu"]
+
+
+def test_a_file_gets_the_prompts_of_the_published_task():
+    def contexts(entry):
+        (task,) = find.find_tasks([entry], Path("cache"), print).question_sets
+        return [question.choices[0].context for question in task.questions]
+
+    subjects = ["anatomy", "law", "law", "anatomy"]
+    items = [
+        {"question": f"{name} {n}?", "subject": name, "choices": WORDS[:4], "answer": 0.0}
+        for n, name in enumerate(subjects)
+    ]
+    write_lines("mmlu.jsonl", items)
+    asked = [re.findall(r"(\d)\?", context) for context in contexts("mmlu.jsonl:1")]
+    assert asked == [["3", "0"], ["2", "1"], ["1", "2"], ["0", "3"]]
+    with pytest.raises(UserError, match="about anatomy, too few"):
+        contexts("mmlu.jsonl:2")
+    with pytest.raises(UserError, match="from 0 to 999"):
+        contexts("mmlu.jsonl:-1")
+
+    write_lines("swag.jsonl", [{"activity_label": "Tea", "ctx": "It boils. the man", "endings": WORDS, "label": 0}])
+    assert contexts("swag.jsonl") == ["Tea: It boils. The man"]
+
+    metrics = [{"metric": "acc", "aggregation": "median"}]
+    Path("own/mine.yaml").write_text(
+        json.dumps({"task": "mine", "output_type": "loglikelihood", "metric_list": metrics})
+    )
+    with pytest.raises(UserError, match="not scored by plain accuracy"):
+        contexts("own/mine.yaml")

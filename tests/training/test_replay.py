@@ -80,6 +80,13 @@ def test_a_run_that_moves_has_the_same_fingerprints_and_replays_anywhere(train, 
     assert before == {path: path.read_bytes() for path in Path("moved").rglob("*") if path.is_file()}
 
 
+def test_a_run_with_added_tokens_replays_from_its_first_step(train, trained, replay):
+    trained("base")
+    train("run", *EXACT, "init_from=base", "data.add_tokens=[wright layer]", "data.tokenizer=null", "train.steps=2")
+    result = replay("run", "1-2")
+    assert "Steps 1 to 2 match the run bit for bit" in result.out, result.err
+
+
 def test_the_lowest_bit_of_one_gradient_is_found_at_its_step(train, replay, tamper):
     tamper(partial(after_the_gradients_of, 4, flip_a_gradient))
     train("run", *EXACT, "parallel.data=2")

@@ -9,8 +9,8 @@ from shardwright.conf.stages import workloads
 from shardwright.errors import UserError
 from shardwright.launch.checks import check
 from shardwright.launch.environment import started_ranks
-from shardwright.launch.epochs import with_epochs
 from shardwright.launch.inherit import resolve_models
+from shardwright.launch.length import with_counted_length
 from shardwright.launch.machine import fit_to_machine
 from shardwright.plan.cluster import GIB, Cluster
 from shardwright.plan.command import completed, overrides
@@ -35,7 +35,7 @@ def rehearse(requested: Config, given: Collection[str], cluster: Cluster) -> Non
     """Print the figures. It is a `UserError` if the job would not fit or run, or would stall."""
     if started_ranks():
         raise UserError("a rehearsal plays each rank in turn, in one process. Run it without torchrun or srun.")
-    requested = with_epochs(resolve_models(requested, given), print)
+    requested = with_counted_length(resolve_models(requested, given), print)
     check(requested)
     if requested.train.kernels == "flash4":
         print("Note     the mock cannot run FlashAttention 4, so flex attention stands in for it")
