@@ -96,6 +96,14 @@ def tokenizer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def plain_tokenizer(tmp_path_factory):
+    """The folder of a BPE that has no room for chat tokens."""
+    folder = tmp_path_factory.mktemp("plain")
+    train_tokenizer(make_documents(9), 257).save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     """An S3 server that has the bucket `bucket`."""
     server = Server(tmp_path_factory.mktemp("s3"))

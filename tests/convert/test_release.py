@@ -66,7 +66,7 @@ def test_wrong_tokenizer_settings_are_refused(change, message, own_copy, refused
 
 def test_a_prefix_space_is_stated_in_both_files(own_copy, convert):
     file = own_copy("llama") / "tokenizer.json"
-    edit(file, pre_tokenizer=read(file)["pre_tokenizer"] | {"add_prefix_space": True})
+    edit(file, pre_tokenizer=read(file)["pre_tokenizer"]["pretokenizers"][-1] | {"add_prefix_space": True})
     convert(file.parent, "release", "hf")
     assert read("release/tokenizer_config.json")["add_prefix_space"] is True
 

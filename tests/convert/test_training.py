@@ -136,7 +136,7 @@ def test_a_finished_run_names_commands_that_work_and_its_release_is_complete(tra
     assert [words[0] for words in commands] == ["generate", "evaluate", "convert"]
     assert [call(main, *words).code for words in commands] == [0, 0, 0]
     files = {path.name for path in Path("my run/hf").iterdir()}
-    assert files == {"README.md", "model.safetensors", "tokenizer.json"} | {
+    assert files == {"README.md", "chat_template.jinja", "model.safetensors", "tokenizer.json"} | {
         f"{kind}config.json" for kind in ("", "generation_", "tokenizer_")
     }
     card = Path("my run/hf/README.md").read_text()
@@ -186,7 +186,7 @@ def test_a_tokenizer_that_transformers_would_replace_is_warned_of_or_else_refuse
     own_copy, convert, refused, monkeypatch
 ):
     folder = own_copy("qwen2")
-    train_tokenizer(["12345 " * 9], 270).save(folder)  # Qwen's takes digits one by one
+    train_tokenizer(["a\n\n    b" * 9], 280).save(folder)  # Qwen's splits an indent from the line break.
     told = convert(folder, "release", "hf")
     assert "PreTrainedTokenizerFast" in told and "but not AutoTokenizer" in told and "Verified" not in told
     assert "PreTrainedTokenizerFast" in Path("release/README.md").read_text()

@@ -102,8 +102,9 @@ def test_document_masks_act_on_a_pair_without_end_tokens(train, tokenizer, bodie
 
 def test_a_pair_of_another_tokenizer_is_refused_and_one_of_sentences_is_not(call, tokenizer, bodies):
     backend = load_tokenizer(str(tokenizer)).decoder()
-    write_indexed("foreign", [[[*(301 - token for token in body), backend.token_to_id("!")]] for body in bodies[:12]])
-    with pytest.raises(UserError, match=r"foreign end in token 1, and the tokenizer ends them in 0"):
+    end = backend.token_to_id("!")  # This is the lowest ordinary id.
+    write_indexed("foreign", [[[*(300 + end - token for token in body), end]] for body in bodies[:12]])
+    with pytest.raises(UserError, match=f"foreign end in token {end}, and the tokenizer ends them in 0"):
         stream_of("foreign", tokenizer)
     sentences = [[*body, backend.token_to_id(".")] for body in (document[4:] for document in bodies)]
     write_indexed("sentences", [[document] for document in sentences])

@@ -165,14 +165,14 @@ def test_the_end_token_comes_from_the_tokenizers_own_settings(prepare):
     assert "not in the format" in prepare("in", "--tokenizer", "in/0.jsonl", ok=False).err
 
 
-def test_transformers_loads_a_trained_tokenizer_and_it_splits_as_gpt2(prepare):
+def test_transformers_loads_a_trained_tokenizer_and_it_splits_words_and_digits(prepare):
     from transformers import AutoTokenizer
 
     prepare("in", "--vocab-size", 300)
     theirs = AutoTokenizer.from_pretrained("out")
     assert [[*theirs(text).input_ids, theirs.eos_token_id] for text in DOCUMENTS] == documents_of(OUT)
     words = [word for word, _ in theirs.backend_tokenizer.pre_tokenizer.pre_tokenize_str("It's  2026!")]
-    assert words == ["It", "'s", "Ġ", "Ġ2026", "!"]
+    assert words == ["It", "'s", "ĠĠ", "2", "0", "2", "6", "!"]
 
 
 @pytest.mark.slow

@@ -85,8 +85,8 @@ def test_a_template_that_cannot_be_trained_with_is_refused(chat_tokenizer, templ
         shown(chat_tokenizer, template, conversation("q", "one"))
 
 
-def test_a_template_whose_markers_are_plain_text_gives_one_example_with_one_end_token(tokenizer):
-    assert shown(tokenizer, CHATML, conversation("q", "one", "r", "two")) == [
+def test_a_template_whose_markers_are_plain_text_gives_one_example_with_one_end_token(plain_tokenizer):
+    assert shown(plain_tokenizer, CHATML, conversation("q", "one", "r", "two")) == [
         "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n[one<|im_end|>]\n"
         "<|im_start|>user\nr<|im_end|>\n<|im_start|>assistant\n[two<|im_end|><|endoftext|>]"
     ]

@@ -15,6 +15,7 @@ import torch
 from pyarrow import parquet
 
 from shardwright.data.cache import Cache
+from shardwright.data.chat import Chat
 from shardwright.data.packing import INDEX
 from shardwright.launch import command
 from shardwright.recipes import finetune as recipe
@@ -179,7 +180,7 @@ def test_a_run_resumes_on_another_layout_shows_its_tokens_and_exports_its_templa
 
     assert call(convert.main, "run", "hf", "--to=hf").code == 0
     assert theirs("hf", RECORDS[3]) == theirs(model("llama"), RECORDS[3])
-    assert json.loads(Path("hf/generation_config.json").read_text())["eos_token_id"] == [0, 301]
+    assert json.loads(Path("hf/generation_config.json").read_text())["eos_token_id"] == [0, 2]
     assert "Give text or a corpus with --data" in call(evaluate.main, "run").err
 
 
@@ -241,9 +242,9 @@ def test_every_format_of_records_gives_the_same_samples(start_of, data):
 
 def test_only_the_run_that_began_with_an_earlier_rendering_gets_it_from_the_cache(finetune, start_of, monkeypatch):
     with monkeypatch.context() as earlier:
-        entry, examples = Cache.entry, recipe.Chat.examples
+        entry, examples = Cache.entry, Chat.examples
         earlier.setattr(Cache, "entry", lambda *facts: entry(*(facts[:-1] if facts[-1] == 2 else facts)))
-        earlier.setattr(recipe.Chat, "examples", lambda chat, conversation: examples(chat, conversation)[:1] * 2)
+        earlier.setattr(Chat, "examples", lambda chat, conversation: examples(chat, conversation)[:1] * 2)
         earlier.setattr(recipe.Finetune, "extras", lambda self, inherited, *_: inherited)
         finetune("run", "train.stop_at=1", "data.cache_dir=cache")
     resumed, new = (start_of("data.cache_dir=cache", f"run.dir={name}") for name in ("run", "new"))
@@ -319,8 +320,8 @@ def test_a_wrong_setting_is_refused(finetune, arguments, message):
     assert message in finetune("run", *arguments, ok=False).err
 
 
-def test_a_model_of_our_own_learns_a_template_that_it_is_given(train, call, data):
-    train("base", "train.steps=2")
+def test_a_model_of_our_own_learns_a_template_that_it_is_given(train, call, data, plain_tokenizer):
+    train("base", "train.steps=2", f"data.tokenizer={plain_tokenizer}")
     Path("chat.jinja").write_bytes(b"\xef\xbb\xbf" + TURNS.replace("BODY", "{{ m.content }}\r\n").encode())
     arguments = ["recipe=finetune", "init_from=base", f"data.path={data}", "run.dir=run", *SIZES]
     error = call(command.main, *arguments).err

@@ -22,14 +22,6 @@ CHAT_TOKENS = 'data.add_special_tokens=["<|im_start|>","<|im_end|>"]'
 ADDED = ["data.add_tokens=[wright layer,kubectl]", 'data.add_special_tokens="<tool>"']
 
 
-@pytest.fixture(scope="module")
-def plain_tokenizer(tmp_path_factory):
-    """It has no room for chat tokens."""
-    folder = tmp_path_factory.mktemp("plain")
-    train_tokenizer(make_documents(9), 257).save(folder)
-    return folder
-
-
 @pytest.mark.parametrize(("case", "rows"), [("llama", 257), ("gpt2", 258), ("qwen3", 270)])
 def test_new_tokens_start_as_the_mean_row_and_the_other_weights_stay(case, rows, train, call, plain_tokenizer):
     """The models are untied and tied, and have no spare rows, too few, and enough."""

@@ -240,6 +240,6 @@ def test_weight_decay_can_leave_the_embeddings_out(train, layout):
 
 
 def test_a_run_that_ends_far_worse_than_guessing_fails_though_it_had_learned_nothing(train):
-    result = train("run", "optim.lr=1", "optim=constant", "optim.clip_grad=0", "checkpoint.every=1", ok=False)
+    result = train("run", "optim.lr=1.5", "optim=constant", "optim.clip_grad=0", "checkpoint.every=1", ok=False)
     assert 2 < column("run", "val_loss")[-1] / math.log(300) < 10
     assert "the run has diverged" in result.err
