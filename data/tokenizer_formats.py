@@ -18,6 +18,7 @@ _SUFFIXES = (".model", ".tiktoken", "vocab.json")
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
 _TIKTOKEN_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
 _BYTES = 256
+_PROBE = "a token"
 _STRAY_SHARE = 2e-4  # A published vocabulary may have this share of tokens that its own split pattern never gives.
 
 
@@ -73,6 +74,7 @@ def _from_transformers(location: str, content: bytes, kind: str, scratch: Path) 
     )
 
     plain_class: Any
+    probe_ids = None
     if kind == "vocab.json":
         plain_class = GPT2Tokenizer
         merges = f"{folder}/{name[: -len('vocab.json')]}merges.txt"
@@ -84,12 +86,14 @@ def _from_transformers(location: str, content: bytes, kind: str, scratch: Path) 
         )
     else:
         plain_class = PreTrainedTokenizerFast
-        sentencepiece.SentencePieceProcessor(
-            model_proto=content
-        )  # transformers would take a damaged one for tiktoken's.
+        # This also refuses a damaged model, which transformers would take for tiktoken's.
+        probe_ids = sentencepiece.SentencePieceProcessor(model_proto=content).encode(_PROBE)
         for usual_name in ("tokenizer.model", "spiece.model"):
             (scratch / usual_name).write_bytes(content)
     loaded = (AutoTokenizer if names_its_class else plain_class).from_pretrained(scratch, trust_remote_code=False)
+    # A model's own class may number or split the pieces otherwise, on purpose.
+    if probe_ids and not names_its_class and loaded.encode(_PROBE, add_special_tokens=False) != probe_ids:
+        raise ValueError("transformers' conversion of it gives other ids. Upgrade transformers")
     return ConvertedTokenizer(loaded.backend_tokenizer.to_str(), loaded.eos_token)
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from shardwright.data.tokenizer_training import TURN_END, special_tokens
 from shardwright.tools import evaluate, generate
 from tests.convert.families import CASES, FULL, LINEAR, TOKENS, YARN, difference, our_logits, reload, save_model
 from tests.convert.test_other_formats import read_gguf
@@ -133,6 +134,9 @@ def test_llama_cpp_gives_our_logits_with_yarn_mla_and_gated_delta_net(name, conv
     ids, logits = llama_logits("model.gguf", LONG_PROMPT)
     assert difference(logits, our_logits(source, ids[None])[0, -1]) < 1e-4
     wanted = ours(source, "the größe of a token", 20)  # These tokens come through the cache or the state.
+    if (turn_end := special_tokens(300).index(TURN_END)) in wanted["new_ids"]:  # llama.cpp stops at that name.
+        wanted = ours(source, "the größe of a token", wanted["new_ids"].index(turn_end))
+    assert len(wanted["new_ids"]) > 5
     printable = wanted["text"].replace("\0", "")  # llama.cpp prints C strings.
     assert llama_text("model.gguf", "the größe of a token", len(wanted["new_ids"])) == printable
 
