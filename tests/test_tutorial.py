@@ -107,7 +107,8 @@ def test_the_tutorial(tmp_path):
 def test_the_page_on_extending_a_context(call, text, tokenizer):
     """With a tiny model of nine heads, a 512th of each length, and few steps."""
     shape = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 16}
-    save_model("llama", Path("model"), tokenizer, vocab_size=300, **shape)
+    unscaled = {"rope_type": "default", "rope_theta": 100000.0}  # This is SmolLM2's.
+    save_model("llama", Path("model"), tokenizer, vocab_size=300, rope_parameters=unscaled, **shape)
     Path("raw").mkdir()
     for seed, name in enumerate(("books", "web", "held_out")):
         Path("raw", name).write_text("\n<|endoftext|>\n".join(make_documents(20, seed)))

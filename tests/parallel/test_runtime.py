@@ -4,6 +4,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from shardwright.launch.local import run_ranks
+from shardwright.parallel.fp8_weights import fp8_layers
 from tests.kernels.test_flex import use_tiles_on_the_cpu
 from tests.observe import randomised_trainer, share_of_batch
 from tests.options import DEEPSEEK, EXPLICIT, FULL, MIXTRAL, RETRO, name
@@ -61,7 +62,10 @@ def test_more_micro_batches_need_no_more_host_reads(layout):
 
 
 def compiled_graphs(world, config):
-    """Count the compiled graphs after each of three steps. A break in a graph is an error."""
+    """Count the compiled graphs after each of three steps. A break in a graph is an error.
+
+    The casts to fp8 are left out of the count, with one graph for each shape of weight.
+    """
     graphs, counts, compile = [], [], torch.compile
 
     def count(graph, inputs, options=None):
@@ -73,7 +77,8 @@ def compiled_graphs(world, config):
     trainer = randomised_trainer(world, config)
     for step in (1, 2, 3):
         trainer.update(trainer.compute_gradients(step, share_of_batch(world, config, step)), 0.01)
-        counts.append(len(graphs))
+        cast_shapes = {layer.fp8_matrices().shape for stage in trainer.stages for layer in fp8_layers(stage)}
+        counts.append(len(graphs) - len(cast_shapes))
     return counts
 
 
