@@ -107,11 +107,12 @@ def plan_start(config: Config, say: Callable[[str], None]) -> Start:
     """
     # 5. Find the checkpoint, and the stage that has the next step.
     point = find_starting_point(config)
+    tasks = stage_data.find_eval_tasks(config, say)  # A wrong name shows before any text is tokenized.
     checkpoint = stage_data.relocate_finished_stages(point, say)
 
     # Steps 6 and 7 cover this stage and all later ones, so that a mistake in the last stage shows before step 1.
     start = plan_stage(point.config, checkpoint, point.is_resumed, say, point.stage, point.ended_stage)
-    start = stage_data.with_eval_tasks(start, point.stage_configs, say)
+    start = stage_data.with_eval_tasks(start, tasks, point.stage_configs, say)
     later = stage_data.plan_later_stages(start, point.stage_configs, say)
     return replace(start, later=later, rollbacks=point.rollbacks)
 

@@ -11,7 +11,7 @@ from shardwright.convert.lineage import inherited_extras
 from shardwright.data.cache import cache_folder
 from shardwright.data.dataset import Source
 from shardwright.data.resolve import Dataset, relocated
-from shardwright.data.tasks.find import find_tasks
+from shardwright.data.tasks.find import FoundTasks, find_tasks
 from shardwright.data.tasks.scores import tokenize_task
 from shardwright.data.tokenizer_training import TURN_END, TURN_START
 from shardwright.errors import UserError
@@ -131,10 +131,13 @@ def with_architecture_data(config: Config, dataset: Dataset, say: Callable[[str]
     return config, replace(extended, validation=dataset.validation)
 
 
-def with_eval_tasks(start: Start, stage_configs: list[Config], say: Callable[[str], None]) -> Start:
+def find_eval_tasks(config: Config, say: Callable[[str], None]) -> FoundTasks:
+    return find_tasks(as_list(config.eval.tasks), cache_folder(config.data), say, run_folder(config))
+
+
+def with_eval_tasks(start: Start, found: FoundTasks, stage_configs: list[Config], say: Callable[[str], None]) -> Start:
     """Add the tasks of `eval.tasks`, tokenized for the shortest sequence length among the stages that are left."""
     shortest_sequence = min(config.train.seq_length for config in stage_configs[start.stage :])
-    found = find_tasks(as_list(start.config.eval.tasks), cache_folder(start.config.data), say, start.folder)
     tokenizer = start.dataset.tokenizer
     tasks = [tokenize_task(questions, tokenizer, shortest_sequence, say) for questions in found.question_sets]
     return replace(start, tasks=tasks, fetched_tasks=found.fetched)

@@ -18,13 +18,14 @@ pytestmark = pytest.mark.cuda
 EXPERTS = "parallel.expert=2 parallel.data=2 model.activations_checkpoint_granularity=pointwise"
 WINDOW = "train.seq_length=4096 model.sliding_window=1024"
 ONE_STAGE = "parallel.pipeline=1 train.seq_length=128"
+ONLY_NEWEST = [pytest.mark.newest, pytest.mark.long]  # CI has no time for these on the oldest torch too.
 
 
 @pytest.mark.parametrize(
     ("arguments", "kernel"),
     [
-        pytest.param("+exp=tiny_retro", "SDPA", id="RETRO"),
-        pytest.param("+exp=llama_1b", "flex attention", id="documents", marks=pytest.mark.newest),
+        pytest.param("+exp=tiny_retro", "SDPA", id="RETRO", marks=pytest.mark.long),
+        pytest.param("+exp=llama_1b", "flex attention", id="documents", marks=ONLY_NEWEST),
         pytest.param(f"+exp=tiny {WINDOW}", "flex attention", id="window"),
         pytest.param("+exp=gpt2_124m train.seq_length=128", "SDPA", id="dense"),
         pytest.param("+exp=tiny_moe", "grouped matmul", id="MoE"),
@@ -34,7 +35,7 @@ ONE_STAGE = "parallel.pipeline=1 train.seq_length=128"
             id="fp8",
             marks=pytest.mark.newest,
         ),
-        pytest.param("+exp=tiny_hybrid model.reset_attention_mask=true", "elta", id="hybrid", marks=pytest.mark.newest),
+        pytest.param("+exp=tiny_hybrid model.reset_attention_mask=true", "elta", id="hybrid", marks=ONLY_NEWEST),
         pytest.param("+exp=tiny parallel.data=2 parallel.shard=full optim.name=muon", "Muon", id="FSDP"),
         pytest.param(
             f"+exp=qwen3_30b {ONE_STAGE}", "grouped matmul", id="expert parallelism", marks=pytest.mark.newest

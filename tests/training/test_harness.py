@@ -225,8 +225,8 @@ def test_a_task_that_cannot_be_scored_is_refused_before_the_run_begins(train, ca
         "arc_easy:50": "cannot load the task arc_easy",
         "[arc_easy,arc_easy]": "two of the tasks are named arc_easy",
     }.items():
-        assert message in train("run", f"eval.tasks={task}", ok=False).err
-        assert not Path("run").exists()
+        assert message in train("run", f"eval.tasks={task}", "data.cache_dir=new", ok=False).err
+        assert not Path("run").exists() and not any(Path("new").rglob("tokenizer.json"))
 
     # A corpus has a question without the words that the definition puts around it.
     items = read_lines("allenai/ai2_arc/ARC-Easy/test.jsonl")
