@@ -74,8 +74,13 @@ class Server:
         return s3fs.S3FileSystem(key=KEY, secret=KEY, endpoint_url=self.url, use_listings_cache=False)
 
     def accepts_writes(self, bucket: str) -> bool:
-        with suppress(Exception):  # It takes seconds to start.
+        """Return whether two writes in a row succeed.
+
+        A new server takes its first write at once. It then stalls or fails others until it has run for about 15 s.
+        """
+        with suppress(Exception):
             self.client.makedirs(bucket, exist_ok=True)
-            self.client.pipe_file(f"{bucket}/probe", bytes(10_000))
+            for _ in range(2):
+                self.client.pipe_file(f"{bucket}/probe", bytes(10_000))
             return True
         return False
