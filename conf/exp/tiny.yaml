@@ -1,5 +1,5 @@
 # @package _global_
-# A Llama-style model of a million parameters: about four minutes on two CPU cores.
+# A Llama-style model of a million parameters: a few minutes on two CPU cores.
 defaults:
   - override /model: tiny
 
